@@ -1,0 +1,49 @@
+# Each target installs what it needs into $(VENV) first. `make help` lists them.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= 2
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PIP = $(VENV)/bin/python -m pip install --quiet
+
+.PHONY: help demo test test-all lint format pytest lit clean
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.base ## train a small GPT and print what it writes
+	$(VENV)/bin/python examples/gpt.py
+
+test: lint pytest lit ## what CI runs: lint, types, pytest and lit
+
+test-all: PYTEST_FLAGS += --slow
+test-all: test ## the same, with the slow tests
+
+lint: $(VENV)/.dev ## ruff and basedpyright
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/basedpyright --pythonpath $(VENV)/bin/python
+
+format: $(VENV)/.dev ## sort imports and format the source
+	$(VENV)/bin/ruff check --select I --fix .
+	$(VENV)/bin/ruff format .
+
+pytest: $(VENV)/.dev ## the Python tests
+	$(VENV)/bin/pytest -q -n $(JOBS) --dist loadfile $(PYTEST_FLAGS)
+
+lit: $(VENV)/.dev ## the FileCheck tests
+	$(VENV)/bin/lit -sv -j $(JOBS) tests/filecheck
+
+clean: ## remove the environment and all build products
+	rm -rf $(VENV) .whl build *.egg-info
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(VENV)/bin/python
+	$(PIP) -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(VENV)/bin/python
+	$(PIP) -e '.[dev,lit,mpi]'
+	@touch $@ $(VENV)/.base
