@@ -45,5 +45,6 @@ $(VENV)/.base: pyproject.toml | $(VENV)/bin/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/bin/python
-	$(PIP) -e '.[dev,lit,mpi]'
+	$(VENV)/bin/python scripts/install_pycuda.py
+	$(PIP) -e '.[dev,lit,mpi,cuda]'
 	@touch $@ $(VENV)/.base
