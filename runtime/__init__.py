@@ -1,0 +1,1 @@
+"""Runs compiled programs: arrays, devices, executables, the compile cache and collectives."""

@@ -1,0 +1,146 @@
+"""The compile cache: files named by the hash of all that they were made from.
+
+An entry is written whole under another name and then renamed, so concurrent writers and a kill
+leave no partial entry. It starts with a checksum, so a corrupt one is a miss. The cache is never
+needed: where it cannot be read or written, compiling is only slower.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+MAX_BYTES = 1 << 30
+_SUFFIX, _PARTIAL = ".entry", ".partial"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_ABANDONED_AFTER_SECONDS = 3600
+
+_written_since_trim: dict[Path, int] = {}
+
+
+def key_of(*parts: str | bytes) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def directory() -> Path | None:
+    """The cache's folder, or None if there is none that only this user can write to.
+
+    Entries hold machine code, so they lie in a private folder inside the one that is named.
+    """
+    if not (root := os.environ.get("BACKLIT_CACHE_DIR")):
+        import platformdirs
+
+        root = platformdirs.user_cache_dir("backlit")
+    folder = Path(root).expanduser() / f"user-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.lstat()
+    except OSError:
+        return None
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        warnings.warn(
+            f"not using the compile cache {folder}, since other users can write to it; "
+            "remove it, or set BACKLIT_CACHE_DIR",
+            stacklevel=2,
+        )
+        return None
+    return folder
+
+
+def get(key: str) -> dict[str, bytes] | None:
+    """The files stored under `key`, or None."""
+    if (folder := directory()) is None:
+        return None
+    return read(folder / (key + _SUFFIX))
+
+
+def read(path: Path) -> dict[str, bytes] | None:
+    """The files in one entry, or None if it is missing or corrupt."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    body = data[_DIGEST_BYTES:]
+    if data[:_DIGEST_BYTES] != _checksum(path.stem, body):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used entries go first
+    start = body.index(b"\n") + 1
+    files: dict[str, bytes] = {}
+    for name, size in json.loads(body[:start]).items():
+        files[name] = body[start : start + size]
+        start += size
+    return files
+
+
+def put(key: str, files: Mapping[str, bytes]) -> None:
+    if (folder := directory()) is None or sum(map(len, files.values())) > MAX_BYTES // 4:
+        return
+    index = json.dumps({name: len(data) for name, data in files.items()})
+    body = b"".join([index.encode(), b"\n", *files.values()])
+    partial = None
+    try:
+        descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(key, body))
+            file.write(body)
+        os.replace(partial, folder / (key + _SUFFIX))
+    except OSError:
+        if partial is not None:
+            _remove(partial)
+        return
+    written = _written_since_trim.get(folder, MAX_BYTES) + len(body)
+    if written > MAX_BYTES // 16:
+        _trim(folder)
+        written = 0
+    _written_since_trim[folder] = written
+
+
+def get_or_build(key: str, build: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
+    if (files := get(key)) is None:
+        files = build()
+        put(key, files)
+    return files
+
+
+def entries() -> list[Path]:
+    folder = directory()
+    return [] if folder is None else list(folder.glob("*" + _SUFFIX))
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return bytes.fromhex(key_of(key, body))
+
+
+def _trim(folder: Path) -> None:
+    """Removes old entries until the rest leave room for the writes before the next trim."""
+    found: list[tuple[float, int, Path]] = []
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            if path.suffix == _SUFFIX:
+                found.append((status.st_mtime, status.st_size, path))
+            elif time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                _remove(path)
+    room = MAX_BYTES - MAX_BYTES // 16
+    for _, size, path in sorted(found, reverse=True):
+        room -= size
+        if room < 0:
+            _remove(path)
+
+
+def _remove(path: str | Path) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,142 @@
+"""Runs a plan in native code: encodes its steps for pool.c, and fills the table for each call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import sys
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...dialects.diagnostics import Error
+from ..collectives import Exchanges
+from ..device import Binary, Buffer, Executor
+from ..plan import ARENA_SLOT, ERROR_SLOT, Copy, Launch, Loop, Plan, Ref, Send, Step, Wait
+from .toolchain import find_compiler, load_library, unload_library
+
+if TYPE_CHECKING:
+    from . import CpuDevice
+
+_LAUNCH, _COPY, _HOST, _LOOP = range(4)
+_MAX_DEPTH = 64
+_NO_REF = Ref(ERROR_SLOT, 0)
+
+
+def pool_source() -> str:
+    return Path(__file__).with_name("pool.c").read_text()
+
+
+@functools.cache
+def _native_run() -> Callable[[int, int, object, int | None], None]:
+    run = load_library(find_compiler().build(pool_source()), ctypes.PyDLL).backlit_run
+    run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p]
+    run.restype = None
+    return run
+
+
+class CpuExecutor(Executor):
+    def __init__(self, device: CpuDevice, plan: Plan, binary: Binary) -> None:
+        self._plan = plan
+        self._arenas = device.arenas
+        self._constants = device.upload(np.frombuffer(plan.constants, np.uint8))
+        self._run = _native_run()
+        self._functions: dict[str, int] = {}
+        manifest = json.loads(binary.files["manifest"])
+        for unit, names in manifest["units"].items():
+            library = load_library(binary.files[unit])
+            weakref.finalize(self, unload_library, library).atexit = False
+            for name in names:
+                self._functions[name] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
+        # Steps are numbered for the profile: the kernels, all copies, then each host step.
+        self._numbers = {name: number for number, name in enumerate(plan.kernels)}
+        self._host_steps: dict[int, Send | Wait] = {}
+        steps = self._encode(plan.steps, 0)
+        self._program = array("q", [manifest["threads"], len(steps), *steps])
+        self._program_address = self._program.buffer_info()[0]
+
+    def _encode(self, steps: Sequence[Step], depth: int) -> list[int]:
+        if depth >= _MAX_DEPTH:
+            raise Error(f"loops are nested more than {_MAX_DEPTH - 1} deep")
+        words: list[int] = []
+        copies = len(self._numbers)
+        for step in steps:
+            match step:
+                case Loop(count, body):
+                    inner = self._encode(body, depth + 1)
+                    words += [_LOOP, 6 + len(inner), count, 0, 0, 0, *inner]
+                case Launch(name, refs):
+                    tasks = self._plan.kernels[name].tasks
+                    words += _step(_LAUNCH, self._numbers[name], refs, tasks, self._functions[name])
+                case Copy(source, destination, nbytes):
+                    words += _step(_COPY, copies, [source, destination, Ref(0, nbytes)])
+                case Send() | Wait():
+                    number = copies + 1 + len(self._host_steps)
+                    self._host_steps[number] = step
+                    refs = step[1:3] if isinstance(step, Send) else (_NO_REF, _NO_REF)
+                    words += _step(_HOST, number, refs)
+        return words
+
+    def run(self, operands: Sequence[Buffer | bytes], seconds: int | None = None) -> None:
+        words = [0, 0, self._constants.address]
+        scalars: list[int] = []
+        for operand in operands:
+            if isinstance(operand, bytes):
+                scalars.append(len(words))
+                words.append(int.from_bytes(operand.ljust(8, b"\0"), sys.byteorder))
+            else:
+                words.append(operand.address)
+        # Behind the slots lie the error word and the scalars, 16 bytes each.
+        error = len(words) + len(words) % 2
+        table = array("Q", words + [0] * (3 + 2 * len(scalars)))
+        address = table.buffer_info()[0]
+        table[ERROR_SLOT] = address + 8 * error
+        place = error
+        for slot in scalars:
+            place += 2
+            table[place], table[slot] = table[slot], address + 8 * place
+
+        arena = self._arenas.take(self._plan.arena_bytes)
+        table[ARENA_SLOT] = arena[0]
+        try:
+            if self._host_steps:
+                self._run_with_exchanges(address, seconds)
+            else:
+                self._run(self._program_address, address, None, seconds)
+        finally:
+            self._arenas.idle.append(arena)
+        if table[error]:
+            raise self._plan.failure(ctypes.c_uint32.from_address(table[ERROR_SLOT]).value)
+
+    def _run_with_exchanges(self, table: int, seconds: int | None) -> None:
+        def host_step(number: int, source: int, destination: int) -> None:
+            step = self._host_steps[number]
+            if isinstance(step, Send):
+                exchanges.start(step, source, destination)
+            else:
+                exchanges.wait(step)
+
+        with Exchanges(self._plan) as exchanges:
+            self._run(self._program_address, table, host_step, seconds)
+
+    def profile(self, operands: Sequence[Buffer | bytes]) -> dict[str, dict[str, float]]:
+        seconds = np.zeros(len(self._numbers) + 1 + len(self._host_steps))
+        self.run(operands, seconds.ctypes.data)
+        return {name: {"seconds": float(seconds[n])} for name, n in self._numbers.items()}
+
+
+def _step(
+    kind: int, number: int, refs: Sequence[Ref], tasks: int = 0, function: int = 0
+) -> list[int]:
+    """The words of pool.c's `Step`."""
+    rest = [ref.word() for ref in refs]
+    for position, ref in enumerate(refs):
+        for depth, (stride, swap) in enumerate(ref.moves):
+            if stride or swap:
+                rest += [position, depth, stride, swap]
+    return [kind, 6 + len(rest), tasks, number, function, len(refs), *rest]

@@ -1,0 +1,48 @@
+"""Finds out what the schedules need to know about this machine."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+from ...dialects.diagnostics import Error
+from ...dialects.target import Target
+from .toolchain import find_compiler, usable_cores
+
+_MAX_THREADS = 1024
+_LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
+
+
+def host_target() -> Target:
+    """The vectors are those that the C compiler will use, so `CC="gcc -march=..."` sets them."""
+    compiler = find_compiler()
+    if compiler.defines("__AVX512BW__"):
+        vector_bytes, registers = 64, 32
+    elif compiler.defines("__AVX2__"):
+        vector_bytes, registers = 32, 16
+    else:
+        vector_bytes, registers = 16, 32 if compiler.defines("__aarch64__") else 16
+    return Target("cpu", vector_bytes=vector_bytes, registers=registers, threads=thread_count())
+
+
+def thread_count() -> int:
+    """OMP_NUM_THREADS, or else this process's share of the cores."""
+    if setting := os.environ.get("OMP_NUM_THREADS", "").strip():
+        outermost = setting.split(",")[0].strip()
+        if not outermost.isdecimal() or int(outermost) < 1:
+            raise Error(f"OMP_NUM_THREADS is {setting!r}; set it to a number from 1 up")
+        return min(int(outermost), _MAX_THREADS)
+    ranks = next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), "1")
+    machine = min(os.cpu_count() or 1, _container_cores())
+    share = machine // int(ranks) if ranks.isdecimal() and int(ranks) else machine
+    return max(1, min(usable_cores(), share, _MAX_THREADS))
+
+
+def _container_cores() -> int:
+    """The cgroup's quota. More threads than that would be throttled in the middle of launches."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # no cgroup, or no quota
+        return _MAX_THREADS

@@ -1,0 +1,84 @@
+"""Host memory for arrays and arenas, on huge pages where it is large enough."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+from typing import Any
+
+import numpy as np
+
+_HUGE_PAGE = 2 << 20
+
+_libc = ctypes.CDLL(None)
+_libc.aligned_alloc.restype = ctypes.c_void_p
+_libc.aligned_alloc.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+_libc.free.argtypes = [ctypes.c_void_p]
+
+_mappings: dict[int, mmap.mmap] = {}
+
+# Kernels that stream many arrays in step would hit one cache set if all began on a page boundary.
+_staggers = itertools.cycle(range(0, 4096, 320))
+
+
+def reserve(nbytes: int) -> int:
+    """The address of `nbytes` (a multiple of 64) that start on a cache line."""
+    try:
+        address = _libc.aligned_alloc(64, nbytes) if nbytes < _HUGE_PAGE else _map(nbytes)
+    except (OSError, OverflowError):
+        address = None
+    if not address:
+        raise MemoryError(
+            f"cannot allocate {nbytes:,} bytes; use smaller shapes or set memory_budget"
+        )
+    return address
+
+
+def release(address: int, nbytes: int) -> None:
+    if nbytes < _HUGE_PAGE:
+        _libc.free(address)
+    else:
+        _mappings.pop(address).close()
+
+
+def _map(nbytes: int) -> int:
+    stagger = next(_staggers)
+    mapping = mmap.mmap(-1, nbytes + stagger + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    base = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    skipped = -base % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):  # no transparent huge pages here
+        # The last, partial huge page stays in small pages, so that no unused byte is resident.
+        mapping.madvise(mmap.MADV_HUGEPAGE, skipped, (nbytes + stagger) // _HUGE_PAGE * _HUGE_PAGE)
+    address = base + skipped + stagger
+    _mappings[address] = mapping
+    return address
+
+
+class Arenas:
+    """Working memory, shared by all executables: one arena for each call that runs at once."""
+
+    def __init__(self) -> None:
+        self.idle: list[tuple[int, int]] = []  # address, size
+
+    def take(self, nbytes: int) -> tuple[int, int]:
+        """An arena of `nbytes` or more, which the caller appends to `idle` when it is done."""
+        try:
+            arena = self.idle.pop()
+        except IndexError:
+            pass
+        else:
+            if arena[1] >= nbytes:
+                return arena
+            release(*arena)
+        size = nbytes // 64 * 64 + 64
+        return reserve(size), size
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    """The address of a contiguous array."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # the fastest way, by far
+    except (TypeError, ValueError):  # read-only, empty or bfloat16
+        return array.ctypes.data

@@ -1,0 +1,136 @@
+"""What a compiled target provides: memory, a compiler for its kernels, and an executor."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .plan import Plan, Spec
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from ..dialects.target import Target
+
+ALIGNMENT = 16
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+
+
+class Buffer:
+    """Memory on a device, aligned to `ALIGNMENT` and valid for as long as `owner` lives."""
+
+    __slots__ = ("address", "device", "owner", "pending", "views")
+
+    def __init__(self, device: Device, address: int, owner: object = None) -> None:
+        self.device = device
+        self.address = address
+        self.owner = owner
+        self.views = 0  # live exports, which forbid writing to it
+        self.pending: Any = None  # for an asynchronous device: the work that fills it
+
+
+class Binary(NamedTuple):
+    """A module's kernels, compiled. The compile cache keeps both parts."""
+
+    source: str
+    files: dict[str, bytes]
+
+
+class Executor(ABC):
+    """Runs one plan. Several threads may call `run` at once."""
+
+    @abstractmethod
+    def run(self, operands: Sequence[Buffer | bytes]) -> None:
+        """Runs the plan on its arguments, then its results; an alias is one buffer given twice.
+
+        `bytes` is the value of a rank-0 argument that is only read. A failed check raises
+        `plan.failure(code)`: here, or on an asynchronous device when a result is next read.
+        """
+
+    @abstractmethod
+    def profile(self, operands: Sequence[Buffer | bytes]) -> dict[str, dict[str, float]]:
+        """Runs once, and gives each kernel's counters over all its launches, such as "seconds"."""
+
+
+class Device(ABC):
+    """One compiled target. A process has one instance of each."""
+
+    name: str
+    dlpack_device: tuple[int, int] = (DLPACK_CPU, 0)
+
+    @abstractmethod
+    def target(self) -> Target:
+        """The hardware to schedule for."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """What a binary depends on beside its source: the compiler's version and flags."""
+
+    @abstractmethod
+    def build(self, module: ModuleOp) -> Binary:
+        """Prints and compiles the kernels of a lowered module."""
+
+    @abstractmethod
+    def load(self, plan: Plan, binary: Binary) -> Executor: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Uninitialized memory. `nbytes` may be 0."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray[Any, Any]) -> Buffer:
+        """A copy of `array`, which has any strides and the machine's byte order."""
+
+    def borrow(self, array: np.ndarray[Any, Any]) -> Buffer:
+        """Like `upload`, for one call that only reads it, so that a copy may be saved."""
+        return self.upload(array)
+
+    @abstractmethod
+    def duplicate(self, buffer: Buffer, nbytes: int) -> Buffer:
+        """A copy of a buffer of this device."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, spec: Spec) -> np.ndarray[Any, Any]:
+        """The contents as a NumPy array, once they are ready: a copy, or `view(buffer, spec)`."""
+
+    def wait(self, buffer: Buffer) -> None:  # noqa: B027
+        """Blocks until `buffer` is filled, and raises the failure of the call that filled it."""
+
+    def hand_over(self, buffer: Buffer, stream: int | None) -> None:  # noqa: B027
+        """Orders a consumer's `stream`, numbered as in DLPack, after the work on `buffer`."""
+
+    @property
+    def stream(self) -> int | None:
+        """The stream, numbered as in DLPack, on which this device reads other libraries' data."""
+        return None
+
+    @abstractmethod
+    def fill_arena(self, nbytes: int, byte: int) -> None:
+        """Fills the arena that the next call takes, to show up reads of uninitialized memory."""
+
+
+class _Lease:
+    """The base of a NumPy view: keeps the buffer alive, and counts as one of its exports."""
+
+    __slots__ = ("__array_interface__", "buffer")
+
+    def __init__(self, buffer: Buffer, spec: Spec, writable: bool) -> None:
+        self.buffer = buffer
+        buffer.views += 1
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": spec.shape,
+            "typestr": f"|V{spec.dtype.itemsize}",
+            "data": (buffer.address, not writable),
+        }
+
+    def __del__(self) -> None:
+        self.buffer.views -= 1
+
+
+def view(buffer: Buffer, spec: Spec, *, writable: bool = False) -> np.ndarray[Any, Any]:
+    """A NumPy array at the buffer's address. Its elements can be read only in host memory."""
+    return np.asarray(_Lease(buffer, spec, writable)).view(spec.dtype)
