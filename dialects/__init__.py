@@ -1,0 +1,1 @@
+"""The levels of IR: ops, types, verifiers, syntax and diagnostics."""

@@ -1,0 +1,66 @@
+"""Errors that say where, what, and what to do."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc
+from xdsl.ir import Attribute, Operation
+from xdsl.utils.exceptions import DiagnosticException
+
+
+class Error(Exception):
+    """The base of every error that backlit raises on purpose."""
+
+
+class CompileError(Error, DiagnosticException):
+    """A fault in the user's program. `where` is an op, a location, or None if there is none."""
+
+    def __init__(
+        self, where: Operation | Attribute | None, problem: str, *, hint: str | None = None
+    ) -> None:
+        self.position = position_of(where)
+        self.problem = problem
+        self.hint = hint
+        place = f"{describe(self.position)}: " if self.position else ""
+        super().__init__(f"{place}error: {problem}" + (f"\n  hint: {hint}" if hint else ""))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BaseException.__new__, (type(self), *self.args), {**self.__dict__, "args": self.args}
+
+
+class BudgetError(CompileError):
+    """The program does not fit its memory budget. It does fit `minimum_bytes`."""
+
+    def __init__(
+        self,
+        where: Operation | Attribute | None,
+        problem: str,
+        *,
+        minimum_bytes: int,
+        hint: str | None = None,
+    ) -> None:
+        super().__init__(where, problem, hint=hint)
+        self.minimum_bytes = minimum_bytes
+
+
+def position_of(where: Operation | Attribute | None) -> FileLineColLoc | None:
+    """The first file position in a location, or in that of an op or its parents."""
+    match where:
+        case FileLineColLoc():
+            return where
+        case Operation():
+            return position_of(where.location) or position_of(where.parent_op())
+        case NameLoc():
+            return position_of(where.location)
+        case CallSiteLoc():
+            return position_of(where.callee) or position_of(where.caller)
+        case FusedLoc():
+            return next(filter(None, map(position_of, where.locations)), None)
+        case _:
+            return None
+
+
+def describe(where: Operation | Attribute | None) -> str:
+    """`file:line:column`, or `<unknown>`."""
+    if (position := position_of(where)) is None:
+        return "<unknown>"
+    return f"{position.filename.data}:{position.line.data}:{position.column.data}"

@@ -1,0 +1,67 @@
+"""The machine that a module is compiled for, as the module's `host.target` attribute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from .base import Int, Plain
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the schedules need to know. `cuda-sim` has the kind `cuda`."""
+
+    kind: str = "cpu"
+    vector_bytes: int = 32
+    """Width of a vector register; on CUDA, of the widest access."""
+    registers: int = 16
+    """Vector registers of a core; on CUDA, registers of a thread."""
+    threads: int = 1
+    """Threads of the pool; on CUDA, multiprocessors."""
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.kind == "cuda"
+
+    def attach(self, module: ModuleOp) -> None:
+        module.attributes[TargetAttr.name] = TargetAttr(self)
+
+
+CUDA = Target("cuda", vector_bytes=16, registers=255, threads=132)
+DEFAULTS = {"cpu": Target(), "cuda": CUDA}
+
+
+@irdl_attr_definition
+class TargetAttr(Plain[Target]):
+    """`#host.target<cpu, vector_bytes = 64, registers = 32, threads = 2>`"""
+
+    name = "host.target"
+
+    @classmethod
+    def parse_bare(cls, parser: AttrParser) -> Target:
+        kind = parser.parse_keyword_in(set(DEFAULTS))
+        values = vars(DEFAULTS[kind]).copy()
+        while parser.parse_optional_punctuation(","):
+            name = parser.parse_keyword_in(set(values) - {"kind"})
+            parser.parse_punctuation("=")
+            values[name] = Int.parse_bare(parser)
+        target = Target(**values)
+        if target.vector_bytes not in (16, 32, 64) or target.registers < 16:
+            parser.raise_error("a target has vectors of 16, 32 or 64 bytes, and 16 or more of them")
+        if not 1 <= target.threads <= 4096:
+            parser.raise_error("a target has 1 to 4096 threads")
+        return target
+
+    def print_bare(self, printer: Printer) -> None:
+        numbers = (f"{each.name} = {getattr(self.data, each.name)}" for each in fields(Target)[1:])
+        printer.print_string(", ".join((self.data.kind, *numbers)))
+
+
+def target_of(module: ModuleOp) -> Target | None:
+    attribute = module.attributes.get(TargetAttr.name)
+    return attribute.data if isinstance(attribute, TargetAttr) else None

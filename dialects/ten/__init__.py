@@ -1,0 +1,105 @@
+"""The `ten` dialect: tensors as values, in few primitives that are closed under differentiation."""
+
+# ruff: noqa: F401 (the ops are re-exported)
+
+from xdsl.ir import Dialect
+
+from ..base import Int, Ints, Text, Word
+from ..index_syntax import AccessAttr, Axes
+from .builder import Builder
+from .constants import ConstantOp, IotaOp
+from .elementwise import (
+    ELEMENTWISE,
+    AbsOp,
+    AddOp,
+    AndOp,
+    Atan2Op,
+    BitcastOp,
+    CastOp,
+    CbrtOp,
+    CeilOp,
+    ChainOp,
+    ClzOp,
+    CosOp,
+    DivOp,
+    Elementwise,
+    EqOp,
+    ErfcOp,
+    ErfOp,
+    Expm1Op,
+    ExpOp,
+    FloorOp,
+    GeOp,
+    GtOp,
+    LeOp,
+    Log1pOp,
+    LogOp,
+    LtOp,
+    MaxOp,
+    MinOp,
+    MulOp,
+    NegOp,
+    NeOp,
+    NotOp,
+    OrOp,
+    PopcountOp,
+    PowOp,
+    RemOp,
+    RoundOp,
+    RsqrtOp,
+    SelectOp,
+    ShlOp,
+    ShrOp,
+    SigmoidOp,
+    SignOp,
+    SinOp,
+    SqrtOp,
+    SubOp,
+    TanhOp,
+    TanOp,
+    ThreefryOp,
+    TruncOp,
+    XorOp,
+)
+from .indexing import GatherOp, ScatterOp
+from .movement import (
+    BarrierOp,
+    BroadcastOp,
+    ConcatOp,
+    PadOp,
+    PermuteOp,
+    ReshapeOp,
+    ReverseOp,
+    SliceOp,
+)
+from .reductions import COMBINERS, ContractOp, CumulateOp, ReduceOp, identity
+from .regions import ComputeOp, ScanOp, YieldOp
+
+REPLACED_BY = "ten.replaced_by"
+"""An argument's attribute: it is donated, and the result of this number takes its place."""
+
+Ten = Dialect(
+    "ten",
+    [
+        *ELEMENTWISE.values(),
+        ConstantOp,
+        IotaOp,
+        GatherOp,
+        ScatterOp,
+        BarrierOp,
+        BroadcastOp,
+        ConcatOp,
+        PadOp,
+        PermuteOp,
+        ReshapeOp,
+        ReverseOp,
+        SliceOp,
+        ContractOp,
+        CumulateOp,
+        ReduceOp,
+        ComputeOp,
+        ScanOp,
+        YieldOp,
+    ],
+    [Int, Ints, Word, Text, Axes, AccessAttr],
+)
