@@ -1,0 +1,72 @@
+"""Verifies IR, and reports the first fault as a `CompileError` at the op that has it."""
+
+from collections.abc import Callable
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
+from xdsl.utils.exceptions import VerifyException
+
+from .diagnostics import CompileError
+
+Locate = Callable[[Operation], LocationAttr]
+
+
+def verify(op: Operation, locate: Locate = lambda op: op.location) -> None:
+    """Runs the verifier of `op` and of all ops inside it, and checks that each value is defined
+    before it is used, which xDSL does not. `locate` says where to report an op."""
+    _verify_op(op, set(op.operands), locate)
+
+
+def _verify_op(op: Operation, visible: set[SSAValue], locate: Locate) -> None:
+    for position, operand in enumerate(op.operands):
+        if operand not in visible:
+            raise _undefined(op, position, locate)
+    for region in op.regions:
+        if len(region.blocks) > 1:
+            problem = f"'{op.name}' has a region of several blocks, and backlit has no branches"
+            raise CompileError(locate(op), problem)
+        if (block := region.first_block) is not None:
+            _verify_block(op, block, set() if op.has_trait(IsolatedFromAbove) else visible, locate)
+    try:
+        op.verify_()
+    except CompileError:
+        raise
+    except VerifyException as error:
+        raise CompileError(locate(op), named(op.name, str(error))) from None
+    except Exception as error:  # a verifier that tripped over what it should have refused
+        raise CompileError(locate(op), f"'{op.name}' is malformed: {error}") from error
+
+
+def _verify_block(parent: Operation, block: Block, visible: set[SSAValue], locate: Locate) -> None:
+    defined: list[SSAValue] = list(block.args)
+    visible.update(defined)
+    last = block.last_op
+    if not parent.has_trait(NoTerminator) and not (last and last.has_trait(IsTerminator)):
+        problem = f"the body of '{parent.name}' does not end with a return or a yield"
+        raise CompileError(locate(last or parent), problem)
+    for op in block.ops:
+        _verify_op(op, visible, locate)
+        visible.update(op.results)
+        defined += op.results
+    visible.difference_update(defined)
+
+
+def _undefined(op: Operation, position: int, locate: Locate) -> CompileError:
+    value = op.operands[position]
+    name = f"%{value.name_hint}" if value.name_hint else f"operand {position}"
+    owner = value.owner
+    home = owner.parent if isinstance(owner, Operation) else owner
+    user = op if home is None else home.find_ancestor_op_in_block(op)
+    if user is None or home is None:
+        return CompileError(locate(op), f"'{op.name}' uses {name}, which is not defined here")
+    if isinstance(owner, Operation) and not owner.is_before_in_block(user):
+        return CompileError(locate(op), f"'{op.name}' uses {name} before its definition")
+    problem = f"'{op.name}' uses {name}, which is defined outside a region that captures nothing"
+    return CompileError(locate(op), problem, hint="pass it in as an operand")
+
+
+def named(name: str, problem: str) -> str:
+    """`problem` on one line, with the op's name in front unless it has it already."""
+    problem = " ".join(problem.split())
+    return problem if name in problem else f"'{name}': {problem}"

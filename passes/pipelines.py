@@ -1,0 +1,13 @@
+"""The passes by name. Each is imported on first use."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+from xdsl.passes import ModulePass
+
+
+def _lazy(module: str, name: str) -> Callable[[], type[ModulePass]]:
+    return lambda: getattr(import_module(module, __package__), name)
+
+
+PASSES: dict[str, Callable[[], type[ModulePass]]] = {}
