@@ -7,6 +7,7 @@ from xdsl.ir import Dialect
 from ..base import Int, Ints, Text, Word
 from ..index_syntax import AccessAttr, Axes
 from .builder import Builder
+from .collectives import AllReduceOp, ExchangeOp
 from .constants import ConstantOp, IotaOp
 from .elementwise import (
     ELEMENTWISE,
@@ -61,6 +62,7 @@ from .elementwise import (
     TruncOp,
     XorOp,
 )
+from .functions import REPLACED_BY, donate, public_functions, replaced_by
 from .indexing import GatherOp, ScatterOp
 from .movement import (
     BarrierOp,
@@ -74,9 +76,6 @@ from .movement import (
 )
 from .reductions import COMBINERS, ContractOp, CumulateOp, ReduceOp, identity
 from .regions import ComputeOp, ScanOp, YieldOp
-
-REPLACED_BY = "ten.replaced_by"
-"""An argument's attribute: it is donated, and the result of this number takes its place."""
 
 Ten = Dialect(
     "ten",
@@ -100,6 +99,8 @@ Ten = Dialect(
         ComputeOp,
         ScanOp,
         YieldOp,
+        AllReduceOp,
+        ExchangeOp,
     ],
     [Int, Ints, Word, Text, Axes, AccessAttr],
 )

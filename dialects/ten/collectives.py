@@ -1,0 +1,90 @@
+"""Ops that every rank of a job runs together. In a lone process, `all_reduce` changes nothing."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import TensorType, UnitAttr
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.traits import Pure
+
+from ..base import Int, Op, Text, Word, flag, require, require_word
+from ..types import BOOL, dtype_of, layout_of, tensor
+
+REDUCTIONS = ("sum", "mean", "max", "min")
+WIRES = ("f16", "bf16", "f32")
+
+
+@irdl_op_definition
+class AllReduceOp(Op):
+    """Combines a tensor with those of the other ranks. All ranks get the same bits.
+
+    Floats travel as `wire` if it is given, and are summed in f32 or wider, in the order of the
+    ranks. `first` gives every rank the tensor of rank 0.
+
+        %g = ten.all_reduce mean %local wire bf16 : tensor<8xf32> -> tensor<8xf32>
+    """
+
+    name = "ten.all_reduce"
+    input = operand_def(TensorType)
+    kind = prop_def(Word)
+    wire = opt_prop_def(Word)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX = "$kind $input{ wire $wire}"
+
+    def __init__(self, input: SSAValue, kind: str, wire: str | None = None) -> None:
+        self.setup([input], [input.type], kind=Word(kind), wire=Word(wire) if wire else None)
+        self.verify_()
+
+    def verify_(self) -> None:
+        kind, dtype = self.kind.data, dtype_of(self.input)
+        require_word(kind, (*REDUCTIONS, "first"), "way to combine ranks")
+        require(kind != "mean" or dtype.is_float, f"a mean over ranks needs floats, not {dtype}")
+        require(kind != "sum" or dtype is not BOOL, "booleans have no sum; use max or min")
+        if self.wire:
+            require_word(self.wire.data, WIRES, "wire type")
+            require(dtype.is_float, f"only floats have a wire type, not {dtype}")
+        self.expect(self.input.type)
+
+
+@irdl_op_definition
+class ExchangeOp(Op):
+    """Moves bytes among ranks. Row `r` of the result is the input of rank `r`.
+
+    With `scatter` the input has a row for each rank too, and row `r` of the result is the row
+    that rank `r` holds for this rank. All ranks must agree on `contents`.
+
+        %all = ten.exchange %x among 4 of "mean of f32[8]" : tensor<8xf32> -> tensor<4x8xf32>
+    """
+
+    name = "ten.exchange"
+    input = operand_def(TensorType)
+    ranks = prop_def(Int)
+    scatter = opt_prop_def(UnitAttr)
+    contents = prop_def(Text)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX = "$input among $ranks{ $scatter} of $contents"
+
+    def __init__(self, input: SSAValue, ranks: int, scatter: bool, contents: str) -> None:
+        type = self.infer(input, ranks, scatter)
+        self.setup(
+            [input], [type], ranks=Int(ranks), scatter=flag(scatter), contents=Text(contents)
+        )
+
+    @staticmethod
+    def infer(input: SSAValue, ranks: int, scatter: bool) -> TensorType:
+        shape, dtype = layout_of(input)
+        require(ranks > 1, "an exchange is among two ranks or more")
+        require(not scatter or shape[:1] == (ranks,), "the input needs a row for each rank")
+        return tensor(shape if scatter else (ranks, *shape), dtype)
+
+    def verify_(self) -> None:
+        self.expect(self.infer(self.input, self.ranks.data, self.scatter is not None))
