@@ -1,0 +1,1 @@
+"""Tracing, the array functions, the transformations and the compile driver."""

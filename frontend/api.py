@@ -1,0 +1,184 @@
+"""The public names, which the package re-exports. `nn` and `optim` are written with these alone."""
+
+# ruff: noqa: F401
+
+from math import e, inf, nan, pi
+from typing import Any as _Any
+
+from numpy import (
+    bool,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    newaxis,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+from ..dialects.diagnostics import BudgetError, CompileError, Error
+from ..dialects.types import BF16 as _BF16
+from ..runtime.array import Array
+from . import random, tree
+from .creation import (
+    arange,
+    asarray,
+    astype,
+    can_cast,
+    empty,
+    empty_like,
+    eye,
+    finfo,
+    from_dlpack,
+    full,
+    full_like,
+    iinfo,
+    isdtype,
+    linspace,
+    meshgrid,
+    ones,
+    ones_like,
+    result_type,
+    tril,
+    triu,
+    zeros,
+    zeros_like,
+)
+from .elementwise import (
+    abs,
+    add,
+    atan2,
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    cbrt,
+    ceil,
+    clip,
+    cos,
+    divide,
+    equal,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    floor,
+    floor_divide,
+    greater,
+    greater_equal,
+    isfinite,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    log,
+    log1p,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    logistic,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    not_equal,
+    positive,
+    pow,
+    reciprocal,
+    remainder,
+    round,
+    rsqrt,
+    sign,
+    sin,
+    sqrt,
+    square,
+    subtract,
+    tan,
+    tanh,
+    trunc,
+    where,
+)
+from .foreach import foreach
+from .indexing import take, take_along_axis
+from .locations import error as program_error
+from .manipulation import (
+    broadcast_arrays,
+    broadcast_shapes,
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    matrix_transpose,
+    moveaxis,
+    pad,
+    permute_dims,
+    repeat,
+    reshape,
+    roll,
+    split,
+    squeeze,
+    stack,
+    swapaxes,
+    tile,
+    unstack,
+)
+from .positions import reduce_axis
+from .products import einsum, matmul, tensordot, vecdot
+from .reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    cumprod,
+    cumsum,
+    cumulative_prod,
+    cumulative_sum,
+    diff,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from .special import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    bitcast,
+    copysign,
+    cosh,
+    hypot,
+    log2,
+    log10,
+    logaddexp,
+    nextafter,
+    signbit,
+    sinh,
+)
+from .tensor import ArrayLike, Axes, DTypeLike, Tensor
+
+bfloat16: _Any  # its package is slow to import, so `__getattr__` loads it on first use
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "bfloat16":
+        return _BF16.numpy.type
+    raise AttributeError(f"backlit has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted(name for name in (*globals(), "bfloat16") if not name.startswith("_"))

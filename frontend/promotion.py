@@ -1,0 +1,157 @@
+"""Brings the operands of an array function to one element type and one shape."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ..dialects.types import F32, F64, DType, Shape, tensor
+from .dtypes import is_number, join, join_weak, number_type
+from .locations import error
+from .tensor import ArrayLike, Axes
+from .tracing import Tracer, builder, operand
+
+Operand = Tracer | bool | int | float
+
+
+def operands(*arrays: ArrayLike) -> list[Operand]:
+    """Traces the arrays, and keeps Python numbers as they are.
+
+    Beside an array of floats a NumPy float64 scalar is a Python number too, so that
+    `x / np.sqrt(d)` does not make a model float64.
+    """
+    found: list[Any] = [x if is_number(x) or type(x) is np.float64 else operand(x) for x in arrays]
+    if any(type(x) is np.float64 for x in found):
+        weak = any(isinstance(x, Tracer) and not x.weak and x.element.is_float for x in found)
+        return [x if type(x) is not np.float64 else float(x) if weak else operand(x) for x in found]
+    return found
+
+
+def is_weak(x: Operand) -> bool:
+    return not isinstance(x, Tracer) or x.weak
+
+
+def element_of(x: Operand) -> DType:
+    if isinstance(x, Tracer):
+        return x.element
+    return F64 if isinstance(x, int) and x.bit_length() > 64 else number_type(x)
+
+
+def shape_of(x: Operand) -> Shape:
+    return x.shape if isinstance(x, Tracer) else ()
+
+
+def described(*arrays: Operand) -> str:
+    return " and ".join(x.type if isinstance(x, Tracer) else repr(x) for x in arrays)
+
+
+def common_type(arrays: Sequence[Operand], keep_weak: bool = False) -> DType:
+    """The promoted type. That of Python floats alone is float32, or float64 with `keep_weak`."""
+    strong = [x.element for x in arrays if isinstance(x, Tracer) and not x.weak]
+    if len(strong) == len(arrays):
+        return reduce(join, strong)
+    weak = [element_of(x) for x in arrays if is_weak(x)]
+    dtype = reduce(join_weak, weak, reduce(join, strong) if strong else weak[0])
+    if strong or not dtype.is_float:
+        return dtype
+    return F64 if keep_weak else F32
+
+
+def common_shape(name: str, arrays: Sequence[Operand]) -> Shape:
+    shapes = [shape_of(x) for x in arrays]
+    if (shape := broadcast(shapes)) is None:
+        raise error(
+            f"{name} cannot broadcast {described(*arrays)} together",
+            hint="counted from the last axis, their sizes must be equal or 1",
+        )
+    return shape
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape | None:
+    """The shape that all of `shapes` broadcast to, if there is one."""
+    result = max(shapes, key=len, default=())
+    for shape in shapes:
+        if shape and shape != result:
+            pairs = list(zip(result, (1,) * (len(result) - len(shape)) + shape))
+            if any(a != b and 1 not in (a, b) for a, b in pairs):
+                return None
+            result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def fits(x: Any, dtype: DType) -> bool:
+    """Whether a Python integer is a value of `dtype`. Anything else is."""
+    return not (isinstance(x, int) and dtype.is_integer) or dtype.lowest <= x <= dtype.highest
+
+
+def converted(x: Operand, dtype: DType, shape: Shape | None = None) -> SSAValue:
+    """`x` as a value of `dtype`, broadcast to `shape`."""
+    b = builder()
+    if isinstance(x, Tracer):
+        value = b.cast(x.value, dtype)
+        return value if shape is None else b.broadcast(value, shape)
+    if not fits(x, dtype):
+        raise error(
+            f"{x} is no value of {tensor((), dtype)}", hint="widen the array with bl.astype"
+        )
+    if isinstance(x, float) and dtype.is_integer:
+        return b.cast(b.full(shape or (), x, F64), dtype)
+    return b.full(shape or (), x, dtype)
+
+
+class Aligned(NamedTuple):
+    values: list[SSAValue]
+    dtype: DType
+    weak: bool
+
+
+def align(name: str, arrays: Sequence[ArrayLike], floating: bool = False) -> Aligned:
+    """The operands with one type and shape. With `floating`, integers become floats."""
+    found = operands(*arrays)
+    dtype, weak = common_type(found, keep_weak=True), all(map(is_weak, found))
+    if floating and not dtype.is_float:
+        dtype = F64 if weak else F32
+    shape = common_shape(name, found)
+    return Aligned([converted(x, dtype, shape) for x in found], dtype, weak)
+
+
+def integer(name: str, value: Any) -> int:
+    """A size, a count or an axis, which must be known while tracing."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise error(f"{name} needs an integer, but got {value!r}") from None
+
+
+def integers(name: str, values: Any) -> tuple[int, ...]:
+    """One integer or a sequence of them."""
+    several = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+    return tuple(integer(name, value) for value in (values if several else [values]))
+
+
+def sizes(name: str, shape: Any) -> Shape:
+    if min(result := integers(name, shape), default=0) < 0:
+        raise error(f"{name} got the shape {result}, which has a negative size")
+    return result
+
+
+def axis_of(name: str, x: Tracer, axis: Any, extra: int = 0) -> int:
+    """An axis of `x`, or of `x` with `extra` more, counted from the start."""
+    rank, axis = x.ndim + extra, integer(name, axis)
+    if not -rank <= axis < rank:
+        hint = f"pass an axis from {-rank} to {rank - 1}" if rank else "a scalar has no axes"
+        raise error(f"{name} got axis {axis} for {x.type}", hint=hint)
+    return axis % rank
+
+
+def axes_of(name: str, x: Tracer, axes: Axes, extra: int = 0) -> tuple[int, ...]:
+    """Distinct axes of `x`; all of them for None."""
+    if axes is None:
+        return tuple(range(x.ndim))
+    result = tuple(axis_of(name, x, axis, extra) for axis in integers(name, axes))
+    if len(set(result)) < len(result):
+        raise error(f"{name} got the axes {axes} for {x.type}, which name one axis twice")
+    return result

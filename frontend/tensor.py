@@ -1,0 +1,173 @@
+"""The operators and methods that traced and concrete arrays share.
+
+Each is the array function of that name, which it finds through `__array_namespace__`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ..dialects.types import Shape, from_numpy
+from ..runtime.array import Array
+
+if TYPE_CHECKING:
+    from .indexing import Indexer
+
+ArrayLike: TypeAlias = Any
+"""A traced array, a `bl.Array`, a NumPy array, a DLPack tensor or a Python number."""
+DTypeLike: TypeAlias = Any
+"""An element type such as `bl.float32`, a NumPy type or its name."""
+Axes: TypeAlias = int | Sequence[int] | None
+"""One axis, several, or `None` for all."""
+
+_PACKAGE = import_module(__name__.rsplit(".", 2)[0])
+
+
+def _unary(name: str) -> Callable[[Any], Tensor]:
+    return lambda self: getattr(_PACKAGE, name)(self)
+
+
+def _binary(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
+    """An operator and its reflection."""
+    return (
+        lambda self, other: getattr(_PACKAGE, name)(self, other),
+        lambda self, other: getattr(_PACKAGE, name)(other, self),
+    )
+
+
+def _is_comparable(other: object) -> bool:
+    return isinstance(other, int | float | list | tuple) or hasattr(other, "shape")
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Any, *args: Any, **options: Any) -> Tensor:
+        for unset in ("out", "dtype"):  # `np.mean(x)` calls `x.mean(dtype=None, out=None)`
+            if unset in options and options[unset] is None:
+                del options[unset]
+        if "ddof" in options:
+            options["correction"] = options.pop("ddof")
+        return getattr(_PACKAGE, name)(self, *args, **options)
+
+    return method
+
+
+def _one_sequence(arguments: tuple[Any, ...]) -> Any:
+    """Accepts both `f(2, 3)` and `f((2, 3))`."""
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+class Tensor:
+    """What the array functions return: a traced array inside `jit`, and a `bl.Array` outside."""
+
+    __slots__ = ()
+    __array_priority__ = 100  # so that NumPy leaves `ndarray + tensor` to `__radd__`
+
+    shape: Shape
+
+    if TYPE_CHECKING:
+
+        @property
+        def dtype(self) -> np.dtype[Any]: ...
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        return _PACKAGE
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> str:
+        """The type as in IR text and in errors: `tensor<2x3xf32>`."""
+        return f"tensor<{''.join(f'{n}x' for n in self.shape)}{from_numpy(self.dtype)}>"
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        return _PACKAGE.matrix_transpose(self)
+
+    @property
+    def at(self) -> Indexer:
+        """`x.at[index].set(v)` is a copy of `x` with `x[index] = v`."""
+        from .indexing import Indexer
+
+        return Indexer(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.at[key].get()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise _PACKAGE.program_error(
+            "arrays cannot be changed in place", hint="write x = x.at[index].set(value)"
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return _PACKAGE.reshape(self, _one_sequence(shape))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        order = _one_sequence(axes)
+        everything = order is None or not axes
+        return _PACKAGE.permute_dims(self, range(self.ndim)[::-1] if everything else order)
+
+    def flatten(self) -> Tensor:
+        return self.reshape(self.size)
+
+    ravel = flatten
+    astype, squeeze, swapaxes = _method("astype"), _method("squeeze"), _method("swapaxes")
+    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
+    var, std, clip = _method("var"), _method("std"), _method("clip")
+    max, min, all, any = _method("max"), _method("min"), _method("all"), _method("any")
+    argmax, argmin, cumsum = _method("argmax"), _method("argmin"), _method("cumsum")
+
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("subtract")
+    __mul__, __rmul__ = _binary("multiply")
+    __truediv__, __rtruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__ = _binary("remainder")
+    __pow__, __rpow__ = _binary("pow")
+    __matmul__, __rmatmul__ = _binary("matmul")
+    __and__, __rand__ = _binary("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift")
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift")
+    __lt__, __gt__ = _binary("less")[0], _binary("greater")[0]
+    __le__, __ge__ = _binary("less_equal")[0], _binary("greater_equal")[0]
+
+    def __eq__(self, other: object) -> Any:
+        return _PACKAGE.equal(self, other) if _is_comparable(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return _PACKAGE.not_equal(self, other) if _is_comparable(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
+
+# `Array` lies a layer below the array functions, so it cannot inherit these.
+for _name, _member in vars(Tensor).items():
+    if _name not in vars(Array) and _name != "__annotations__":
+        setattr(Array, _name, _member)

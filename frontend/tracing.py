@@ -1,0 +1,292 @@
+"""Tracing: running Python on stand-ins for arrays, which record `ten` ops.
+
+Each thread has a stack of traces, one for each block being written. A function's trace is at the
+bottom, and the body of a loop or a checkpoint has its own above it. Outside `jit`, an array
+function opens a trace of its own and runs it at once.
+
+Python numbers are weak: they take the element type of the array that they meet. A number that is
+an argument of `jit` is traced as a weak scalar, which holds all 64 bits until then.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
+
+import numpy as np
+import optree
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from ..dialects.diagnostics import describe
+from ..dialects.ten import Builder, ConstantOp
+from ..dialects.types import F32, F64, DType, Shape, layout_of, tensor
+from ..runtime.array import Array
+from .dtypes import element_type, is_number, number_type, to_numpy
+from .locations import error, location
+from .tensor import ArrayLike, Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Tracer(Tensor):
+    """An array whose elements are not known yet: a value in the innermost trace."""
+
+    __slots__ = ("element", "shape", "trace", "value", "weak")
+
+    def __init__(self, value: SSAValue, weak: bool = False, trace: Trace | None = None) -> None:
+        self.value, self.weak, self.trace = value, weak, trace or current_trace()
+        self.shape, self.element = layout_of(value)
+
+    @property
+    def settled(self) -> DType:
+        """The element type that it has where nothing else decides."""
+        return F32 if self.weak and self.element is F64 else self.element
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.settled.numpy
+
+    def __repr__(self) -> str:
+        return f"<traced {self.type}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _refuse(self, need: str, hint: str) -> NoReturn:
+        if not self.trace.is_open:
+            raise _leaked(self)
+        if self.weak:
+            hint += "; if it is a number argument of jit, list it in static_argnums"
+        raise error(f"{need}, but this traced {self.type} has no value yet", hint=hint)
+
+    def __bool__(self) -> NoReturn:
+        hint = "use bl.where in place of `if`, & and | in place of `and` and `or`, bl.scan to loop"
+        self._refuse("Python control flow needs a truth value", hint)
+
+    def __index__(self) -> NoReturn:
+        hint = "sizes and slice bounds are fixed; for a moving window, write x[i + bl.arange(n)]"
+        self._refuse("a Python integer is needed here", hint)
+
+    def item(self) -> NoReturn:
+        hint = "use backlit's functions on it, not those of math; or return it to read it"
+        self._refuse("a Python number is needed here", hint)
+
+    __int__ = __float__ = tolist = item
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        hint = "use backlit's functions, not NumPy's; to index a NumPy array, bl.asarray it first"
+        self._refuse("NumPy needs the elements", hint)
+
+
+def _leaked(x: Tracer) -> Exception:
+    owner = x.value.owner
+    made = "" if isinstance(owner, Block | Region) else f", made at {describe(owner)},"
+    return error(
+        f"a traced {x.type}{made} is used outside the function or loop body that traced it",
+        hint="return it from that function, and keep it in no global, attribute or outer list",
+    )
+
+
+class _Stack(threading.local):
+    top: Trace | None = None
+
+
+_stack = _Stack()
+
+
+class Trace:
+    """While it is entered, array functions append their ops to `block`.
+
+    It nests in the current trace, unless it is a `root`. If it is `isolated`, each outer value
+    that it uses becomes a trailing argument of the block, and is listed in `captures`.
+    """
+
+    def __init__(self, isolated: bool = True, root: bool = False) -> None:
+        self.block = Block()
+        self.builder = Builder(self.block, location())
+        self.parent = None if root else _stack.top
+        self.isolated = isolated
+        self.captures: list[SSAValue] = []
+        self.is_open = False
+        self._captured: dict[SSAValue, SSAValue] = {}
+        self._constants: dict[tuple[Any, ...], Tracer] = {}
+
+    def __enter__(self) -> Self:
+        self._below, _stack.top, self.is_open = _stack.top, self, True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _stack.top, self.is_open = self._below, False
+
+    def argument(self, shape: Sequence[int], dtype: Any, weak: bool = False) -> Tracer:
+        """A new argument of the block."""
+        type = tensor(shape, element_type(dtype))
+        return Tracer(self.block.insert_arg(type, len(self.block.args)), weak, self)
+
+    def adopt(self, x: Tracer) -> Tracer:
+        """`x`, which may be of an enclosing trace, as a value that this block can use."""
+        if x.trace is self:
+            return x
+        if self.parent is None:
+            raise _leaked(x)
+        value = outer = self.parent.adopt(x).value
+        if self.isolated:
+            if outer not in self._captured:
+                self._captured[outer] = self.argument(x.shape, x.element).value
+                self.captures.append(outer)
+            value = self._captured[outer]
+        return Tracer(value, x.weak, self)
+
+    def constant(self, array: NDArray[Any]) -> Tracer:
+        """Fixed elements. They are held once, by the outermost trace."""
+        if self.parent is not None:
+            return self.adopt(self.parent.constant(array))
+        op = ConstantOp.of(array)
+        key = op.value.data, *layout_of(op.result)
+        if key not in self._constants:
+            self.builder.location = location()
+            self._constants[key] = Tracer(self.builder.value(op), trace=self)
+        return self._constants[key]
+
+
+class _EagerTrace(Trace):
+    """A trace that is run at once. The arrays that it meets become its arguments."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[NDArray[Any]] = []
+
+    def constant(self, array: NDArray[Any]) -> Tracer:
+        self.inputs.append(array.copy() if array.flags.writeable else array)
+        return self.argument(array.shape, array.dtype)
+
+
+def is_tracing() -> bool:
+    return _stack.top is not None
+
+
+def current_trace() -> Trace:
+    assert _stack.top is not None, "decorate the function with @staged"
+    return _stack.top
+
+
+def builder() -> Builder:
+    """The builder of the innermost trace. Its ops get the user's current line."""
+    result = current_trace().builder
+    result.location = location()
+    return result
+
+
+class Symbolic(Tensor):
+    """A scalar that becomes a traced value only when an array function needs one."""
+
+    __slots__ = ()
+
+    def traced(self) -> Tracer:
+        raise NotImplementedError
+
+
+def is_traced(x: Any) -> bool:
+    """Whether `x` is traced, or is a nested list with a traced element."""
+    return any(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(x))
+
+
+def operand(x: ArrayLike) -> Tracer:
+    """Any array or number, as a value of the innermost trace."""
+    trace = current_trace()
+    if isinstance(x, Tracer):
+        return trace.adopt(x)
+    if isinstance(x, Symbolic):
+        return x.traced()
+    if is_number(x):
+        return Tracer(builder().full((), x, number_type(x)), weak=True)
+    if isinstance(x, list | tuple) and is_traced(x):
+        from .manipulation import stack
+
+        return operand(stack(x))
+    array = to_numpy(x)
+    if array.size <= 1:
+        return Tracer(builder().value(ConstantOp.of(array)))
+    return trace.constant(array)
+
+
+def value_of(x: ArrayLike) -> SSAValue:
+    """Like `operand`, but a weak scalar takes its default type."""
+    if isinstance(x, float) and is_number(x):
+        return builder().full((), x, F32)
+    x = operand(x)
+    return builder().cast(x.value, x.settled) if x.weak else x.value
+
+
+def staged(fn: Callable[P, R]) -> Callable[P, R]:
+    """Makes `fn`, which writes ops, run at once when nothing is being traced."""
+
+    @wraps(fn)
+    def run(*args: P.args, **options: P.kwargs) -> R:
+        try:
+            if _stack.top is not None:
+                return fn(*args, **options)
+            return _run_eagerly(lambda: fn(*args, **options))
+        except VerifyException as failure:
+            raise error(f"{fn.__name__}: {failure}") from None
+
+    return run
+
+
+def _run_eagerly(fn: Callable[[], Any]) -> Any:
+    from ..runtime.interpreter import interpret
+
+    with _EagerTrace() as trace:
+        leaves, structure = optree.tree_flatten(fn())
+        traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tracer | Symbolic)]
+        module = _module(trace, [value_of(leaves[at]) for at in traced], "main")
+    if not all(op.name.startswith(("ten.", "func.", "builtin.")) for op in module.walk()):
+        _differentiate(module)
+    for at, result in zip(traced, interpret(module, trace.inputs)):
+        leaves[at] = Array.from_numpy(result)
+    return structure.unflatten(leaves)
+
+
+def _differentiate(module: ModuleOp) -> None:
+    from ..dialects.parsing import new_context
+    from ..passes.pipelines import PASSES
+
+    PASSES["autodiff"]()().apply(new_context(), module)
+
+
+def _module(trace: Trace, results: Sequence[SSAValue], name: str) -> ModuleOp:
+    builder().insert(ReturnOp(*results))
+    signature = trace.block.arg_types, [result.type for result in results]
+    function = FuncOp(name, signature, Region(trace.block))
+    function.location = location()
+    return ModuleOp([function])
+
+
+class Spec(NamedTuple):
+    """An argument to trace. `dtype` is a `DType` or a NumPy type."""
+
+    shape: Shape
+    dtype: Any
+    weak: bool = False
+
+
+def trace_module(
+    fn: Callable[..., Any], arguments: Sequence[Spec], name: str = "main"
+) -> tuple[ModuleOp, optree.PyTreeSpec]:
+    """Traces `fn(*arguments)` into a module. Also returns the structure of its tree of results."""
+    try:
+        with Trace(root=True) as trace:
+            leaves, structure = optree.tree_flatten(fn(*(trace.argument(*a) for a in arguments)))
+            return _module(trace, [value_of(leaf) for leaf in leaves], name), structure
+    except VerifyException as failure:
+        raise error(str(failure)) from None

@@ -1,0 +1,34 @@
+"""Layers and losses, as functions of their inputs and weights. They follow PyTorch."""
+
+from . import init
+from .activations import dropout, gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax
+from .attention import attention
+from .convolution import avg_pool2d, conv2d, max_pool2d
+from .losses import cross_entropy, embedding, nll_loss
+from .normalization import batch_norm, layer_norm, rms_norm
+from .recurrent import gru, lstm, rnn
+
+__all__ = [
+    "attention",
+    "avg_pool2d",
+    "batch_norm",
+    "conv2d",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "gelu",
+    "gru",
+    "init",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "lstm",
+    "max_pool2d",
+    "nll_loss",
+    "relu",
+    "rms_norm",
+    "rnn",
+    "sigmoid",
+    "silu",
+    "softmax",
+]

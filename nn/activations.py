@@ -1,0 +1,98 @@
+"""Activation functions, softmax and dropout."""
+
+import math
+
+from ..frontend import api as bl
+from ._precision import round_like, widen
+
+
+def relu(x: bl.ArrayLike) -> bl.Tensor:
+    """max(x, 0), with derivative 0 at 0. NaN stays NaN."""
+    return bl.where(bl.less_equal(x, 0), 0, x)
+
+
+def sigmoid(x: bl.ArrayLike) -> bl.Tensor:
+    """1 / (1 + exp(-x))."""
+    return bl.logistic(x)
+
+
+def silu(x: bl.ArrayLike) -> bl.Tensor:
+    """x * sigmoid(x)."""
+    wide = widen(x)
+    return round_like(wide * bl.logistic(wide), x)
+
+
+def gelu(x: bl.ArrayLike, approximate: str = "none") -> bl.Tensor:
+    """x times the normal distribution function of x; `approximate="tanh"` is GPT-2's form."""
+    wide = widen(x)
+    if approximate == "none":
+        gate = 0.5 + 0.5 * bl.erf(wide * math.sqrt(0.5))
+    elif approximate == "tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u), which does not cancel
+        slope = math.sqrt(8 / math.pi)
+        gate = bl.logistic(wide * (slope + slope * 0.044715 * (wide * wide)))
+    else:
+        raise bl.program_error(
+            f"gelu has no approximation {approximate!r}", hint='pass "none" or "tanh"'
+        )
+    return round_like(wide * gate, x)
+
+
+def _largest(x: bl.Tensor, axis: bl.Axes) -> bl.Tensor:
+    """A shift that keeps exp(x - shift) finite. It cancels, so it needs no gradient."""
+    if x.size == 0:
+        return bl.stop_gradient(bl.sum(x, axis=axis, keepdims=True))
+    return bl.max(bl.stop_gradient(x), axis=axis, keepdims=True)
+
+
+def softmax(x: bl.ArrayLike, axis: bl.Axes = -1) -> bl.Tensor:
+    """exp(x) / sum(exp(x)) along `axis`."""
+
+    def value(x: bl.Tensor) -> bl.Tensor:
+        exps = bl.exp(x - _largest(x, axis))
+        return exps * (1 / bl.sum(exps, axis=axis, keepdims=True))
+
+    def backward(y: bl.Tensor, dy: bl.Tensor) -> tuple[bl.Tensor]:
+        return (y * (dy - bl.sum(dy * y, axis=axis, keepdims=True)),)
+
+    function = bl.custom_vjp(value)
+    function.defvjp(lambda x: (y := value(x), y), backward)
+    return round_like(function(widen(x)), x)
+
+
+def log_softmax(x: bl.ArrayLike, axis: bl.Axes = -1) -> bl.Tensor:
+    """x - logsumexp(x) along `axis`."""
+
+    def value(x: bl.Tensor) -> bl.Tensor:
+        shifted = x - _largest(x, axis)
+        return shifted - bl.log(bl.sum(bl.exp(shifted), axis=axis, keepdims=True))
+
+    def backward(y: bl.Tensor, dy: bl.Tensor) -> tuple[bl.Tensor]:
+        return (dy - bl.exp(y) * bl.sum(dy, axis=axis, keepdims=True),)
+
+    function = bl.custom_vjp(value)
+    function.defvjp(lambda x: (y := value(x), y), backward)
+    return round_like(function(widen(x)), x)
+
+
+def logsumexp(x: bl.ArrayLike, axis: bl.Axes = None, keepdims: bool = False) -> bl.Tensor:
+    """log(sum(exp(x))) along `axis`, without overflow."""
+    wide = widen(x)
+    shift = _largest(wide, axis)
+    shift = bl.where(bl.isfinite(shift), shift, 0)
+    total = bl.sum(bl.exp(wide - shift), axis=axis, keepdims=keepdims)
+    return round_like(bl.log(total) + bl.reshape(shift, total.shape), x)
+
+
+def dropout(key: bl.ArrayLike, x: bl.ArrayLike, rate: bl.ArrayLike) -> bl.Tensor:
+    """Zeroes each element with probability `rate`, and scales the others by 1 / (1 - rate)."""
+    x = bl.asarray(x)
+    if isinstance(rate, int | float):
+        if not 0 <= rate <= 1:
+            raise bl.program_error(f"the dropout rate is {rate}", hint="pass a rate from 0 to 1")
+        if rate == 0:
+            return x
+        scale = 1 / (1 - rate) if rate < 1 else 0.0
+    else:
+        scale = 1 / (1 - rate)
+    kept = bl.random.uniform(key, x.shape) >= rate
+    return bl.where(kept, round_like(widen(x) * scale, x), 0)

@@ -1,0 +1,182 @@
+"""What the optimizers share: their state, master weights, schedules, masks and skipped steps."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from ..frontend import api as bl
+
+State = dict[str, Any]
+Rate = float | bl.Tensor | Callable[[bl.Tensor], Any]
+
+
+def check_option(owner: object, name: str, wanted: str, valid: Callable[[Any], bool]) -> None:
+    """Refuses a nonsensical option. A traced one has no value yet, and is let through."""
+    value = getattr(owner, name)
+    if getattr(value, "shape", None) == () and not isinstance(value, Real):
+        return
+    if not isinstance(value, Real) or not valid(value):
+        raise bl.program_error(
+            f"{type(owner).__name__} got {name}={value!r}", hint=f"pass {wanted}"
+        )
+
+
+def check_non_negative(owner: object, *names: str) -> None:
+    for name in names:
+        check_option(owner, name, "a finite number, 0 or more", lambda x: 0 <= x < math.inf)
+
+
+def check_decay_rate(owner: object, *names: str) -> None:
+    for name in names:
+        check_option(owner, name, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+
+
+def is_zero(option: Any) -> bool:
+    """Whether an option is known to be 0 while tracing."""
+    return isinstance(option, Real) and option == 0
+
+
+def working_type(x: Any) -> Any:
+    """The type in which `x` is updated: float32, or float64 if that is its own."""
+    return bl.float64 if bl.result_type(x) == bl.float64 else bl.float32
+
+
+def _is_narrow(x: Any) -> bool:
+    return bl.result_type(x) != working_type(x)
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    """An update rule for a tree of parameters.
+
+    The state is a dict. It has `step`, a tree like the parameters for each moment and, if any
+    parameter is 16 bits wide, `master` with the float32 weights behind those.
+
+    `lr` is a number, or a function of the number of steps taken so far. `decay_mask` is a tree of
+    booleans like the parameters, or a function from the parameters to one: weight decay applies
+    where it is true.
+    """
+
+    lr: Rate = 1e-3
+    decay_mask: Any = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not callable(self.lr):
+            check_non_negative(self, "lr")
+
+    @abstractmethod
+    def _moments(self) -> tuple[str, ...]:
+        """The names of the tensors that are kept for each parameter."""
+
+    @abstractmethod
+    def _factors(self, lr: bl.Tensor, step: bl.Tensor) -> Sequence[bl.Tensor]:
+        """The scalars of this step, computed once in float64. `step` counts from 1."""
+
+    @abstractmethod
+    def _rule(
+        self, factors: Sequence[bl.Tensor], decays: bool, w: Any, g: Any, *moments: Any
+    ) -> tuple[bl.Tensor, ...]:
+        """The new weight and moments of one tensor."""
+
+    def _apply(self, fn: Callable[..., Any], *columns: list[Any]) -> Sequence[Sequence[Any]]:
+        return bl.foreach(fn, *columns)
+
+    def init(self, params: Any) -> State:
+        """The state before the first step."""
+        for path, param in zip(bl.tree.paths(params), bl.tree.leaves(params)):
+            if not bl.isdtype(bl.result_type(param), "real floating"):
+                raise bl.program_error(
+                    f"params{path} has type {bl.result_type(param)}",
+                    hint="an optimizer updates floating-point arrays: keep the others apart",
+                )
+        state: State = {"step": bl.zeros((), dtype=bl.int32)}
+        for name in self._moments():
+            state[name] = bl.tree.map(lambda p: bl.zeros_like(p, dtype=working_type(p)), params)
+        if any(map(_is_narrow, bl.tree.leaves(params))):
+            master = lambda p: bl.astype(p, bl.float32) if _is_narrow(p) else None
+            state["master"] = bl.tree.map(master, params)
+        return state
+
+    def update(
+        self,
+        params: Any,
+        grads: Any,
+        state: State,
+        *,
+        scale: bl.ArrayLike = None,
+        skip: bl.ArrayLike = None,
+    ) -> tuple[Any, State]:
+        """Takes one step, and returns the new `(params, state)`.
+
+        The gradients are widened and then multiplied by the scalar `scale`. If the scalar `skip`
+        is true, nothing changes.
+        """
+        weights = [bl.asarray(param) for param in bl.tree.leaves(params)]
+        names, columns = self._columns(params, weights, grads, state)
+        step = bl.asarray(state["step"])
+        lr = self.lr(step) if callable(self.lr) else self.lr
+        exact = [
+            bl.astype(1.0 if scale is None else scale, bl.float64),
+            *self._factors(bl.astype(lr, bl.float64), bl.astype(step + 1, bl.float64)),
+        ]
+        scalars = {
+            dtype: [bl.astype(factor, dtype) for factor in exact]
+            for dtype in dict.fromkeys(map(working_type, weights))
+        }
+
+        def one_tensor(param: Any, grad: Any, decays: bool, master: Any, *moments: Any) -> Any:
+            old = (param if master is None else master, *moments)
+            dtype = working_type(param)
+            multiplier, *factors = scalars[dtype]
+            grad = bl.astype(grad, dtype)
+            grad = grad if scale is None else grad * multiplier
+            new = self._rule(factors, decays, old[0], grad, *moments)
+            if skip is not None:
+                new = [bl.where(skip, before, after) for before, after in zip(old, new)]
+            return bl.astype(new[0], param.dtype), None if master is None else new[0], *new[1:]
+
+        results = self._apply(one_tensor, weights, *columns) if weights else [[]] * (1 + len(names))
+        new_params, *parts = (bl.tree.unflatten(params, column) for column in results)
+        new_state = dict(zip(names, parts))
+        new_state["step"] = step + 1 if skip is None else bl.where(skip, step, step + 1)
+        return new_params, {name: new_state[name] for name in state}
+
+    def _columns(
+        self, params: Any, weights: list[bl.Tensor], grads: Any, state: State
+    ) -> tuple[list[str], list[list[Any]]]:
+        """The names in the state; and the checked gradients, mask, master weights and moments."""
+        names = ["master", *self._moments()]
+        expected = {"step", *(names if any(map(_is_narrow, weights)) else names[1:])}
+        if not isinstance(state, dict) or set(state) != expected:
+            found = f"the keys {list(state)}" if isinstance(state, dict) else "another type"
+            raise bl.program_error(
+                f"{type(self).__name__} needs a state with the keys {sorted(expected)} for these "
+                f"parameters, but this one has {found}",
+                hint="make the state with this optimizer's init(params)",
+            )
+
+        def checked(name: str, tree: Any, is_master: bool = False) -> list[Any]:
+            leaves = bl.tree.leaves(tree, like=params, name=name)
+            for index, (weight, leaf) in enumerate(zip(weights, leaves)):
+                shape = () if isinstance(leaf, float) else getattr(leaf, "shape", None)
+                if shape != (None if is_master and not _is_narrow(weight) else weight.shape):
+                    path = bl.tree.paths(params)[index]
+                    found = f"is {type(leaf).__name__}" if shape is None else f"has shape {shape}"
+                    raise bl.program_error(
+                        f"{name}{path} {found}, but params{path} is {weight.type}",
+                        hint="pass the gradients and the state of these parameters",
+                    )
+            return leaves
+
+        mask = self.decay_mask(params) if callable(self.decay_mask) else self.decay_mask
+        decays = [True] * len(weights)
+        if mask is not None:
+            decays = [bool(leaf) for leaf in bl.tree.leaves(mask, like=params, name="decay_mask")]
+        masters = [None] * len(weights)
+        if "master" in state:
+            masters = checked("state['master']", state["master"], is_master=True)
+        moments = [checked(f"state[{name!r}]", state[name]) for name in names[1:]]
+        return names, [checked("grads", grads), decays, masters, *moments]
