@@ -226,7 +226,7 @@ class Op(IRDLOperation):
                     parser.parse_characters(token)
                 elif name not in operand_defs:
                     properties[name] = _parse_property(parser, definition.properties[name].constr)
-                elif isinstance(operand_defs[name], VariadicDef):
+                elif isinstance(operand_defs[name], VariadicDef):  # optional ones too
                     operands[name] = parse_operands(parser)
                 else:
                     operands[name] = [parse_operand(parser)]

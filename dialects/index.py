@@ -240,7 +240,7 @@ def _factor(index: Index) -> str:
 
 def _substituted(atom: Atom, values: Mapping[Var, Index]) -> Index:
     if isinstance(atom, Var):
-        return values[atom] if atom in values else atom.index
+        return values.get(atom) or atom.index
     assert isinstance(atom, FloorDiv | Mod)
     inner = atom.of.substitute(values)
     return inner // atom.divisor if isinstance(atom, FloorDiv) else inner % atom.divisor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -27,7 +28,7 @@ from ..index import Var, bounds
 from ..index_syntax import Access, AccessAttr, Axes, IndexParser, axes_text
 from ..types import dtype_of, layout_of, shape_of, tensor
 from .constants import ConstantOp
-from .elementwise import Elementwise
+from .elementwise import ChainOp, Elementwise, MulOp
 from .reductions import check_combiner
 
 
@@ -120,6 +121,14 @@ class ComputeOp(Op):
     @property
     def accesses(self) -> list[Access]:
         return [read.data for read in self.reads]
+
+    @property
+    def flops(self) -> int:
+        """Two for each point if this is a sum of products, like a contraction; else none."""
+        is_product = isinstance(yielded(self.body.block)[0].owner, MulOp | ChainOp)
+        if not (is_product and self.over.data and self.kind and self.kind.data == "add"):
+            return 0
+        return 2 * math.prod(axis.extent for axis in self.axes.data + self.over.data)
 
     def verify_(self) -> None:
         block, axes = self.body.block, self.axes.data + self.over.data

@@ -1,0 +1,1 @@
+"""The passes, and the pipelines that name them."""

@@ -1,0 +1,28 @@
+"""Kernels as plain Python objects, for the passes that build, rewrite and lower them.
+
+They mirror the `kern` dialect one to one. A pass reads them from the IR and writes them back.
+"""
+
+# ruff: noqa: F401 (re-exports)
+
+from .form import Form, Product, contiguous_axis, form_of, rows_form
+from .kernel import Kernel
+from .nest import Dataflow, Nest
+from .nodes import (
+    Addressed,
+    Apply,
+    Buffer,
+    Check,
+    Const,
+    Cumulate,
+    Dot,
+    Folding,
+    Load,
+    Node,
+    Position,
+    Reduce,
+    Store,
+    Symbol,
+    ancestors,
+    volume,
+)

@@ -1,0 +1,141 @@
+"""The forms that a nest may take. `fuse` makes no others, and every target can schedule these.
+
+cells    No reduction. Every store covers all axes.
+rows     Reductions over the same axes, the row, whose results may feed further work on the row.
+         Beside them may stand reductions across the rows; what follows those, the late part, is
+         only stored.
+product  Dots that give one block of results, elementwise work before them and after them.
+ordered  A running reduction, or a store whose points may collide.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from ...dialects.index import Var
+from .nest import Nest
+from .nodes import Cumulate, Dot, Node, Reduce, volume
+
+FEW_ROWS = 48
+"""Fewer rows than this are summed column by column, with no partial sums."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """The axes of a dot's result: shared by the operands, of the left one, of the right one."""
+
+    batch: tuple[Var, ...]
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    dots: tuple[Dot, ...]
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: Literal["cells", "rows", "product", "ordered"]
+    row: tuple[Var, ...] = ()
+    """The axes of a row, or those that go in order."""
+    across: tuple[Reduce, ...] = ()
+    """The reductions across rows: over all the other axes, with or without the row's."""
+    product: Product | None = None
+
+
+def contiguous_axis(nest: Nest, among: Iterable[Var] | None = None) -> Var | None:
+    """The axis along which most of the nest's memory traffic is to consecutive addresses."""
+    axes = list(nest.axes if among is None else among)
+    weights: Counter[Var] = Counter()
+    for node in (*nest.loads, *nest.stores):
+        for axis in axes:
+            stride = node.offset.stride(axis)
+            if stride in (1, -1, 2):
+                weight = 3 if node in nest.stores else 2
+                weights[axis] += volume(node.axes) * weight // (1 if stride == 1 else 4)
+    return max(reversed(axes), key=lambda axis: weights[axis], default=None)
+
+
+def form_of(nest: Nest) -> Form | str:
+    """The form of a nest, or the reason why it has none."""
+    everywhere = all(len(store.axes) == len(nest.axes) for store in nest.stores)
+    if nest.ordered_axes or any(store.kind for store in nest.stores):
+        if not everywhere or not all(isinstance(node, Cumulate) for node in nest.foldings):
+            return "a scatter or running reduction takes only elementwise work"
+        return Form("ordered", nest.ordered_axes)
+    if not nest.foldings:
+        return Form("cells") if everywhere else "their results have different sizes"
+    if any(isinstance(node, Dot) for node in nest.foldings):
+        return _product_form(nest)
+    contiguous = contiguous_axis(nest)
+    reduced = list(dict.fromkeys(frozenset(node.over) for node in nest.foldings))
+    rows = [row for row in reduced if contiguous in row]
+    rows += [set(nest.axes) - each for each in reduced if volume(each) >= FEW_ROWS]
+    for row in sorted((row for row in rows if contiguous in row), key=len):
+        if (form := rows_form(nest, row)) is not None:
+            return form
+    if len(reduced) == 1 and (form := rows_form(nest, reduced[0])) is not None:
+        return form
+    return "their reductions run along different axes"
+
+
+def rows_form(nest: Nest, row_axes: Iterable[Var]) -> Form | None:
+    """The nest as rows along `row_axes`, if it can be seen so."""
+    row, everything = frozenset(row_axes), frozenset(nest.axes)
+    others = everything - row
+    across: list[Reduce] = []
+    late: set[Node] = set()
+    needs_row: set[Node] = set()
+    for node in nest.nodes:
+        is_late = any(arg in late for arg in node.args)
+        if any(arg in needs_row for arg in node.args):
+            needs_row.add(node)
+        if isinstance(node, Reduce):
+            over = frozenset(node.over)
+            if is_late or over not in (row, others, everything):
+                return None
+            if over == row:
+                needs_row.add(node)
+            else:
+                across.append(node)
+                late.add(node)
+                needs_row.discard(node)
+        elif is_late:
+            if node in needs_row or not node.axes <= row:
+                return None
+            late.add(node)
+    for store in nest.stores:
+        if store.axes not in ((row, frozenset()) if store in late else (everything, others)):
+            return None
+    return Form("rows", tuple(axis for axis in nest.axes if axis in row), tuple(across))
+
+
+def _product_form(nest: Nest) -> Form | str:
+    dots = nest.of_type(Dot)
+    if len(dots) != len(nest.foldings):
+        return "a reduction does not join a matmul"
+    summed = {axis for dot in dots for axis in dot.over}
+    kept = [axis for axis in nest.axes if axis not in summed]
+    after: set[Node] = set()
+    for node in nest.nodes:
+        if any(arg in after for arg in node.args):
+            if isinstance(node, Dot):
+                return "one matmul needs the whole result of the other"
+            after.add(node)
+        elif isinstance(node, Dot):
+            after.add(node)
+    if any(store.axes != frozenset(kept) for store in nest.stores):
+        return "the work after a matmul must have the shape of its result"
+    shares = {dot.per for dot in dots}
+    sides = {
+        tuple(
+            tuple(a for a in kept if a in x.axes and a not in y.axes)
+            for x, y in (d.args, d.args[::-1])
+        )
+        for d in dots
+    }
+    if len(sides) > 1 or len(shares) > 1:
+        return "the matmuls have different shapes"
+    left, right = sides.pop()
+    batch = tuple(axis for axis in kept if axis not in (*left, *right, *shares))
+    return Form("product", product=Product(batch, left, right, tuple(dots)))

@@ -1,0 +1,283 @@
+"""The nodes of a nest's dataflow graph. They are never changed once made."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from xdsl.dialects.builtin import LocationAttr
+
+from ...dialects.diagnostics import describe
+from ...dialects.index import Index, Var
+from ...dialects.index_syntax import Access
+from ...dialects.ten import Elementwise
+from ...dialects.ten.constants import Number, decode
+from ...dialects.types import I64, DType
+
+Substitution = Mapping[Var, Index]
+NO_AXES: frozenset[Var] = frozenset()
+
+
+def volume(axes: Iterable[Var]) -> int:
+    """The number of points that some axes span."""
+    return math.prod(axis.extent for axis in axes)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Flat memory that a kernel reads or writes."""
+
+    count: int
+    dtype: DType
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.dtype.bytes
+
+
+class Node:
+    """A scalar that varies along `axes`."""
+
+    dtype: DType
+    args: tuple[Node, ...] = ()
+    axes: frozenset[Var] = NO_AXES
+    location: LocationAttr | None = None
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        """What, beside its class, type and arguments, makes it equal to another node."""
+        return ()
+
+    def rebuilt(self, args: tuple[Node, ...], values: Substitution) -> Self:
+        """A copy with other arguments, and with axes and symbols replaced by `values`."""
+        node = copy.copy(self)
+        node.args = args
+        node.substitute(values)
+        node.find_axes()
+        return node
+
+    def substitute(self, values: Substitution) -> None:
+        """Completes `rebuilt` on the new copy."""
+
+    def find_axes(self) -> None:
+        self.axes = NO_AXES.union(*(arg.axes for arg in self.args))
+
+
+class Const(Node):
+    def __init__(self, data: bytes, dtype: DType) -> None:
+        self.data, self.dtype = data, dtype
+
+    @property
+    def value(self) -> Number:
+        return decode(self.data, self.dtype)
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return (self.data,)
+
+
+class Apply(Node):
+    """An elementwise op."""
+
+    def __init__(self, op: type[Elementwise], args: tuple[Node, ...], dtype: DType) -> None:
+        self.op, self.args, self.dtype = op, args, dtype
+        self.find_axes()
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return (self.op,)
+
+
+class Symbol(Var):
+    """The result of a `Check`, as a variable in index expressions."""
+
+    __slots__ = ("check",)
+    _numbers = itertools.count()
+
+    def __init__(self, check: Check) -> None:
+        super().__init__(f"_{next(self._numbers):012}", check.extent)
+        self.check = check
+
+
+class Check(Node):
+    """An integer made safe as an index: see `kern.check`."""
+
+    def __init__(self, input: Node, extent: int, mode: str) -> None:
+        self.args, self.extent, self.mode, self.dtype = (input,), extent, mode, I64
+        self.symbol = Symbol(self)
+        self.find_axes()
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return self.extent, self.mode, self.mode != "clamp" and describe(self.location)
+
+    def substitute(self, values: Substitution) -> None:
+        self.symbol = Symbol(self)
+
+
+class Addressed(Node):
+    """A node with index expressions. Its last arguments are the checks that they name."""
+
+    access: Access
+    symbols: tuple[Symbol, ...] = ()
+    buffer: Buffer | None = None
+
+    @property
+    def offset(self) -> Index:
+        return self.access.indices[0]
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return self.buffer, self.access
+
+    def substitute(self, values: Substitution) -> None:
+        self.access = self.access.substitute(values)
+
+    def find_axes(self) -> None:
+        variables = self.access.variables
+        symbols = sorted((v for v in variables if isinstance(v, Symbol)), key=lambda v: v.name)
+        operands = self.args[: len(self.args) - len(self.symbols)]
+        self.symbols = tuple(symbols)
+        self.args = (*operands, *(symbol.check for symbol in symbols))
+        self.axes = variables.difference(symbols).union(*(arg.axes for arg in self.args))
+
+
+class Position(Addressed):
+    """An index expression as an integer, or guards as a bool: see `kern.index`."""
+
+    def __init__(self, access: Access, dtype: DType) -> None:
+        self.access, self.dtype = access, dtype
+        self.find_axes()
+
+
+class Load(Addressed):
+    buffer: Buffer  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def __init__(self, buffer: Buffer, access: Access) -> None:
+        self.buffer, self.access, self.dtype = buffer, access, buffer.dtype
+        self.find_axes()
+
+
+class Store(Addressed):
+    """See `kern.store`. Its `axes` are the points at which it happens."""
+
+    buffer: Buffer  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        access: Access,
+        value: Node,
+        kind: str | None = None,
+        over: tuple[Var, ...] = (),
+    ) -> None:
+        self.buffer, self.access, self.dtype, self.args = buffer, access, buffer.dtype, (value,)
+        self.kind, self.over = kind, over
+        self.find_axes()
+
+    @property
+    def value(self) -> Node:
+        return self.args[0]
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return self.buffer, self.access, self.kind, self.over
+
+    def substitute(self, values: Substitution) -> None:
+        super().substitute(values)
+        self.over = _substituted(self.over, values)
+
+    def find_axes(self) -> None:
+        super().find_axes()
+        self.axes = self.axes.union(self.over)
+
+
+class Folding(Node):
+    """A node that combines values along `over`. With `per`, it does so share by share."""
+
+    kind: str = "add"
+    over: tuple[Var, ...]
+    per: Var | None = None
+    flops: int = 0
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return self.kind, frozenset(self.over), self.per, self.flops
+
+    def substitute(self, values: Substitution) -> None:
+        self.over = _substituted(self.over, values)
+        self.per = self.per and _substituted((self.per,), values)[0]
+
+    def find_axes(self) -> None:
+        super().find_axes()
+        self.axes = self.axes.difference(self.over).union([self.per] if self.per else [])
+
+    def shared(self, per: Var) -> Self:
+        """A copy that gives one result for each point of the new axis `per`."""
+        node = copy.copy(self)
+        node.per = per
+        node.find_axes()
+        return node
+
+
+class Reduce(Folding):
+    def __init__(self, kind: str, input: Node, over: tuple[Var, ...], flops: int = 0) -> None:
+        self.kind, self.args, self.over, self.flops = kind, (input,), over, flops
+        self.dtype = input.dtype
+        self.find_axes()
+
+
+class Dot(Folding):
+    def __init__(
+        self, lhs: Node, rhs: Node, over: tuple[Var, ...], flops: int, tf32: bool = False
+    ) -> None:
+        self.args, self.over, self.flops, self.tf32 = (lhs, rhs), over, flops, tf32
+        self.dtype = lhs.dtype.accumulator
+        self.find_axes()
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return *super().fields, self.tf32
+
+
+class Cumulate(Folding):
+    def __init__(self, kind: str, input: Node, axis: Var, reverse: bool) -> None:
+        self.kind, self.args, self.over, self.reverse = kind, (input,), (axis,), reverse
+        self.dtype = input.dtype
+        self.find_axes()
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return *super().fields, self.reverse
+
+    def find_axes(self) -> None:
+        self.axes = self.args[0].axes.union(self.over)
+
+
+def _substituted(axes: tuple[Var, ...], values: Substitution) -> tuple[Var, ...]:
+    """The axes that take the place of `axes`, outermost first."""
+    found: dict[Var, None] = {}
+    for axis in axes:
+        for atom, _ in values[axis].terms if axis in values else ((axis, 1),):
+            found |= dict.fromkeys(atom.variables)
+    return tuple(found)
+
+
+def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """`roots` and all that they need, each after its arguments. The search stops at `known`."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen and node not in known:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return order
