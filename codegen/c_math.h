@@ -1,0 +1,197 @@
+/* 16-bit floats and f32 functions for backlit's C kernels.
+ *
+ * Each is written once, for N lanes; the scalar form is lane 0 of the 4-lane form. So a function
+ * gives the same bits at every lane count. The polynomials are minimax fits, rounded to f32. */
+
+/* Inside these functions V, I and U are N lanes of f32, i32 and u32. */
+#define BL_LOCAL_TYPES(N) \
+  typedef f32x##N V __attribute__((unused)); \
+  typedef i32x##N I __attribute__((unused)); \
+  typedef u32x##N U __attribute__((unused));
+#define BL_ALL(x) ((x) - (V){0})
+#define BL_WHERE(N, test, a, b) select_f32x##N(convert(i1x##N, test), a, b)
+
+/* The polynomial with these coefficients, highest first, at x. */
+#define BL_POLYNOMIAL(N, x, ...) ({ \
+    const f32 c[] = {__VA_ARGS__}; \
+    V at = x, sum = BL_ALL(c[0]); \
+    _Pragma("GCC unroll 16") \
+    for (unsigned i = 1; i < sizeof c / sizeof *c; i++) sum = fma_f32x##N(sum, at, BL_ALL(c[i])); \
+    sum; })
+
+/* Adding this leaves the nearest integer in the low bits of an f32. */
+#define BL_SHIFTER 0x1.8p23f
+
+/* Declares n, the integer nearest x / ln 2, `shifted` with n in its low bits, and r = x - n ln 2.
+ * The high part of ln 2 is short, so that its product with n is exact even without an FMA. */
+#define BL_REDUCE_BY_LN2(N, x) \
+  V shifted = fma_f32x##N(x, BL_ALL(1.44269504f), BL_ALL(BL_SHIFTER)), n = shifted - BL_SHIFTER; \
+  V r = fma_f32x##N(n, BL_ALL(-1.42860682e-6f), fma_f32x##N(n, BL_ALL(-0.693145751953125f), x))
+
+/* Widening converts lanes in halves in GCC 12, where one instruction would do. */
+#define BL_WIDEN(N, BYTES, instruction, portable) \
+  BL_IF_X86(BL_IF_REGISTER_##BYTES(({ U wide; __asm__(instruction " %1, %0" : "=v"(wide) : "v"(BL_PADDED(N, x))); wide; }), portable), portable)
+#define BL_PADDED(N, x) \
+  ((union { u16x##N some; u16 __attribute__((vector_size(N < 8 ? 16 : 2 * N))) all; }){x}).all
+
+#define BL_HALVES(N, BYTES) \
+  BL_INLINE f32x##N widen_bf16x##N(bf16x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    return (V)(BL_WIDEN(N, BYTES, "vpmovzxwd", convert(U, x)) << 16); \
+  } \
+  BL_INLINE f32x##N round_bf16x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    U nearest = (U)x + 0x7fff + ((U)x >> 16 & 1); \
+    return (V)((U)BL_WHERE(N, x != x, BL_ALL(NAN), (V)nearest) & 0xffff0000); \
+  } \
+  BL_INLINE bf16x##N narrow_bf16x##N(f32x##N x) { \
+    return convert(bf16x##N, (u32x##N)round_bf16x##N(x) >> 16); \
+  } \
+  BL_INLINE f32x##N widen_f16x##N(f16x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    return (V)BL_WIDEN(N, BYTES, "vcvtph2ps", ({ \
+      U bits = convert(U, x), size = (bits & 0x7fff) << 13; \
+      U finite = (U)((V)size * 0x1p112f); \
+      finite | ((U)((I)size >= 0x0f800000) & 0x7f800000) | (bits & 0x8000) << 16; })); \
+  } \
+  BL_INLINE f16x##N narrow_f16x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    BL_IF_X86_REGISTER(BYTES, ({ \
+      union { f16x##N some; u16 __attribute__((vector_size(N < 8 ? 16 : 2 * N))) all; } r; \
+      __asm__("vcvtps2ph $8, %1, %0" : "=v"(r.all) : "v"(x)); \
+      return r.some; }), ); \
+    V size = abs_f32x##N(x); \
+    U normal = ((U)size - (112 << 23) + 0xfff + ((U)size >> 13 & 1)) >> 13; \
+    U subnormal = (U)(size + 0.5f) - 0x3f000000; \
+    V bits = BL_WHERE(N, size < 0x1p-14f, (V)subnormal, (V)normal); \
+    bits = BL_WHERE(N, size < 0x1p16f, bits, (V)(((U)(x != x) & 0x200) | 0x7c00)); \
+    return convert(f16x##N, (U)bits | ((U)x >> 16 & 0x8000)); \
+  } \
+  BL_INLINE f32x##N round_f16x##N(f32x##N x) { return widen_f16x##N(narrow_f16x##N(x)); }
+
+#define BL_EXPONENTIALS(N, BYTES) \
+  /* exp(x) = 2^n exp(r), for x in [-160, 90]. Either way of scaling rounds once. */ \
+  BL_INLINE f32x##N bounded_exp_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    BL_REDUCE_BY_LN2(N, x); \
+    V y = BL_POLYNOMIAL(N, r, 0.00138198247f, 0.00836868677f, 0.0416682772f, 0.166665211f, \
+                        0.49999994f, 1.0f, 1.0f); \
+    BL_IF_AVX512(BL_IF_REGISTER_##BYTES( \
+        __asm__("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(n)); return y, ), ); \
+    U biased = (U)shifted + 254, half = biased >> 1; \
+    return y * (V)(half << 23) * (V)((biased - half) << 23); \
+  } \
+  BL_INLINE f32x##N exp_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    return bounded_exp_f32x##N(below_f32x##N(BL_ALL(90.0f), above_f32x##N(BL_ALL(-160.0f), x))); \
+  } \
+  /* expm1(x) / 2 = 2^(n-1) expm1(r) + (2^(n-1) - 1/2), for x in [-20, 89]. */ \
+  BL_INLINE f32x##N half_expm1_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    BL_REDUCE_BY_LN2(N, x); \
+    V tail = BL_POLYNOMIAL(N, r, 0.00138706958f, 0.00836627185f, 0.0416674353f, 0.166665465f, \
+                           0.49999997f); \
+    V scale = (V)(((U)shifted + 126) << 23); \
+    return fma_f32x##N(scale, fma_f32x##N(r * r, tail, r), scale - 0.5f); \
+  } \
+  BL_INLINE f32x##N expm1_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    V bounded = below_f32x##N(BL_ALL(89.0f), above_f32x##N(BL_ALL(-20.0f), x)); \
+    return BL_WHERE(N, abs_f32x##N(x) < 0x1p-25f, x, half_expm1_f32x##N(bounded) * 2.0f); \
+  } \
+  /* tanh(x) = expm1(2x) / (expm1(2x) + 2), which never passes 1. */ \
+  BL_INLINE f32x##N tanh_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    V size = below_f32x##N(BL_ALL(10.0f), abs_f32x##N(x)), h = half_expm1_f32x##N(size + size); \
+    return copysign_f32x##N(h / (h + 1.0f), x); \
+  } \
+  BL_INLINE f32x##N sigmoid_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    V e = bounded_exp_f32x##N(above_f32x##N(BL_ALL(-160.0f), -abs_f32x##N(x))); \
+    return BL_WHERE(N, x < 0.0f, e, BL_ALL(1.0f)) / (e + 1.0f); \
+  } \
+  /* Below 1, x + x P(x^2); above, 1 - exp(Q(x - 1)). */ \
+  BL_INLINE f32x##N erf_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    V size = below_f32x##N(BL_ALL(4.0f), abs_f32x##N(x)); \
+    V p = BL_POLYNOMIAL(N, size * size, 7.80690316e-05f, -0.00079978531f, 0.0051871622f, \
+                        -0.0268533472f, 0.112835787f, -0.37612626f, 0.128379166f); \
+    V q = BL_POLYNOMIAL(N, size - 1.0f, -0.00116298895f, 0.0090633966f, -0.0410626829f, \
+                        -0.843212962f, -2.63896036f, -1.84960556f); \
+    V y = BL_WHERE(N, size < 1.0f, fma_f32x##N(size, p, size), 1.0f - bounded_exp_f32x##N(q)); \
+    return copysign_f32x##N(y, x); \
+  } \
+  /* erfc(x) = exp(-x^2) t P(t - 1/2) with t = 2 / (2 + x). x^2 is a rounded square and its error. */ \
+  BL_INLINE f32x##N erfc_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    V size = below_f32x##N(BL_ALL(10.1f), abs_f32x##N(x)), t = 2.0f / (2.0f + size); \
+    V p = t * BL_POLYNOMIAL(N, t - 0.5f, 0.0116301021f, -0.0677917823f, 0.0467613153f, \
+                            0.0973616466f, -0.103015855f, -0.172018647f, 0.145747215f, \
+                            0.558942795f, 0.68716085f, 0.510791361f); \
+    V square = size * size, high = (V)((U)size & 0xfffff000), low = size - high; \
+    V error = fma_f32x##N(low, size + high, fma_f32x##N(high, high, -square)); \
+    V y = fma_f32x##N(-error, p, p) * bounded_exp_f32x##N(-square); \
+    return BL_WHERE(N, x < 0.0f, 2.0f - y, y); \
+  }
+
+#define BL_LOGARITHMS(N) \
+  /* log(x) + small = e ln 2 + log(1 + f) + small, with 1 + f in [sqrt(1/2), sqrt(2)). */ \
+  BL_INLINE f32x##N log_plus_f32x##N(f32x##N x, f32x##N small) { \
+    BL_LOCAL_TYPES(N) \
+    U bits = (U)BL_WHERE(N, x < 0x1p-126f, (V)((U)(x * 0x1p23f) - (23 << 23)), x) - 0x3f3504f3; \
+    V e = convert(V, (I)bits >> 23), f = (V)((bits & 0x7fffff) + 0x3f3504f3) - 1.0f; \
+    V p = BL_POLYNOMIAL(N, f, -0.0762317032f, 0.129147291f, -0.132475004f, 0.141805962f, \
+                        -0.166084304f, 0.200020134f, -0.250016093f, 0.333333254f, -0.499999881f); \
+    V rest = fma_f32x##N(f * f, p, fma_f32x##N(e, BL_ALL(1.42860682e-6f), small)); \
+    V y = fma_f32x##N(e, BL_ALL(0.693145751953125f), f + rest); \
+    y = BL_WHERE(N, x < INFINITY, y, x); \
+    return BL_WHERE(N, x > 0.0f, y, BL_WHERE(N, x == 0.0f, BL_ALL(-INFINITY), BL_ALL(NAN))); \
+  } \
+  BL_INLINE f32x##N log_f32x##N(f32x##N x) { return log_plus_f32x##N(x, (f32x##N){0}); } \
+  /* log1p(x) = log(u) + (x - (u - 1)) / u, where u is 1 + x rounded. */ \
+  BL_INLINE f32x##N log1p_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    V u = x + 1.0f; \
+    return BL_WHERE(N, u == 1.0f, x, log_plus_f32x##N(u, (x - (u - 1.0f)) / u)); \
+  }
+
+/* x = n pi/2 + r; the quadrant, n + quarter_turns, picks +-sin(r) or +-cos(r). libm takes the
+ * arguments that three terms of pi/2 cannot reduce, which is all of them without an FMA. */
+#define BL_SINUSOID(N, name, quarter_turns) \
+  BL_INLINE f32x##N name##_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    V shifted = fma_f32x##N(x, BL_ALL(0.636619772f), BL_ALL(BL_SHIFTER)), n = shifted - BL_SHIFTER; \
+    V r = fma_f32x##N(n, BL_ALL(-0x1.921fb6p+0f), x); \
+    r = fma_f32x##N(n, BL_ALL(0x1.ee59dap-50f), fma_f32x##N(n, BL_ALL(0x1.777a5cp-25f), r)); \
+    V s = r * r; \
+    V sine = fma_f32x##N(r * s, BL_POLYNOMIAL(N, s, -0.000195067958f, 0.00833210163f, -0.166666538f), r); \
+    V cosine = BL_POLYNOMIAL(N, s, 2.44300882e-05f, -0.00138872978f, 0.0416666456f, -0.5f, 1.0f); \
+    U quadrant = (U)shifted + quarter_turns; \
+    V y = BL_WHERE(N, (I)(quadrant & 1) == 1, cosine, BL_WHERE(N, x == 0.0f, x, sine)); \
+    y = (V)((U)y ^ (quadrant & 2) << 30); \
+    i1x##N far = convert(i1x##N, abs_f32x##N(x) > BL_IF_FMA(65536.0f, -1.0f)); \
+    if (__builtin_expect(any_i1x##N(far), 0)) y = select_f32x##N(far, each1(V, __builtin_##name##f, x), y); \
+    return y; \
+  }
+
+#define BL_MATH(N, BYTES) \
+  BL_HALVES(N, BYTES) BL_EXPONENTIALS(N, BYTES) BL_LOGARITHMS(N) \
+  BL_SINUSOID(N, sin, 0) BL_SINUSOID(N, cos, 1)
+
+/* What the printer asks for, once for each lane count in use. */
+#define BL_LANES(N, N2, N4, N8) BL_VECTORS(N, N2, N4, N8) BL_MATH(N, N4)
+
+BL_LANES(4, 8, 16, 32)
+
+#define BL_SCALAR(To, name, From) BL_INLINE To name(From x) { return name##x4(splat_##From##x4(x))[0]; }
+BL_SCALAR(f32, widen_f16, f16) BL_SCALAR(f16, narrow_f16, f32) BL_SCALAR(f32, round_f16, f32)
+BL_SCALAR(f32, widen_bf16, bf16) BL_SCALAR(bf16, narrow_bf16, f32) BL_SCALAR(f32, round_bf16, f32)
+BL_SCALAR(f32, exp_f32, f32) BL_SCALAR(f32, expm1_f32, f32) BL_SCALAR(f32, tanh_f32, f32)
+BL_SCALAR(f32, sigmoid_f32, f32) BL_SCALAR(f32, erf_f32, f32) BL_SCALAR(f32, erfc_f32, f32)
+BL_SCALAR(f32, log_f32, f32) BL_SCALAR(f32, log1p_f32, f32)
+BL_SCALAR(f32, sin_f32, f32) BL_SCALAR(f32, cos_f32, f32)
+
+BL_INLINE f64 sigmoid_f64(f64 x) {
+  f64 e = __builtin_exp(-__builtin_fabs(x));
+  return (x < 0 ? e : 1) / (1 + e);
+}
