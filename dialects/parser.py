@@ -10,6 +10,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import (
     UNKNOWN_LOC,
     BytesAttr,
+    CallSiteLoc,
     DenseIntOrFPElementsAttr,
     FileLineColLoc,
     IntAttr,
@@ -29,6 +30,7 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 from . import dense
 from .diagnostics import CompileError
 from .lexer import Lexer
+from .registry import FOREIGN
 from .text import SourceText
 from .types import MAX_ELEMENTS, MAX_RANK
 from .verifier import named
@@ -99,6 +101,8 @@ class LocatingParser(Parser):
         place = self.places[op] = self.locate(start)
         if isinstance(op.location, UnknownLoc):
             op.location = place
+        elif op.name.startswith(FOREIGN):  # a refusal needs the line here, a kernel JAX's
+            op.location = CallSiteLoc(place, op.location)
         return op
 
     def _parse_generic_operation(self, op_type: type[Operation]) -> Operation:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from xdsl.dialects.builtin import LocationAttr
+from xdsl.dialects.builtin import LocationAttr, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
@@ -16,6 +16,26 @@ def verify(op: Operation, locate: Locate = lambda op: op.location) -> None:
     """Runs the verifier of `op` and of all ops inside it, and checks that each value is defined
     before it is used, which xDSL does not. `locate` says where to report an op."""
     _verify_op(op, set(op.operands), locate)
+    if isinstance(op, ModuleOp):
+        _verify_kernel_calls(op, locate)
+
+
+def _verify_kernel_calls(module: ModuleOp, locate: Locate) -> None:
+    """With one table of symbols, where each call alone would search the module."""
+    calls = [op for f in module.ops if f.name == "func.func" for op in f.walk()]
+    if not (calls := [op for op in calls if op.name == "kern.call"]):
+        return
+    from .kern import CallOp, KernelOp
+
+    kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, KernelOp)}
+    for call in calls:
+        assert isinstance(call, CallOp)
+        if call.kernel_name not in kernels:
+            raise CompileError(locate(call), f"there is no 'kern.kernel' @{call.kernel_name}")
+        try:
+            call.verify_against(kernels[call.kernel_name])
+        except VerifyException as error:
+            raise CompileError(locate(call), named(call.name, str(error))) from None
 
 
 def _verify_op(op: Operation, visible: set[SSAValue], locate: Locate) -> None:

@@ -10,4 +10,6 @@ def _lazy(module: str, name: str) -> Callable[[], type[ModulePass]]:
     return lambda: getattr(import_module(module, __package__), name)
 
 
-PASSES: dict[str, Callable[[], type[ModulePass]]] = {}
+PASSES: dict[str, Callable[[], type[ModulePass]]] = {
+    "import-stablehlo": _lazy(".import_stablehlo", "ImportStablehlo"),
+}

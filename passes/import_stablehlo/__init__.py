@@ -1,0 +1,25 @@
+"""The pass `import-stablehlo`. Its rules load only for a module that has StableHLO in it."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ...dialects.registry import FOREIGN
+
+
+@dataclass(frozen=True)
+class ImportStablehlo(ModulePass):
+    """Translates StableHLO and CHLO into `ten`, and inlines the functions that hold them.
+
+    All ops and types that have no translation are named, with their lines, in one error.
+    """
+
+    name = "import-stablehlo"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if any(each.name.startswith(FOREIGN) for each in op.walk()):
+            from .module import import_module
+
+            import_module(op)

@@ -1,0 +1,185 @@
+"""Rules for loops and branches.
+
+A `while` that counts becomes a `ten.scan`. JAX's scans come back whole: a slice at the counter
+becomes one of the scan's sequences, and an update at the counter one of its stacked outputs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import ten
+from ...dialects.ten.indexing import Indexing
+from ...dialects.types import I64, dtype_of, shape_of
+from .importer import Importer, Unsupported, returned, rule, splat, sweep
+
+
+@rule("composite", pointwise=True)
+def _composite(b: Importer, op: Operation, *inputs: SSAValue) -> Sequence[SSAValue]:
+    return b.call(op.get_attr_or_prop("decomposition"), inputs)
+
+
+@rule("if", "case")
+def _branch(b: Importer, op: Operation, index: SSAValue) -> Sequence[SSAValue]:
+    """Runs every branch, and selects. An index out of range means the last branch."""
+    *others, last = op.regions
+    keys = [True] if op.name == "stablehlo.if" else list(range(len(others)))
+    if (known := splat(index)) is not None:
+        return b.inline(dict(zip(keys, others, strict=True)).get(int(known), last), [])
+    results = b.inline(last, [])
+    for key, branch in zip(keys, others, strict=True):
+        taken = b.apply("eq", index, key)
+        pairs = zip(b.inline(branch, []), results, strict=True)
+        results = [b.select(b.broadcast(taken, shape_of(x)), x, y) for x, y in pairs]
+    return results
+
+
+def enclose(body: Block) -> list[SSAValue]:
+    """Turns what `body` uses from outside into further arguments, and gives those values."""
+    inner: dict[SSAValue, SSAValue] = {}
+    captured: list[SSAValue] = []
+    for op in list(body.ops):
+        for position, value in enumerate(op.operands):
+            owner = value.owner
+            if (owner.parent if isinstance(owner, Operation) else owner) is body:
+                continue
+            if value not in inner and isinstance(owner, ten.ConstantOp) and owner.is_splat:
+                inner[value] = ten.Builder(op).value(owner.clone())
+            elif value not in inner:
+                inner[value] = body.insert_arg(value.type, len(body.args))
+                captured.append(value)
+            op.operands[position] = inner[value]
+    return captured
+
+
+@rule("while")
+def _while(b: Importer, op: Operation, *starts: SSAValue) -> Sequence[SSAValue]:
+    condition, body = op.regions
+    pairs = zip(body.block.args, returned(body), strict=True)
+    changing = [position for position, (old, new) in enumerate(pairs) if old is not new]
+    block = Block(arg_types=[starts[position].type for position in changing])
+    current = dict(enumerate(starts)) | dict(zip(changing, block.args, strict=True))
+    with b.inside(block):
+        (goes_on,) = b.inline(condition, list(current.values()))
+        following = b.inline(body, list(current.values()))
+        b.insert(ten.YieldOp(*(following[position] for position in changing)))
+    loop = _Loop(b, block, [starts[position] for position in changing], goes_on)
+    return list((current | dict(zip(changing, loop.as_scan(), strict=True))).values())
+
+
+class _Loop:
+    """A translated loop body, whose arguments are the values that change from step to step."""
+
+    def __init__(self, b: Importer, block: Block, starts: list[SSAValue], test: SSAValue) -> None:
+        assert block.last_op is not None
+        self.b, self.block, self.starts, self.end = b, block, starts, block.last_op
+        self.counter, self.steps = self._counting(test)
+        self.length = len(self.steps)
+
+    def _counting(self, test: SSAValue) -> tuple[int, range]:
+        """The position of the counter, and the values that it takes."""
+        op = test.owner
+        for position, argument in enumerate(self.block.args):
+            update, first = self.end.operands[position].owner, splat(self.starts[position])
+            compares = isinstance(op, ten.Elementwise) and argument in op.inputs[:2]
+            if not compares or not isinstance(update, ten.AddOp | ten.SubOp):
+                continue
+            assert isinstance(op, ten.Elementwise)
+            swapped, dtype = op.inputs[0] is not argument, dtype_of(argument)
+            bound, test_name = splat(op.inputs[0 if swapped else -1]), op.MNEMONIC
+            commutes = isinstance(update, ten.AddOp)
+            base, by = update.inputs[:: -1 if commutes and update.inputs[1] is argument else 1]
+            step = splat(by)
+            if base is not argument or first is None or bound is None or not step:
+                continue
+            if swapped:
+                test_name = test_name.translate(str.maketrans("lg", "gl"))
+            step, first, bound = int(step if commutes else -step), int(first), int(bound)
+            stops = {"lt": bound, "le": bound + 1} if step > 0 else {"gt": bound, "ge": bound - 1}
+            if (bound - first) % step == 0 and (bound - first) * step >= 0:
+                stops["ne"] = bound
+            if dtype.is_integer and test_name in stops:
+                steps = range(first, stops[test_name], step)
+                if dtype.lowest <= first + len(steps) * step <= dtype.highest:
+                    return position, steps
+        raise Unsupported("whose number of steps is not fixed by a counter and a constant bound")
+
+    def as_scan(self) -> list[SSAValue]:
+        """Builds the scan, and gives the last value of each argument."""
+        b, block, arguments = self.b, self.block, self.block.args
+        counter = arguments[self.counter]
+        walks = self._walks()
+        backward = bool(walks) and all(walks.values())
+        turned = lambda x, flip: b.value(ten.ReverseOp(x, [0])) if flip != backward else x
+        stacked: dict[int, tuple[SSAValue, bool]] = {}
+        sequences: list[SSAValue] = []
+        for op, flip in walks.items():
+            if isinstance(op, ten.ScatterOp):
+                stacked[self.end.operands.index(op.result)] = op.updates, flip
+        for op, flip in walks.items():
+            if isinstance(op, ten.GatherOp):
+                sequences.append(turned(op.input, flip))
+                element = block.insert_arg(op.result.type, len(block.args))
+                op.result.replace_all_uses_with(element)
+                stacked = {
+                    k: (element if x is op.result else x, f) for k, (x, f) in stacked.items()
+                }
+        carried = [at for at in range(len(arguments)) if at != self.counter and at not in stacked]
+        outputs = [value for value, _ in stacked.values()]
+        self.end.operands = [*(self.end.operands[at] for at in carried), *outputs]
+        sweep(block)
+        if counter.first_use is not None:
+            counts = b.add(b.mul(b.iota([self.length], 0, I64), self.steps.step), self.steps.start)
+            sequences.append(turned(b.cast(counts, dtype_of(counter)), False))
+            counter.replace_all_uses_with(block.insert_arg(counter.type, len(block.args)))
+        for position in (self.counter, *stacked):
+            block.erase_arg(arguments[position])
+        carries = [self.starts[position] for position in carried]
+        scan = ten.ScanOp(self.length, carries, sequences, enclose(block), block, backward)
+        finals = dict(zip([*carried, *stacked], b.insert(scan).results, strict=True))
+        finals |= {at: turned(finals[at], flip) for at, (_, flip) in stacked.items()}
+        last = self.steps.start + self.length * self.steps.step
+        finals[self.counter] = b.full((), last, dtype_of(counter))
+        return [finals[position] for position in range(len(arguments))]
+
+    def _walks(self) -> dict[Indexing, bool]:
+        """The gathers and scatters that visit each row once, and whether from the last row."""
+        candidates = [op for op in self.block.ops if self._may_walk(op)]
+        if not candidates:
+            return {}
+        counter, rows = self.block.args[self.counter], np.arange(self.length)
+        known: dict[SSAValue, NDArray[Any]] = {
+            counter: (rows * self.steps.step + self.steps.start).astype(dtype_of(counter).numpy)
+        }
+        for op in self.block.ops:
+            if isinstance(op, ten.Elementwise) and not shape_of(op.result):
+                inputs = [known.get(x, _scalar(x)) for x in op.inputs]
+                if len(arrays := [x for x in inputs if x is not None]) == len(inputs):
+                    source, result = dtype_of(op.inputs[-1]), dtype_of(op.result)
+                    known[op.result] = op.evaluate(arrays, source, result)
+        return {
+            op: flip
+            for op in candidates
+            if isinstance(op, ten.GatherOp | ten.ScatterOp)
+            for flip in (True, False)
+            if np.array_equal(known.get(op.indices[0], ()), rows[::-1] if flip else rows)
+        }
+
+    def _may_walk(self, op: Operation) -> bool:
+        if not isinstance(op, ten.GatherOp | ten.ScatterOp) or op.axes.data != (0,):
+            return False
+        if shape_of(op.indices[0]) or shape_of(op.input)[0] != self.length:
+            return False
+        owner = op.input.owner
+        if isinstance(op, ten.GatherOp):
+            return (owner.parent if isinstance(owner, Operation) else owner) is not self.block
+        pairs = zip(self.block.args, self.end.operands, strict=True)
+        is_alone = op.input.has_one_use() and op.result.has_one_use()
+        return op.kind.data == "set" and is_alone and (op.input, op.result) in pairs
+
+
+def _scalar(value: SSAValue) -> NDArray[Any] | None:
+    return value.owner.array() if isinstance(value.owner, ten.ConstantOp) else None

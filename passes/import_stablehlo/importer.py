@@ -1,0 +1,211 @@
+"""Walks StableHLO blocks and builds `ten` by a table of rules."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from xdsl.dialects.builtin import CallSiteLoc, SymbolRefAttr, TensorType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from ...dialects import ten
+from ...dialects.base import listed
+from ...dialects.diagnostics import CompileError, position_of
+from ...dialects.registry import FOREIGN
+from ...dialects.ten.constants import Number
+from ...dialects.ten.movement import Movement
+from ...dialects.types import Shape, dtype_of, layout_of, shape_of, tensor
+
+MAX_OPS = 2_000_000  # after inlining
+MAX_CALL_DEPTH = 100
+
+Rule = Callable[..., SSAValue | Sequence[SSAValue]]
+RULES: dict[str, Rule] = {}
+POINTWISE: set[str] = set()  # the ops whose rules also work on whole tensors of their scalars
+
+
+def rule(*names: str, pointwise: bool = False) -> Callable[[Rule], Rule]:
+    """Registers `function(importer, op, *operands)`. A name without a dialect is StableHLO's."""
+
+    def register(function: Rule) -> Rule:
+        qualified = [name if "." in name else f"stablehlo.{name}" for name in names]
+        RULES.update(dict.fromkeys(qualified, function))
+        POINTWISE.update(qualified if pointwise else ())
+        return function
+
+    return register
+
+
+class Unsupported(Exception):
+    """A valid op in a form that has no translation. The text says which form."""
+
+
+def splat(value: SSAValue) -> Number | None:
+    """The one number that `value` is known to hold everywhere."""
+    return value.owner.splat if isinstance(value.owner, ten.ConstantOp) else None
+
+
+def returned(region: Region) -> Sequence[SSAValue]:
+    assert region.block.last_op is not None
+    return region.block.last_op.operands
+
+
+def sweep(block: Block) -> None:
+    """Erases the `ten` ops whose results are unused."""
+    for op in reversed(list(block.ops)[:-1]):
+        is_pure = op.name.startswith("ten.") and op.name != "ten.all_reduce"
+        if is_pure and all(result.first_use is None for result in op.results):
+            block.erase_op(op)
+
+
+class Importer(ten.Builder):
+    """A builder that folds ops on splats, so that rules can tell identities and loop bounds."""
+
+    def __init__(self, functions: dict[str, FuncOp]) -> None:
+        super().__init__(Block())
+        self.functions = functions
+        """Those that are inlined."""
+        self.faults: dict[Operation, str] = {}
+        self.values: dict[SSAValue, SSAValue] = {}
+        self.count = 0
+        self._calls: list[str] = []
+        self._lifted: Shape | None = None
+
+    def value(self, op: Operation) -> SSAValue:
+        foldable = isinstance(op, ten.Elementwise | Movement)
+        if not foldable or any(splat(operand) is None for operand in op.operands):
+            return super().value(op)
+        shape, dtype = layout_of(op.results[0])
+        owners = [each.owner for each in op.operands if isinstance(each.owner, ten.ConstantOp)]
+        data = owners[0].value.data
+        if isinstance(op, ten.Elementwise):
+            scalars = [ten.ConstantOp(o.value.data, tensor((), dtype_of(o.result))) for o in owners]
+            source = dtype_of(op.inputs[-1])
+            data = op.evaluate([each.array() for each in scalars], source, dtype).tobytes()
+        op.drop_all_references()
+        return super().value(ten.ConstantOp(data, tensor(shape, dtype)))
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        try:
+            yield
+        finally:
+            self.block = outer
+
+    def inline(self, region: Region, arguments: Sequence[SSAValue]) -> list[SSAValue]:
+        """Translates a region at the current place, and gives what it returns."""
+        block = region.block
+        types = [argument.type for argument in arguments]
+        if self._lifted is None and list(block.arg_types) != types:
+            raise VerifyException(f"its body takes {listed(block.arg_types)}, not {listed(types)}")
+        self.values.update(zip(block.args, arguments, strict=True))
+        location = self.location
+        for op in list(block.ops)[:-1]:
+            self.translate(op)
+        self.location = location
+        return [self._operand(value) for value in returned(region)]
+
+    def lift(self, region: Region, *arguments: SSAValue) -> list[SSAValue]:
+        """Applies a region on scalars to each element of whole tensors."""
+        outer, self._lifted = self._lifted, shape_of(arguments[0])
+        try:
+            pairs = zip(arguments, region.block.args, strict=True)
+            return self.inline(region, [self.cast(x, dtype_of(scalar)) for x, scalar in pairs])
+        finally:
+            self._lifted = outer
+
+    def call(self, callee: Attribute | None, arguments: Sequence[SSAValue]) -> list[SSAValue]:
+        name = callee.root_reference.data if isinstance(callee, SymbolRefAttr) else ""
+        if name not in self.functions:
+            raise Unsupported(f"of @{name}, which has no body here")
+        if name in self._calls or len(self._calls) > MAX_CALL_DEPTH:
+            raise Unsupported(f"of @{name}, which is recursive or over {MAX_CALL_DEPTH} calls deep")
+        self._calls.append(name)
+        try:
+            return self.inline(self.functions[name].body, arguments)
+        finally:
+            self._calls.pop()
+
+    def _operand(self, value: SSAValue) -> SSAValue:
+        known = self.values[value]
+        return known if self._lifted is None else self.broadcast(known, self._lifted)
+
+    def translate(self, op: Operation) -> None:
+        """Maps the results of `op`. After a fault, to stand-ins, so that others are found too."""
+        self.count += 1
+        if self.count > MAX_OPS:
+            raise CompileError(
+                op, f"with its calls inlined, this is past the limit of {MAX_OPS} ops"
+            )
+        location = op.location
+        origin = location.caller if isinstance(location, CallSiteLoc) else op
+        self.location = position_of(origin) or self.location
+        results = None
+        if op not in self.faults:
+            try:
+                results = self._translated(op, [self._operand(each) for each in op.operands])
+            except Unsupported as error:
+                self.faults[op] = f"'{op.name}' {error} is not supported"
+            except (VerifyException, ValueError, LookupError, TypeError, ArithmeticError) as error:
+                if not self._follows_from_a_fault(op):
+                    types = f"{listed(op.operand_types)} -> {listed(op.result_types)}"
+                    reason = error if isinstance(error, VerifyException) else "its parts do not fit"
+                    self.faults[op] = f"'{op.name}' {types} is invalid: {reason}"
+        if results is None:
+            results = Block(arg_types=op.result_types).args
+        self.values.update(zip(op.results, results, strict=True))
+
+    def _follows_from_a_fault(self, op: Operation) -> bool:
+        return bool(self.faults) and any(type_problem(each.type) for each in op.operands)
+
+    def _translated(self, op: Operation, operands: list[SSAValue]) -> Sequence[SSAValue]:
+        callee = op.get_attr_or_prop("callee")
+        if isinstance(callee, SymbolRefAttr) and op.name == "func.call":
+            if callee.root_reference.data in self.functions:
+                return self.call(callee, operands)
+        elif self._lifted is not None and op.name not in POINTWISE:
+            if op.name in ("stablehlo.reshape", "stablehlo.broadcast_in_dim") and not shape_of(
+                op.results[0]
+            ):
+                return operands
+            raise Unsupported("in the body of a reduction, scatter or sort")
+        if not op.name.startswith(FOREIGN):
+            return self._copied(op, operands).results
+        made = RULES[op.name](self, op, *operands)
+        results = [made] if isinstance(made, SSAValue) else made
+        types = [result.type for result in results]
+        if self._lifted is None and list(map(layout_of, types)) != list(map(layout_of, op.results)):
+            raise VerifyException(f"its operands give {listed(types)}")
+        return results
+
+    def _copied(self, op: Operation, operands: list[SSAValue]) -> Operation:
+        """An op of another dialect, with the StableHLO in its regions translated."""
+        copy = op.clone_without_regions(dict(zip(op.operands, operands, strict=True)))
+        for region, target in zip(op.regions, copy.regions, strict=True):
+            self.rebuild(region, target)
+        self.block.add_op(copy)
+        return copy
+
+    def rebuild(self, region: Region, target: Region) -> None:
+        """Fills the empty region `target` with the translation of `region`."""
+        block, terminator = Block(arg_types=region.block.arg_types), region.block.last_op
+        assert terminator is not None
+        for new, old in zip(block.args, region.block.args, strict=True):
+            new.name_hint = old.name_hint
+        with self.inside(block):
+            self._copied(terminator, self.inline(region, block.args))
+        sweep(block)
+        target.add_block(block)
+
+
+def type_problem(type: Attribute) -> str | None:
+    if not isinstance(type, TensorType):
+        return f"the type {type} is not supported"
+    if any(size < 0 for size in type.get_shape()):
+        return f"the dynamic shape of {type} is not supported"
+    try:
+        layout_of(type)
+    except VerifyException:
+        return f"the element type of {type} is not supported"
+    return None

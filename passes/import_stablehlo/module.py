@@ -1,0 +1,115 @@
+"""Imports a whole module: finds what backlit lacks, and translates each entry function."""
+
+from collections.abc import Iterator
+
+from xdsl.dialects.builtin import ArrayAttr, CallSiteLoc, DictionaryAttr, ModuleOp, SymbolRefAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, Region
+
+from ...dialects import ten
+from ...dialects.diagnostics import CompileError, describe, position_of
+from ...dialects.registry import FOREIGN
+from . import (  # noqa: F401 (they register their rules)
+    control_flow,
+    elementwise,
+    indexing,
+    movement,
+    reductions,
+    sorting,
+    special_functions,
+    windows,
+)
+from .importer import RULES, Importer, type_problem
+
+MOST_FAULTS_SHOWN = 100
+
+
+def import_module(module: ModuleOp) -> None:
+    functions = {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
+    defined = {name: each for name, each in functions.items() if not each.is_declaration}
+    # A function that another op names, as a custom gradient rule does, has to stay a function.
+    named = {name for op in module.walk() if not _is_call(op) for name in _symbols(op)}
+    kept = [name for name, each in defined.items() if name in named or not _is_private(each)]
+    importer = Importer({name: each for name, each in defined.items() if name not in named})
+    for function in _reachable(kept, defined):
+        importer.faults |= dict(_lacking(function))
+    bodies = {name: Region() for name in kept}
+    for name, body in bodies.items():
+        importer.rebuild(defined[name].body, body)
+    if importer.faults:
+        raise _error(importer.faults)
+    for op in list(module.ops):
+        if isinstance(op, FuncOp) and (body := bodies.get(op.sym_name.data)) is not None:
+            op.body.erase_block(0, safe_erase=False)
+            body.move_blocks(op.body)
+            _translate_attributes(op)
+        elif op.name.startswith(FOREIGN) or (isinstance(op, FuncOp) and not op.is_declaration):
+            module.body.block.erase_op(op)
+    for key in [key for key in module.attributes if key.startswith((*FOREIGN, "jax."))]:
+        del module.attributes[key]
+
+
+def _is_call(op: Operation) -> bool:
+    return op.name == "func.call" or op.name.startswith(FOREIGN)
+
+
+def _is_private(function: FuncOp) -> bool:
+    return function.sym_visibility is not None and function.sym_visibility.data == "private"
+
+
+def _symbols(op: Operation) -> list[str]:
+    values = (*op.properties.values(), *op.attributes.values())
+    return [each.root_reference.data for each in values if isinstance(each, SymbolRefAttr)]
+
+
+def _reachable(roots: list[str], functions: dict[str, FuncOp]) -> Iterator[FuncOp]:
+    pending, seen = list(roots), set(roots)
+    while pending:
+        yield (function := functions[pending.pop()])
+        found = {name for op in function.walk() for name in _symbols(op) if name in functions}
+        pending += found - seen
+        seen |= found
+
+
+def _lacking(function: FuncOp) -> Iterator[tuple[Operation, str]]:
+    """The ops that have no rule, and those that bring in a type that backlit lacks."""
+    for op in function.walk():
+        types = function.function_type.inputs.data if op is function else op.result_types
+        problems = list(dict.fromkeys(filter(None, map(type_problem, types))))
+        if op.name.startswith(FOREIGN) and op.name not in RULES and not op.name.endswith(".return"):
+            yield op, "; ".join([f"'{op.name}' is not supported", *problems])
+        elif problems:
+            yield op, f"in '{op.name}', {'; '.join(problems)}"
+
+
+def _error(faults: dict[Operation, str]) -> CompileError:
+    def line(op: Operation) -> int:
+        return position.line.data if (position := position_of(op)) else 0
+
+    def problem(op: Operation) -> str:
+        has_origin = isinstance(op.location, CallSiteLoc)
+        return faults[op] + (f" (from {describe(op.location.caller)})" if has_origin else "")  # pyright: ignore[reportAttributeAccessIssue]
+
+    # The first of each kind comes before any repetition is cut off.
+    firsts = {text: op for op, text in sorted(faults.items(), key=lambda item: -line(item[0]))}
+    repeats = sorted(set(faults) - set(firsts.values()), key=line)
+    room = max(MOST_FAULTS_SHOWN - len(firsts), 0)
+    first, *others = sorted([*firsts.values(), *repeats[:room]], key=line)
+    lines = [problem(first), *(f"{describe(op)}: error: {problem(op)}" for op in others)]
+    if repeats[room:]:
+        lines.append(f"and {len(repeats[room:])} more of the same kinds")
+    hint = "backlit takes static shapes, the types i1 to f64, and the ops in docs/stablehlo.md"
+    return CompileError(first, "\n".join(lines), hint=hint)
+
+
+def _translate_attributes(function: FuncOp) -> None:
+    """Keeps JAX's donation as ours, and drops its notes on layouts, shardings and names."""
+    function.properties.pop("res_attrs", None)
+    if function.arg_attrs is None:
+        return
+    replaced = (
+        each.data.get("tf.aliasing_output", each.data.get(ten.REPLACED_BY))
+        for each in function.arg_attrs
+    )
+    entries = [DictionaryAttr({} if at is None else {ten.REPLACED_BY: at}) for at in replaced]
+    function.arg_attrs = ArrayAttr(entries) if any(each.data for each in entries) else None

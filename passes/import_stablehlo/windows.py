@@ -1,0 +1,271 @@
+"""Rules for the ops that slide a window: convolution, pooling, and pooling's gradient."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from math import prod
+
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from ...dialects import ten
+from ...dialects.index import Guard, Index, Var
+from ...dialects.index_syntax import Access
+from ...dialects.types import BOOL, I32, count_of, dtype_of, shape_of, tensor
+from .attributes import integer, ints, text
+from .importer import Importer, Unsupported, returned, rule, splat
+from .movement import pad
+from .reductions import combiner, in_body_types, product_type, reduce_by_body, with_start
+
+LARGEST_UNROLLED_WINDOW = 16
+
+
+def _compute(
+    b: Importer,
+    axes: Sequence[Var],
+    reads: Sequence[tuple[SSAValue, Access]],
+    body: Callable[..., SSAValue] = lambda x: x,
+    kind: str | None = None,
+    over: Sequence[Var] = (),
+) -> SSAValue:
+    block = Block(arg_types=[tensor((), dtype_of(x)) for x, _ in reads])
+    with b.inside(block):
+        b.insert(ten.YieldOp(body(*block.args)))
+    return b.value(ten.ComputeOp(axes, reads, block, kind, over))
+
+
+def _axes(prefix: str, extents: Sequence[int]) -> list[Var]:
+    return [Var(f"{prefix}{number}", extent) for number, extent in enumerate(extents)]
+
+
+def _access(indices: Sequence[Index], guards: Sequence[Guard] = ()) -> Access:
+    return Access(tuple(indices), tuple(guard for guard in guards if not guard.always))
+
+
+def _count(size: int, window: int, stride: int, dilation: int) -> int:
+    """How many windows fit in `size` elements."""
+    span = (window - 1) * dilation + 1 if window else 0
+    return max((size - span) // stride + 1, 0) if size > 0 else 0
+
+
+@rule("convolution")
+def _convolution(b: Importer, op: Operation, lhs: SSAValue, rhs: SSAValue) -> SSAValue:
+    """y[n, (g, o), y] = sum of x[n, (g, i), y * stride + k * dilation - low] * w[(g, o), i, k]"""
+    layouts = re.findall(r"\[(.*?)\]", text(op, "dimension_numbers"))
+    left, right, result = (re.findall(r"\w+", layout) for layout in layouts)
+    x_size = dict(zip(left, shape_of(lhs), strict=True))
+    w_size = dict(zip(right, shape_of(rhs), strict=True))
+    rank, ones = len(left) - 2, [1] * (len(left) - 2)
+    feature_groups, batch_groups = (
+        integer(op, f"{k}_group_count", 1) for k in ("feature", "batch")
+    )
+    if x_size["f"] != w_size["i"] * feature_groups or x_size["b"] % batch_groups:
+        raise ValueError("the features do not fit")
+    g, i = Var("g", feature_groups * batch_groups), Var("i", w_size["i"])
+    n, o = Var("n", x_size["b"] // batch_groups), Var("o", w_size["o"] // g.extent)
+    x_at = {
+        "b": n.index + g.index * (n.extent if batch_groups > 1 else 0),
+        "f": i.index + g.index * (i.extent if feature_groups > 1 else 0),
+    }
+    w_at = {"i": i.index, "o": g.index * o.extent + o.index}
+    y_axes, over, guards = {"b": [n], "f": [g, o]}, [i], list[Guard]()
+    padding = ints(op, "padding", [0] * 2 * rank)
+    strides, spreads, dilations = (
+        ints(op, name, ones) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
+    )
+    for axis, flipped in enumerate(ints(op, "window_reversal", [0] * rank)):
+        name, spread, (low, high) = str(axis), spreads[axis], padding[2 * axis : 2 * axis + 2]
+        size = max((x_size[name] - 1) * spread + 1, 0)
+        k = Var(f"k{axis}", w_size[name])
+        y = Var(f"y{axis}", _count(low + size + high, k.extent, strides[axis], dilations[axis]))
+        place = y.index * strides[axis] + k.index * dilations[axis] - low
+        guards += [Guard(0, place // spread, x_size[name]), Guard(0, place % spread, 1)]
+        x_at[name], w_at[name] = place // spread, k.extent - 1 - k.index if flipped else k.index
+        y_axes[name] = [y]
+        over.append(k)
+    dtype, shape = dtype_of(op.results[0]), [prod(v.extent for v in y_axes[c]) for c in result]
+    if not count_of(lhs) or not count_of(rhs) or 0 in shape:
+        return b.full(shape, 0, dtype)
+    wide = product_type(lhs, rhs, dtype).accumulator
+    reads = [
+        (lhs, _access([x_at[name] for name in left], guards)),
+        (rhs, _access([w_at[name] for name in right])),
+    ]
+    axes = [v for name in result for v in y_axes[name] if v is not g or g.extent > 1]
+    multiply = lambda x, w: b.mul(b.cast(x, wide), b.cast(w, wide))
+    return b.cast(b.reshape(_compute(b, axes, reads, multiply, "add", over), shape), dtype)
+
+
+class _Pooling:
+    """The windows of a `reduce_window` or a `select_and_scatter` on a tensor of `shape`."""
+
+    def __init__(self, op: Operation, shape: Sequence[int]) -> None:
+        ones, padding = [1] * len(shape), ints(op, "padding", [0] * 2 * len(shape))
+        self.sizes, self.strides, self.dilations, spreads = (
+            ints(op, name, ones)
+            for name in (
+                "window_dimensions",
+                "window_strides",
+                "window_dilations",
+                "base_dilations",
+            )
+        )
+        self.low, self.high, self.gaps = padding[::2], padding[1::2], [n - 1 for n in spreads]
+        amounts = zip(shape, self.low, self.high, self.gaps, strict=True)
+        padded = [low + n + max(n - 1, 0) * gap + high for n, low, high, gap in amounts]
+        self.shape, self.size = tuple(shape), prod(self.sizes)
+        self.counts = list(map(_count, padded, self.sizes, self.strides, self.dilations))
+        self.axes, self.offsets = _axes("y", self.counts), _axes("k", self.sizes)
+        steps = zip(self.axes, self.strides, self.offsets, self.dilations, strict=True)
+        self.access = _access([y.index * stride + k.index * gap for y, stride, k, gap in steps])
+
+    def padded(self, b: Importer, x: SSAValue, value: SSAValue) -> SSAValue:
+        return pad(b, x, value, self.low, self.high, self.gaps)
+
+    def reduce(self, b: Importer, kind: str, padded: SSAValue) -> SSAValue:
+        over = [k for k in self.offsets if k.extent > 1]
+        return _compute(b, self.axes, [(padded, self.access)], kind=kind, over=over)
+
+    def windows(self, b: Importer, padded: SSAValue) -> SSAValue:
+        """The elements of each window, along one last axis."""
+        spread = _compute(b, self.axes + self.offsets, [(padded, self.access)])
+        return b.reshape(spread, (*self.counts, self.size))
+
+    def running(self) -> tuple[int, bool] | None:
+        """The axis, and whether it runs backward, if this is how JAX spells a cumulative op."""
+        long = [axis for axis, size in enumerate(self.sizes) if size > 1]
+        if len(long) != 1 or any(self.gaps) or set(self.strides + self.dilations) != {1}:
+            return None
+        axis, reach = long[0], [size - 1 for size in self.sizes]
+        one_sided = sorted([self.low, self.high]) == [[0] * len(reach), reach]
+        return (
+            (axis, any(self.high)) if one_sided and self.sizes[axis] == self.shape[axis] else None
+        )
+
+
+@rule("reduce_window")
+def _reduce_window(b: Importer, op: Operation, *operands: SSAValue) -> Sequence[SSAValue]:
+    inputs, starts = in_body_types(b, op, operands)
+    body, pooling = op.regions[0], _Pooling(op, shape_of(inputs[0]))
+    if 0 in pooling.counts:
+        return [b.full(pooling.counts, 0, dtype_of(x)) for x in inputs]
+    kinds = [kind for position in range(len(inputs)) if (kind := combiner(body, position))]
+    if len(kinds) == len(inputs):
+        return [_pool(b, pooling, *each) for each in zip(kinds, inputs, starts, strict=True)]
+    if running := pooling.running():
+        return _cumulate_by_body(b, body, inputs, starts, *running)
+    pairs = zip(inputs, starts, strict=True)
+    windows = [pooling.windows(b, pooling.padded(b, x, start)) for x, start in pairs]
+    return reduce_by_body(b, body, windows, starts, [len(pooling.counts)])
+
+
+def _pool(b: Importer, pooling: _Pooling, kind: str, x: SSAValue, start: SSAValue) -> SSAValue:
+    if splat(start) == ten.identity(kind, dtype_of(x)) and (running := pooling.running()):
+        return b.value(ten.CumulateOp(kind, x, *running))
+    padded = pooling.padded(b, x, start)
+    if kind in ("max", "min") and dtype_of(x).is_float:
+        return with_start(b, kind, start, _first_extreme(b, pooling, kind, padded))
+    return with_start(b, kind, start, pooling.reduce(b, kind, padded))
+
+
+def _first_extreme(b: Importer, pooling: _Pooling, kind: str, padded: SSAValue) -> SSAValue:
+    """Pools by choosing an element, so that the first of several gets the gradient, as in JAX."""
+    last = len(pooling.counts)
+    if pooling.size > LARGEST_UNROLLED_WINDOW:
+        windows = pooling.windows(b, padded)
+        chosen = b.reduce(f"arg{kind}", windows, [last])
+        return b.value(ten.GatherOp(windows, [chosen], [last], range(last), "clamp"))
+
+    def choose(best: SSAValue, *others: SSAValue) -> SSAValue:
+        for x in others:
+            beats = b.apply("gt" if kind == "max" else "lt", x, best)
+            best = b.select(b.apply("or", beats, b.apply("ne", x, x)), x, best)
+        return best
+
+    places = itertools.product(*(map(Index.of, range(size)) for size in pooling.sizes))
+    accesses = (pooling.access.substitute(dict(zip(pooling.offsets, at))) for at in places)
+    return _compute(b, pooling.axes, [(padded, access) for access in accesses], choose)
+
+
+def _cumulate_by_body(
+    b: Importer,
+    body: Region,
+    totals: list[SSAValue],
+    starts: Sequence[SSAValue],
+    axis: int,
+    backward: bool,
+) -> list[SSAValue]:
+    """A prefix scan in log n steps: each combines the totals with those twice as far away."""
+    shape = shape_of(totals[0])
+    zeros, distance = [0] * len(shape), 1
+    while distance < shape[axis]:
+        shift = [distance * (-1 if backward else 1) * (each == axis) for each in range(len(shape))]
+        pairs = zip(totals, starts, strict=True)
+        moved = [pad(b, x, start, shift, [-n for n in shift], zeros) for x, start in pairs]
+        combined = b.lift(body, *totals, *moved) if backward else b.lift(body, *moved, *totals)
+        # At the edge, a total is whole already.
+        position = b.iota(shape, axis, I32)
+        is_whole = (
+            b.apply("ge", position, shape[axis] - distance)
+            if backward
+            else b.apply("lt", position, distance)
+        )
+        totals = [b.select(is_whole, old, new) for old, new in zip(totals, combined, strict=True)]
+        distance *= 2
+    return totals
+
+
+def _selection(body: Region) -> tuple[str, str]:
+    """Which extreme a `select` body chooses, and whether the first ("min") or the last of them."""
+    op = returned(body)[0].owner
+    if isinstance(op, Operation) and tuple(op.operands) == tuple(body.block.args):
+        choices = {"GE": "max min", "GT": "max max", "LE": "min min", "LT": "min max"}
+        if choice := choices.get(text(op, "comparison_direction")):
+            return choice[:3], choice[4:]
+    raise Unsupported("that selects by more than a comparison")
+
+
+@rule("select_and_scatter")
+def _select_and_scatter(
+    b: Importer, op: Operation, x: SSAValue, source: SSAValue, start: SSAValue
+) -> SSAValue:
+    """Each element sums the source of those windows over it that chose it."""
+    (extreme, tie), kind = _selection(op.regions[0]), combiner(op.regions[1], 0)
+    if kind is None or kind != ("max" if dtype_of(x) is BOOL else "add"):
+        raise Unsupported("that scatters by anything but addition")
+    pooling, dtype = _Pooling(op, shape_of(x)), dtype_of(op.results[0])
+    if not count_of(source) or not count_of(x):
+        return b.broadcast(b.cast(start, dtype), shape_of(x))
+    worst = b.full((), ten.identity(extreme, dtype_of(x)), dtype_of(x))
+    padded = pooling.padded(b, x, worst)
+    is_real = pooling.padded(b, b.full(shape_of(x), True, BOOL), b.full((), False, BOOL))
+    numbers = b.reshape(b.iota([pooling.size], 0, I32), pooling.sizes)
+
+    def candidate(x: SSAValue, real: SSAValue, best: SSAValue, number: SSAValue) -> SSAValue:
+        wins = b.apply("or", b.apply("eq", x, best), b.apply("ne", x, x))
+        return b.select(b.apply("and", wins, real), number, ten.identity(tie, I32))
+
+    here = lambda axes: _access([axis.index for axis in axes])
+    reads = [
+        (padded, pooling.access),
+        (is_real, pooling.access),
+        (pooling.reduce(b, extreme, padded), here(pooling.axes)),
+        (numbers, here(pooling.offsets)),
+    ]
+    over = [k for k in pooling.offsets if k.extent > 1]
+    chosen = _compute(b, pooling.axes, reads, candidate, tie, over)
+
+    # Element p lies at offset p mod stride + j * stride of window p // stride - j.
+    axes, strides = _axes("p", shape_of(x)), pooling.strides
+    steps = _axes("j", [-(-size // stride) for size, stride in zip(pooling.sizes, strides)])
+    places = [p.index + low for p, low in zip(axes, pooling.low, strict=True)]
+    window = [p // stride - j.index for p, stride, j in zip(places, strides, steps, strict=True)]
+    offset = [p % stride + j.index * stride for p, stride, j in zip(places, strides, steps)]
+    guards = [Guard(0, *each) for each in zip(window + offset, pooling.counts + pooling.sizes)]
+    reads = [
+        (b.cast(source, dtype), _access(window, guards)),
+        (chosen, _access(window, guards)),
+        (numbers, _access(offset, guards)),
+    ]
+    take = lambda value, choice, number: b.select(b.apply("eq", choice, number), value, 0)
+    total = _compute(b, axes, reads, take, kind, [j for j in steps if j.extent > 1])
+    return with_start(b, kind, b.cast(start, dtype), total)
