@@ -25,6 +25,7 @@ from ..dialects.diagnostics import BudgetError, CompileError, Error
 from ..dialects.types import BF16 as _BF16
 from ..runtime.array import Array
 from . import random, tree
+from .compute import compute
 from .creation import (
     arange,
     asarray,

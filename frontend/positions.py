@@ -124,10 +124,14 @@ class Position(Symbolic):
 _serial = itertools.count()
 
 
-def reduce_axis(n: int) -> Position:
+def new_axis(extent: int) -> Var:
+    """A variable like no other. Their names sort by age, and none reaches the IR."""
+    return Var(f"axis{next(_serial):012}", extent)
+
+
+def reduce_axis(n: int) -> Any:
     """An index from 0 to below `n`, to pass as the `axis` of a reduction inside `compute`."""
-    (extent,) = sizes("reduce_axis", [n])
-    axis = Var(f"k{next(_serial):012}", extent)  # `compute` renames it; these sort by age
+    axis = new_axis(*sizes("reduce_axis", [n]))
     return Position(axis.index, axis)
 
 

@@ -9,7 +9,7 @@ from ._precision import widen
 def embedding(
     indices: bl.ArrayLike, weight: bl.ArrayLike, padding_idx: int | None = None
 ) -> bl.Tensor:
-    """Looks up rows of `weight`. Negative indices are errors. Row `padding_idx` gets no gradient."""
+    """The rows of `weight` at `indices`, none negative. Row `padding_idx` gets no gradient."""
     indices, weight = bl.asarray(indices), bl.asarray(weight)
     if not bl.isdtype(indices.dtype, "integral") or weight.ndim != 2:
         raise bl.program_error(
@@ -37,7 +37,7 @@ def _classes_last(
     if not bl.isdtype(labels.dtype, "integral") or labels.shape != moved.shape[:-1]:
         raise bl.program_error(
             f"{loss} got the scores {scores.type} and the labels {labels.type}",
-            hint=f"with the classes on axis {axis}, pass integer labels of shape {moved.shape[:-1]}",
+            hint=f"with classes on axis {axis}, pass integer labels of shape {moved.shape[:-1]}",
         )
     counted = labels != ignore_index
     return widen(moved), bl.where(counted, labels, 0), counted

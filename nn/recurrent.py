@@ -237,7 +237,7 @@ def rnn(
     key: bl.ArrayLike = None,
     nonlinearity: str = "tanh",
 ) -> tuple[bl.Tensor, bl.Tensor]:
-    """An Elman network with "tanh" or "relu", and the arguments of `lstm`. Returns `(output, h)`."""
+    """A plain RNN with "tanh" or "relu", and the arguments of `lstm`. Returns `(output, h)`."""
     activation = {"tanh": bl.tanh, "relu": relu}.get(nonlinearity)
     if activation is None:
         raise bl.program_error(
