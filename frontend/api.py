@@ -24,6 +24,8 @@ from numpy import (
 from ..dialects.diagnostics import BudgetError, CompileError, Error
 from ..dialects.types import BF16 as _BF16
 from ..runtime.array import Array
+from ..runtime.executable import Executable
+from ..runtime.world import world
 from . import random, tree
 from .compute import compute
 from .creation import (
@@ -50,6 +52,7 @@ from .creation import (
     zeros,
     zeros_like,
 )
+from .driver import compile
 from .elementwise import (
     abs,
     add,
@@ -109,6 +112,7 @@ from .elementwise import (
 )
 from .foreach import foreach
 from .indexing import take, take_along_axis
+from .jit import device_put, jit
 from .locations import error as program_error
 from .manipulation import (
     broadcast_arrays,

@@ -1,0 +1,177 @@
+"""The compile driver: from a module to an `Executable`, by way of the cache."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+
+from ..dialects import ten
+from ..dialects.budget import parse_size, set_budget
+from ..dialects.diagnostics import CompileError, Error
+from ..dialects.parsing import SourceText, parse, verify
+from ..dialects.target import Target, target_of
+from ..passes.flops import Flops, count_flops
+from ..passes.stages import LAST_LEVEL, LEVELS, level_of, lower
+from ..runtime import cache
+from ..runtime.device import Binary, Device
+from ..runtime.executable import Convention, Executable, Stats
+from ..runtime.module_key import module_key
+from ..runtime.plan import Copy, Kernel, Plan
+from ..runtime.programs import Compiled, Interpreted
+from ..runtime.targets import choose_target, open_device
+
+
+def compile(
+    source: str | os.PathLike[str] | ModuleOp,
+    *,
+    entry: str = "main",
+    target: str | None = None,
+    memory_budget: int | str | None = None,
+) -> Executable:
+    """Compiles IR: text (ours, from any stage, or StableHLO), a `Path`, or an xDSL module.
+
+    The executable returns one array, or a tuple of several. An argument with the attribute
+    `ten.replaced_by` is donated.
+    """
+    started = time.perf_counter()
+    budget = None if memory_budget is None else parse_size(memory_budget)
+    target = choose_target(target)
+    module = _read(source)
+    donated = _select_entry(module, entry)
+    return compile_module(module, target, budget, Convention(donated), started)
+
+
+def _read(source: object) -> ModuleOp:
+    if isinstance(source, ModuleOp):
+        verify(source)
+        return source.clone()
+    if isinstance(source, os.PathLike):
+        return parse(SourceText.read(source))
+    if not isinstance(source, str):
+        raise TypeError(
+            f"compile takes IR text, a Path or an xDSL module, not a {type(source).__name__}; "
+            "for a Python function, use jit"
+        )
+    if source.endswith(".mlir") and "\n" not in source:
+        raise Error(f"a string is taken as IR text; to read the file, pass Path({source!r})")
+    return parse(source)
+
+
+def _select_entry(module: ModuleOp, entry: str) -> frozenset[int]:
+    """Leaves `entry` as the only public function, and gives its donated arguments."""
+    from ..dialects.host import ArgumentOp, ProgramOp
+
+    functions = {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp | ProgramOp)}
+    public = [op for op in functions.values() if isinstance(op, ProgramOp)]
+    public = public or ten.public_functions(module)
+    chosen = functions.get(entry) or (public[0] if entry == "main" and len(public) == 1 else None)
+    if chosen is None or not chosen.body.blocks:
+        known = ", ".join(f"@{name}" for name, op in functions.items() if op.body.blocks)
+        hint = f"choose the entry from {known}" if known else "write one as func.func @main"
+        raise CompileError(module, f"there is no function @{entry} to compile", hint=hint)
+    is_lowered = level_of(module) != "grad"
+    for op in functions.values():
+        if op is chosen:
+            op.properties.pop("sym_visibility", None)
+        elif is_lowered:  # no calls are left
+            module.body.block.erase_op(op)
+        else:
+            op.properties["sym_visibility"] = StringAttr("private")
+    if isinstance(chosen, FuncOp):
+        return frozenset(ten.replaced_by(chosen))
+    owners = (op.donated.owner for op in chosen.outputs if op.donated)
+    return frozenset(op.position.data for op in owners if isinstance(op, ArgumentOp))
+
+
+def compile_module(
+    module: ModuleOp,
+    target: str,
+    budget: int | None,
+    convention: Convention,
+    started: float,
+    check_nans: bool = False,
+) -> Executable:
+    """Compiles a module that has one public function. The executable keeps the module."""
+    device = open_device(target)
+    if target == "numpy":
+        if level_of(module) != "grad":
+            raise Error(f"the target 'numpy' runs ten, but this IR is at {level_of(module)}")
+        kind, lowered = None, module.clone()
+        lower(lowered, kind)
+        function = ten.public_functions(lowered)[0]
+        program, flops = Interpreted(function), count_flops(function.body.block)
+        figures = 0, 0, 0
+        copies = 0
+    else:
+        kind = _attach_settings(module, device, budget).kind
+        key = module_key(module, device.name, device.fingerprint())
+        plan, binary, flops = _unpack(cache.get_or_build(key, lambda: _build(module, device, kind)))
+        program = Compiled(device, plan, binary)
+        figures = len(plan.kernels), sum(plan.launch_counts().values()), plan.arena_bytes
+        copies = sum(times for step, times in plan.weighted() if isinstance(step, Copy))
+    stats = Stats(*figures, *flops, time.perf_counter() - started, copies)
+    module_at = lambda level: _module_at(module, kind, level)
+    return Executable(target, program, stats, module_at, convention, check_nans)
+
+
+def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Target:
+    """Puts all that the passes need to know into the module."""
+    target, level, stated = device.target(), level_of(module), target_of(module)
+    stated_kind = next((kind for kind, last in LAST_LEVEL.items() if last == level), None)
+    if level != "grad" and (stated_kind or (stated or target).kind) != target.kind:
+        raise CompileError(
+            module,
+            f"this IR is already scheduled for another kind of target than '{device.name}'",
+            hint="choose the target that it was made for, or start from the level ten",
+        )
+    if stated is None or stated.kind != target.kind:
+        target.attach(module)
+    if budget is not None:
+        set_budget(module, budget)
+    return target
+
+
+def _build(source: ModuleOp, device: Device, kind: str) -> dict[str, bytes]:
+    """Runs the passes and the back end's compiler. The result is a cache entry."""
+    from ..runtime.read_plan import kernel_work, read_plan
+
+    module, flops, work = source.clone(), None, dict[str, Kernel]()
+
+    def leaving(level: str) -> None:
+        nonlocal flops
+        if level == "ten":
+            flops = count_flops(ten.public_functions(module)[0].body.block)
+        elif level == "host":
+            work.update(kernel_work(module))
+
+    lower(module, kind, leaving=leaving)
+    plan, binary = read_plan(module, work), device.build(module)
+    if flops is None:  # the IR was given with its kernels made
+        flops = Flops(sum(plan.kernels[k].flops * n for k, n in plan.launch_counts().items()))
+    summary = {"plan": plan.to_json(), "flops": flops, "source": binary.source}
+    files = {f"binary/{name}": data for name, data in binary.files.items()}
+    return {"summary": json.dumps(summary).encode(), "constants": plan.constants, **files}
+
+
+def _unpack(entry: dict[str, bytes]) -> tuple[Plan, Binary, Flops]:
+    summary: dict[str, Any] = json.loads(entry["summary"])
+    files = {name.removeprefix("binary/"): data for name, data in entry.items() if "/" in name}
+    plan = Plan.from_json(summary["plan"], entry["constants"])
+    return plan, Binary(summary["source"], files), Flops(*summary["flops"])
+
+
+def _module_at(source: ModuleOp, kind: str | None, level: str) -> ModuleOp:
+    levels = [*LEVELS[:4], LAST_LEVEL[kind]] if kind else LEVELS[:2]
+    levels = levels[levels.index(level_of(source)) :]
+    if level not in levels:
+        other = " for another target, or from earlier IR" if level in LEVELS else ""
+        why = f"{level!r} is a level only of programs compiled{other}" if other else "no such level"
+        raise Error(f"{why}; the levels of this one are {', '.join(levels)}")
+    module = source.clone()
+    lower(module, kind, to=level)
+    return module

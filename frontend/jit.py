@@ -1,0 +1,235 @@
+"""`jit` and `device_put`."""
+
+from __future__ import annotations
+
+import functools
+import time
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import numpy as np
+import optree
+
+from ..dialects import ten
+from ..dialects.budget import parse_size
+from ..dialects.diagnostics import CompileError
+from ..runtime.array import Array
+from ..runtime.executable import Executable
+from ..runtime.operands import NUMBER_TYPES, Leaf, as_leaf, number_as, private_copy
+from ..runtime.plan import Spec
+from ..runtime.programs import INTACT
+from ..runtime.targets import choose_target, open_device
+from . import tracing
+from .driver import compile_module
+from .locations import location
+from .signature import Parameters, Statics, TreeConvention, describe_change, match_donations
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_WARN_AT_COMPILES = 8
+_MOST_KEPT = 256
+
+# The static arguments, the structure of the others, and each leaf's shape and type.
+Key = tuple[Statics, optree.PyTreeSpec, tuple[Any, ...]]
+
+
+class Jitted(Generic[P, R]):
+    """A function that is traced and compiled on the first use of each signature."""
+
+    def __init__(
+        self,
+        fn: Callable[P, R],
+        target: str | None,
+        budget: int | None,
+        parameters: Parameters,
+        check_nans: bool,
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._parameters = fn, parameters
+        self._target, self._budget, self._check_nans = target, budget, check_nans
+        self._executables: dict[Key, Executable] = {}
+        self._compiles = 0
+
+    def __repr__(self) -> str:
+        return f"jit({self._fn!r})"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if tracing.is_tracing():
+            return self._fn(*args, **kwargs)
+        executable, leaves = self._look_up(args, kwargs)
+        return executable.run(leaves)
+
+    def compile(self, /, *args: P.args, **kwargs: P.kwargs) -> Executable:
+        """The executable for arguments like these. It is not run, and nothing is donated."""
+        return self._look_up(args, kwargs)[0]
+
+    def _look_up(self, args: Any, kwargs: Any) -> tuple[Executable, list[Leaf]]:
+        dynamic, statics = self._parameters.split(args, kwargs)
+        leaves, structure = optree.tree_flatten(dynamic)
+        key = statics, structure, _kinds(leaves)
+        # A key that is found has only leaves that need no conversion.
+        if (executable := self._executables.get(key)) is not None:
+            return executable, leaves
+        try:
+            self._target = choose_target(self._target)
+            leaves = self._convert(leaves, structure, self._target)
+            key = statics, structure, _kinds(leaves)
+            return self._executables.get(key) or self._compile(key, self._target), leaves
+        except Exception as failure:
+            if self._parameters.donated:
+                failure.add_note(INTACT)
+            raise
+
+    def _convert(self, values: list[Any], structure: optree.PyTreeSpec, target: str) -> list[Leaf]:
+        device, leaves = open_device(target), list[Leaf]()
+        try:
+            for value in values:
+                leaves.append(as_leaf(value, device))
+        except TypeError as failure:
+            name = self._parameters.leaf_name(structure, len(leaves))
+            hint = "pass trees of arrays and numbers, and list any other argument in static_argnums"
+            raise ArgumentError(location(), f"argument {name}: {failure}", hint=hint) from None
+        return leaves
+
+    def _compile(self, key: Key, target: str) -> Executable:
+        started = time.perf_counter()
+        statics, structure, kinds = key
+
+        def on_leaves(*leaves: Any) -> Any:
+            args, kwargs = structure.unflatten(leaves)
+            args = list(args)
+            for at, _, value in statics:
+                (args if isinstance(at, int) else kwargs)[at] = value
+            return self._fn(*args, **kwargs)
+
+        specs = [
+            tracing.Spec((), NUMBER_TYPES[kind], weak=True)
+            if isinstance(kind, type)
+            else tracing.Spec(*kind)
+            for kind in kinds
+        ]
+        module, results = tracing.trace_module(on_leaves, specs)
+        (function,) = ten.public_functions(module)
+        if groups := self._parameters.donated_groups(structure):
+            ten.donate(function, match_donations(function, groups))
+        convention = TreeConvention(self._parameters, statics, structure, results)
+        executable = compile_module(
+            module, target, self._budget, convention, started, self._check_nans
+        )
+        self._remember(key, executable)
+        return executable
+
+    def _remember(self, key: Key, executable: Executable) -> None:
+        known = list(self._executables)
+        if len(known) >= _MOST_KEPT:
+            self._executables.pop(known[0], None)
+        self._executables[key] = executable
+        self._compiles += 1
+        if self._compiles == _WARN_AT_COMPILES and known:
+            name = getattr(self._fn, "__qualname__", repr(self._fn))
+            warnings.warn(
+                f"{name} has been compiled {self._compiles} times, most recently because "
+                f"{self._change(known[-1], key)}; pad inputs to a few fixed shapes, and pass "
+                "numbers that change as ordinary arguments",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def _change(self, old: Key, new: Key) -> str:
+        if old[:2] == new[:2]:
+            for at, (before, after) in enumerate(zip(old[2], new[2])):
+                if before != after:
+                    name = self._parameters.leaf_name(new[1], at)
+                    return f"argument {name} was {_spell(before)}, and is now {_spell(after)}"
+        return describe_change(self._parameters, old[:2], new[:2])
+
+
+class ArgumentError(CompileError, TypeError):
+    """An argument that is neither an array nor a number."""
+
+
+def _kinds(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    """An array's shape and element type; for anything else, such as a number, its Python type."""
+    return tuple(
+        [
+            leaf.spec
+            if (kind := type(leaf)) is Array
+            else (leaf.shape, leaf.dtype)
+            if kind is np.ndarray
+            else kind
+            for leaf in leaves
+        ]
+    )
+
+
+def _spell(kind: Any) -> str:
+    return f"a Python {kind.__name__}" if isinstance(kind, type) else str(Spec(*kind))
+
+
+@overload
+def jit(
+    fn: Callable[P, R],
+    *,
+    target: str | None = None,
+    memory_budget: int | str | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    static_argnums: int | Sequence[int] = (),
+    check_nans: bool = False,
+) -> Jitted[P, R]: ...
+@overload
+def jit(fn: None = None, **options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    target: str | None = None,
+    memory_budget: int | str | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    static_argnums: int | Sequence[int] = (),
+    check_nans: bool = False,
+) -> Any:
+    """Compiles `fn` on the first use of each signature. Also a decorator, with or without options.
+
+    `target` is "cuda", "cpu", "cuda-sim" or "numpy". `memory_budget` bounds a call's working
+    memory, in bytes or as text such as "512MiB". The arrays in donated arguments give their memory
+    to the results, and cannot be used again. A static argument is any hashable value; it is
+    fixed while tracing, so each new one compiles again. With `check_nans`, a NaN in a result
+    raises `FloatingPointError` with the line that made the first one.
+    """
+    budget = None if memory_budget is None else parse_size(memory_budget)
+    if target is not None:
+        choose_target(target)
+
+    def decorate(fn: Callable[P, R]) -> Jitted[P, R]:
+        if not callable(fn):
+            raise TypeError(f"jit takes a function, not a {type(fn).__name__}; for IR, use compile")
+        parameters = Parameters(fn, static_argnums, donate_argnums)
+        return Jitted(fn, target, budget, parameters, check_nans)
+
+    return decorate if fn is None else decorate(fn)
+
+
+def device_put(tree: Any, target: str | None = None) -> Any:
+    """A copy of `tree` in the target's memory. Python floats become float32, and ints int64."""
+    if tracing.is_tracing():
+        return tree
+    device = open_device(choose_target(target))
+
+    def put(path: tuple[Any, ...], value: Any) -> Array:
+        try:
+            leaf = as_leaf(value, device)
+        except TypeError as failure:
+            where = "".join(f"[{key!r}]" for key in path)
+            raise TypeError(f"device_put cannot copy tree{where}: {failure}") from None
+        if not isinstance(leaf, Array | np.ndarray):
+            dtype = np.dtype(np.float32) if type(leaf) is float else NUMBER_TYPES[type(leaf)]
+            leaf = number_as(leaf, dtype)
+        spec = Spec(leaf.shape, leaf.dtype)
+        return Array(spec, private_copy(leaf, spec, device))
+
+    return optree.tree_map_with_path(put, tree)

@@ -1,0 +1,90 @@
+"""Writes a memory plan as a `host.program`."""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import IndexType, MemRefType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from ...dialects import host, ten
+from ...dialects.types import buffer, layout_of
+from .layout import Layout
+from .places import Alternate, Copy, Launch, Loop, Part, Place, Result, Same, Send, Step, Wait
+
+
+def emit(function: FuncOp, layout: Layout) -> host.ProgramOp:
+    emitter = _Emitter(layout)
+    for position, (place, value) in enumerate(zip(layout.arguments, function.args)):
+        argument = host.ArgumentOp(position, _shaped(value.type))
+        argument.buffer.name_hint = value.name_hint
+        emitter.buffers[place] = emitter.add(argument, function, 0).results[0]
+    for position, (place, type) in enumerate(zip(layout.results, function.function_type.outputs)):
+        donated = None if isinstance(place.where, Result) else emitter.buffers[place]
+        result = emitter.add(host.ResultOp(position, _shaped(type), donated), function, 0)
+        emitter.buffers.setdefault(place, result.results[0])
+    emitter.emit(layout.steps)
+    program = host.ProgramOp(function.sym_name.data, layout.arena_bytes, emitter.blocks[0])
+    program.location = function.location
+    return program
+
+
+def _shaped(type: Attribute) -> MemRefType:
+    shape, dtype = layout_of(type)
+    return MemRefType(dtype.type, shape)
+
+
+class _Emitter:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.blocks = [Block()]  # the program's, then that of each open loop
+        self.buffers: dict[Place, SSAValue] = {}
+
+    def add(self, op: Operation, origin: Operation | None, depth: int = -1) -> Operation:
+        if origin is not None:
+            op.location = origin.location
+        self.blocks[depth].add_op(op)
+        return op
+
+    def emit(self, steps: list[Step]) -> None:
+        for step in steps:
+            self.add(self._op_for(step), step.op)
+
+    def _op_for(self, step: Step) -> Operation:
+        at = self._buffer
+        match step:
+            case Launch(call, inputs, outputs):
+                return host.LaunchOp(call.kernel_name, [*map(at, inputs)], [*map(at, outputs)])
+            case Copy(_, source, destination):
+                return host.CopyOp(at(source), at(destination))
+            case Send(op, source, destination):
+                details = op.ranks.data, op.scatter is not None, op.contents.data
+                return host.SendOp(at(source), at(destination), *details)
+            case Wait(_, _, destination):
+                return host.WaitOp(at(destination))
+            case Loop(_, count, body):
+                self.blocks.append(Block(arg_types=[IndexType()]))
+                self.blocks[-1].args[0].name_hint = "i"
+                self.emit(body)
+                return host.LoopOp(count, self.blocks.pop())
+
+    def _buffer(self, place: Place) -> SSAValue:
+        """Declares a place on its first use, in the block that owns it."""
+        if (known := self.buffers.get(place)) is not None:
+            return known
+        type = buffer(place.count, place.dtype)
+        index = self.blocks[place.depth].args[0] if place.depth else None
+        match place.where:
+            case Same(outer):
+                return self._buffer(outer)
+            case Part(whole, offset, step):
+                op = host.SliceOp(self._buffer(whole), offset, type, step, index if step else None)
+            case Alternate(even, odd) if index:
+                op = host.AlternateOp(self._buffer(even), self._buffer(odd), index, type)
+            case ten.ConstantOp() as constant:
+                op = host.ConstantOp(constant.value.data, type)
+            case _:
+                op = host.TemporaryOp(self.layout.temporaries[place].offset, type)
+        owner = place.value.owner
+        self.add(op, owner if isinstance(owner, Operation) else None, place.depth)
+        self.buffers[place] = op.results[0]
+        return op.results[0]

@@ -1,0 +1,62 @@
+"""Running a pipeline from the level that a module is at, to any later one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ..dialects.parsing import new_context
+from .pipelines import PASSES
+
+LEVELS = ("grad", "ten", "kern", "host", "simd", "simt")
+LAST_LEVEL = {"cpu": "simd", "cuda": "simt"}
+
+# The level of the IR that a pass makes. Each other pass keeps the level that it is given.
+_MAKES = {
+    "autodiff": "ten",
+    "fuse": "kern",
+    "plan-memory": "host",
+    "lower-to-simd": "simd",
+    "lower-to-simt": "simt",
+}
+
+
+def level_of(module: ModuleOp) -> str:
+    """The level of a module with kernels or a plan. For any other, "grad": all passes can run."""
+    names = {op.name for op in module.ops}
+    for level, name in (("simt", "simt.kernel"), ("simd", "simd.kernel"), ("host", "host.program")):
+        if name in names:
+            return level
+    return "kern" if "kern.kernel" in names else "grad"
+
+
+def lower(
+    module: ModuleOp,
+    kind: str | None,
+    to: str | None = None,
+    leaving: Callable[[str], None] = lambda level: None,
+) -> None:
+    """Runs the rest of the pipeline for a `kind` of target, or for the interpreter if it is None.
+
+    It stops at the end of the level `to`. `leaving` is called at the end of each earlier one.
+    """
+    context, level = new_context(), "grad"
+    start = LEVELS.index(level_of(module))
+    for each in _pipeline(kind):
+        is_due = LEVELS.index(level) >= start
+        if each.name in _MAKES:
+            if level == to:
+                return
+            if is_due:
+                leaving(level)
+            level = _MAKES[each.name]
+        if is_due:
+            each.apply(context, module)
+
+
+def _pipeline(kind: str | None) -> list[ModulePass]:
+    if kind is None:  # no optimizing pass, so that the oracle shares none of their faults
+        return [PASSES[name]()() for name in ("import-stablehlo", "autodiff") if name in PASSES]
+    return PASSES[f"to-{kind}"]()().passes()  # pyright: ignore[reportAttributeAccessIssue]

@@ -1,0 +1,179 @@
+"""`bl.Executable`: a compiled function for one signature, and what can be learned about it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ..dialects.diagnostics import Error
+from .array import Array
+from .operands import Leaf, as_leaf, number_as
+from .plan import Plan, Spec
+from .programs import INTACT, Compiled, Program
+
+if TYPE_CHECKING:
+    from .profile import Profile
+
+
+@dataclass(frozen=True)
+class Stats:
+    kernels: int
+    """Distinct kernels."""
+    launches: int
+    """Kernel launches in one call."""
+    arena_bytes: int
+    """All working memory of a call: everything but arguments and results."""
+    flops: int
+    """Of contractions, in one call."""
+    recomputed_flops: int
+    """The part of `flops` that repeats work to save memory."""
+    compile_seconds: float
+    copies: int = 0
+    """Copies between buffers in one call."""
+
+
+class Convention:
+    """How a caller's arguments become flat ones, and flat results the caller's.
+
+    This one is for IR, whose arguments are flat already.
+    """
+
+    def __init__(self, donated: Collection[int] = ()) -> None:
+        self.donated = donated
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        if kwargs:
+            raise TypeError("a function compiled from IR takes its arguments by position")
+        return args
+
+    def name(self, position: int) -> str:
+        return f"argument {position}"
+
+    def unflatten(self, results: list[Array]) -> Any:
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+class Executable:
+    """A compiled function. It may be called from several threads at once."""
+
+    def __init__(
+        self,
+        target: str,
+        program: Program,
+        stats: Stats,
+        module_at: Callable[[str], ModuleOp],
+        convention: Convention,
+        check_nans: bool = False,
+    ) -> None:
+        self.target, self.stats = target, stats
+        self.program, self.convention, self._module_at = program, convention, module_at
+        self._check_nans = check_nans
+
+    def __repr__(self) -> str:
+        arguments, results = (
+            ", ".join(map(str, specs[:4])) + (f", and {len(specs) - 4} more" * (len(specs) > 4))
+            for specs in (self.program.arguments, self.program.results)
+        )
+        return f"<Executable ({arguments}) -> ({results}) on {self.target}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self._leaves(args, kwargs))
+
+    def run(self, leaves: Sequence[Leaf]) -> Any:
+        """Calls the function on flat arguments that are known to match its signature."""
+        convention = self.convention
+        if not self._check_nans:
+            return convention.unflatten(self.program.run(leaves, convention.donated))
+        from .nans import run_checked
+
+        return convention.unflatten(run_checked(self, leaves))
+
+    def ir(self, level: str, *, locations: bool = False) -> str:
+        """The program as text at "grad", "ten", "kern", "host", and "simd" or "simt"."""
+        from ..dialects.parsing import to_text
+
+        return to_text(self.module(level), locations=locations)
+
+    def module(self, level: str) -> ModuleOp:
+        """Like `ir`, as a new xDSL module. The passes run again up to that level."""
+        return self._module_at(level)
+
+    @property
+    def source(self) -> str:
+        """The kernels' C or CUDA C++."""
+        return self._compiled("generated source").source
+
+    @property
+    def plan(self) -> Plan:
+        """The launches, copies and loops of a call."""
+        return self._compiled("plan").plan
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel on these arguments, which are not donated."""
+        from .profile import measure
+
+        return measure(self._compiled("kernels to profile"), self._leaves(args, kwargs))
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML file that shows the levels, the memory and the kernels."""
+        # The report is a tool built on this class; this is a shorthand for calling it.
+        importlib.import_module("..tools.report", __package__).write_report(self, path)
+
+    def fill_arena(self, byte: int = 0xFF) -> None:
+        """Fills the next call's working memory, by default with NaN. No result may change."""
+        if isinstance(self.program, Compiled):
+            self.program.device.fill_arena(self.stats.arena_bytes, byte)
+
+    def _compiled(self, what: str) -> Compiled:
+        if not isinstance(self.program, Compiled):
+            raise Error(f"the target 'numpy' interprets, so it has no {what}; use 'cpu' or 'cuda'")
+        return self.program
+
+    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Leaf]:
+        specs = self.program.arguments
+        try:
+            values = self.convention.flatten(args, kwargs)
+            if len(values) != len(specs):
+                raise TypeError(f"the function takes {len(specs)} arguments, not {len(values)}")
+            return [
+                value if type(value) is Array and value.spec == spec else self._check(at, value)
+                for at, (value, spec) in enumerate(zip(values, specs))
+            ]
+        except TypeError as error:
+            if self.convention.donated:
+                error.add_note(INTACT)
+            raise
+
+    def _check(self, position: int, value: Any) -> Leaf:
+        spec = self.program.arguments[position]
+        try:
+            leaf = as_leaf(value, self.program.device)
+        except TypeError as error:
+            raise TypeError(f"{self.convention.name(position)}: {error}") from None
+        if isinstance(leaf, Array | np.ndarray):
+            if (leaf.shape, leaf.dtype) == spec:
+                return leaf
+            given = str(Spec(leaf.shape, leaf.dtype))
+        elif not spec.shape and _holds(spec.dtype, leaf):
+            return leaf
+        else:
+            given = f"the number {leaf}"
+        name = self.convention.name(position)
+        raise TypeError(f"{name} is {given}, but the function was compiled for {spec}")
+
+
+def _holds(dtype: np.dtype[Any], number: float) -> bool:
+    """Whether a number is of the type's kind, or of a narrower one, and within its range."""
+    if dtype.kind in {bool: "", int: "b", float: "biu"}[type(number)]:
+        return False
+    try:
+        number_as(number, dtype)
+    except OverflowError:
+        return False
+    return True

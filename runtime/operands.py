@@ -1,0 +1,58 @@
+"""What a caller may pass as a leaf of an argument, and its copy on a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..dialects.types import BY_NUMPY_NAME
+from . import dlpack
+from .array import Array
+from .device import Buffer, Device
+from .plan import Spec
+
+Leaf = Array | np.ndarray[Any, Any] | bool | int | float
+NUMBER_TYPES: dict[type, np.dtype[Any]] = {
+    bool: np.dtype(np.bool_),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+}
+
+
+def as_leaf(value: Any, device: Device) -> Leaf:
+    """`value` as an array or number of exactly one of `Leaf`'s types, or raises `TypeError`."""
+    if type(value) is Array or type(value) in NUMBER_TYPES:
+        return value
+    if not isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, int | float):
+            return int(value) if isinstance(value, int) else float(value)
+        if not hasattr(value, "__dlpack__"):
+            raise TypeError(f"it is a {type(value).__name__}, not an array or a number")
+        try:
+            value = dlpack.receive(value, device)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"it cannot be shared through DLPack: {error}") from None
+        if isinstance(value, tuple):
+            return Array(value[1], value[0])
+    if type(value).__name__ == "MaskedArray":
+        raise TypeError("it is a masked array; pass its data and its mask apart")
+    array = np.asarray(value)
+    if array.dtype.name not in BY_NUMPY_NAME:
+        raise TypeError(f"its elements are {array.dtype}, not one of {', '.join(BY_NUMPY_NAME)}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def number_as(number: float, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    if dtype.kind in "iub":
+        return np.array(number, dtype)  # raises OverflowError if it does not fit
+    with np.errstate(over="ignore"):
+        return np.array(float(number)).astype(dtype)
+
+
+def private_copy(leaf: Leaf, spec: Spec, device: Device) -> Buffer:
+    if isinstance(leaf, Array):
+        if leaf.buffer.device is device:
+            return device.duplicate(leaf.buffer, spec.nbytes)
+        return device.upload(np.asarray(leaf))
+    return device.upload(leaf if isinstance(leaf, np.ndarray) else number_as(leaf, spec.dtype))

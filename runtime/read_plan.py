@@ -1,0 +1,160 @@
+"""Reads a lowered module's `host.program` and launch geometry into a `Plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects import host, kern
+from ..dialects.base import Int, Text
+from ..dialects.diagnostics import CompileError, describe, position_of
+from ..dialects.types import bytes_of, count_of
+from .plan import (
+    ARENA_SLOT,
+    CONSTANTS_SLOT,
+    FIRST_ARGUMENT_SLOT,
+    Copy,
+    Kernel,
+    Launch,
+    Loop,
+    Plan,
+    Ref,
+    Send,
+    Step,
+    Wait,
+)
+from .programs import spec_of
+
+_CONSTANT_ALIGNMENT = 64
+
+
+def read_plan(module: ModuleOp, work: Mapping[str, Kernel]) -> Plan:
+    """`work` holds what is known of each kernel from before it was lowered."""
+    program = next(op for op in module.ops if isinstance(op, host.ProgramOp))
+    reader = _Reader(len(program.arguments))
+    steps = reader.read(program.body.block, 0)
+    kernels: dict[str, Kernel] = {}
+    failures: dict[int, str] = {}
+    for op in module.ops:
+        name = op.properties.get("sym_name")
+        if not (op.name.endswith(".kernel") and isinstance(name, StringAttr)):
+            continue
+        kernels[name.data] = work.get(name.data, Kernel(0))._replace(
+            tasks=_number(op, "tasks" if "tasks" in op.properties else "grid"),
+            block=_number(op, "block", 1),
+            shared_bytes=_number(op, "shared_bytes"),
+        )
+        for inner in op.walk():
+            message = inner.properties.get("message")
+            if inner.name.endswith(".fail") and isinstance(message, Text):
+                failures[_number(inner, "code")] = f"{describe(inner)}: {message.data}"
+    return Plan(
+        arguments=tuple(spec_of(op.buffer.type) for op in program.arguments),
+        results=tuple(spec_of(op.buffer.type) for op in program.outputs),
+        aliases=reader.aliases,
+        arena_bytes=program.arena.data,
+        constants=bytes(reader.constants),
+        kernels=kernels,
+        steps=steps,
+        failures=failures,
+        ranks=reader.ranks,
+    )
+
+
+def kernel_work(module: ModuleOp) -> dict[str, Kernel]:
+    """The flops, bytes and source lines of each `kern.kernel`."""
+    work: dict[str, Kernel] = {}
+    for op in module.ops:
+        if isinstance(op, kern.KernelOp):
+            scratch = {nest.scratch for nest in op.body.ops if isinstance(nest, kern.NestOp)}
+            nbytes = sum(bytes_of(each) for each in op.body.block.args if each not in scratch)
+            places = dict.fromkeys(describe(each) for each in op.walk() if position_of(each))
+            work[op.sym_name.data] = Kernel(0, flops=op.flops, nbytes=nbytes, locations=(*places,))
+    return work
+
+
+def _number(op: Operation, name: str, default: int = 0) -> int:
+    value = op.properties.get(name)
+    return value.data if isinstance(value, Int) else default
+
+
+class _Reader:
+    def __init__(self, argument_count: int) -> None:
+        self.first_result_slot = FIRST_ARGUMENT_SLOT + argument_count
+        self.refs: dict[SSAValue, Ref] = {}
+        self.depths: dict[SSAValue, int] = {}  # of each loop's index
+        self.aliases: dict[int, int] = {}
+        self.constants = bytearray()
+        self.constant_offsets: dict[bytes, int] = {}
+        self.sends = 0
+        self.ranks = 1
+
+    def read(self, block: Block, depth: int) -> tuple[Step, ...]:
+        refs, steps = self.refs, list[Step]()
+        in_flight: dict[SSAValue, tuple[int, Operation]] = {}
+        for op in block.ops:
+            match op:
+                case host.LaunchOp():
+                    operands = tuple(refs[buffer] for buffer in op.operands)
+                    steps.append(Launch(op.kernel.root_reference.data, operands))
+                case host.CopyOp():
+                    if nbytes := bytes_of(op.source):
+                        steps.append(Copy(refs[op.source], refs[op.destination], nbytes))
+                case host.LoopOp():
+                    self.depths[op.body.block.args[0]] = depth
+                    steps.append(Loop(op.count.data, self.read(op.body.block, depth + 1)))
+                case host.SendOp():
+                    if op.destination in in_flight or self.ranks not in (1, op.ranks.data):
+                        raise CompileError(op, "this exchange conflicts with an earlier one")
+                    in_flight[op.destination] = self.sends, op
+                    steps.append(self._send(op))
+                case host.WaitOp():
+                    if op.destination not in in_flight:
+                        raise CompileError(op, "no 'host.send' of this block is still to end here")
+                    steps.append(Wait(in_flight.pop(op.destination)[0]))
+                case _:
+                    refs[op.results[0]] = self._declare(op)
+        for _, op in in_flight.values():
+            raise CompileError(op, "this exchange needs a 'host.wait' later in its block")
+        return tuple(steps)
+
+    def _send(self, op: host.SendOp) -> Send:
+        self.sends, self.ranks = self.sends + 1, op.ranks.data
+        ends = self.refs[op.source], self.refs[op.destination]
+        nbytes = bytes_of(op.destination) // self.ranks
+        return Send(self.sends - 1, *ends, nbytes, op.scatter is not None, op.contents.data)
+
+    def _declare(self, op: Operation) -> Ref:
+        match op:
+            case host.TemporaryOp():
+                return Ref(ARENA_SLOT, op.offset.data)
+            case host.ArgumentOp():
+                return Ref(FIRST_ARGUMENT_SLOT + op.position.data, 0)
+            case host.ResultOp():
+                if op.donated:
+                    self.aliases[op.position.data] = (
+                        self.refs[op.donated].slot - FIRST_ARGUMENT_SLOT
+                    )
+                return Ref(self.first_result_slot + op.position.data, 0)
+            case host.ConstantOp():
+                data = op.value.data * count_of(op.buffer) if op.is_splat else op.value.data
+                if data not in self.constant_offsets:
+                    self.constant_offsets[data] = len(self.constants)
+                    self.constants += data + bytes(-len(data) % _CONSTANT_ALIGNMENT)
+                return Ref(CONSTANTS_SLOT, self.constant_offsets[data])
+            case host.SliceOp():
+                whole = self.refs[op.whole]
+                ref = whole._replace(offset=whole.offset + op.offset.data)
+                return self._moved(ref, op.index, op.step.data, 0) if op.index and op.step else ref
+            case _:
+                assert isinstance(op, host.AlternateOp)
+                even, odd = self.refs[op.even], self.refs[op.odd]
+                return self._moved(even, op.index, 0, odd.offset - even.offset)
+
+    def _moved(self, ref: Ref, index: SSAValue, stride: int, swap: int) -> Ref:
+        depth = self.depths[index]
+        moves = [*ref.moves, *[(0, 0)] * (depth + 1 - len(ref.moves))]
+        moves[depth] = (moves[depth][0] + stride, moves[depth][1] + swap)
+        return ref._replace(moves=tuple(moves))
