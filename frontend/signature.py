@@ -39,7 +39,7 @@ class Parameters:
         for number in numbers if isinstance(numbers, Iterable) else [numbers]:
             if type(number) is not int:
                 raise TypeError(f"{option} takes the positions of arguments, not {numbers!r}")
-            if not (0 <= number if self._is_variadic else -count <= number < count):
+            if not (number >= 0 if self._is_variadic else -count <= number < count):
                 raise ValueError(f"{option} has {number}, but the function has no such argument")
             at = number + count if number < 0 else number
             chosen.update([at, *self.names[at : at + 1]])

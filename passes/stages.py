@@ -58,5 +58,5 @@ def lower(
 
 def _pipeline(kind: str | None) -> list[ModulePass]:
     if kind is None:  # no optimizing pass, so that the oracle shares none of their faults
-        return [PASSES[name]()() for name in ("import-stablehlo", "autodiff") if name in PASSES]
+        return [PASSES[name]()() for name in ("import-stablehlo", "autodiff")]
     return PASSES[f"to-{kind}"]()().passes()  # pyright: ignore[reportAttributeAccessIssue]

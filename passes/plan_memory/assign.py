@@ -101,8 +101,9 @@ class Assigner:
                     self.homes.setdefault(value, home)
 
     def run(self, plan_scan: Callable[[Assigner, ScanOp, list[Place]], None]) -> None:
-        for self._now, op in enumerate(self.order.ops):
-            self._wait(self._now)
+        for position, op in enumerate(self.order.ops):
+            self._now = position
+            self._wait(position)
             self._inputs = [self.places[value] for value in self.order.operands(op)]
             self._reads, self._written = Counter(self._inputs), set()
             if isinstance(op, kern.CallOp):
