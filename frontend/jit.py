@@ -102,10 +102,10 @@ class Jitted(Generic[P, R]):
         statics, structure, kinds = key
 
         def on_leaves(*leaves: Any) -> Any:
-            args, kwargs = structure.unflatten(leaves)
-            args = list(args)
-            for at, _, value in statics:
-                (args if isinstance(at, int) else kwargs)[at] = value
+            call: Any = structure.unflatten(leaves)
+            fixed = {at: value for at, _, value in statics}
+            args: Any = [fixed.get(at, value) for at, value in enumerate(call[0])]
+            kwargs: Any = {name: fixed.get(name, value) for name, value in call[1].items()}
             return self._fn(*args, **kwargs)
 
         specs = [
@@ -183,7 +183,14 @@ def jit(
     check_nans: bool = False,
 ) -> Jitted[P, R]: ...
 @overload
-def jit(fn: None = None, **options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(
+    *,
+    target: str | None = None,
+    memory_budget: int | str | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    static_argnums: int | Sequence[int] = (),
+    check_nans: bool = False,
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
     *,

@@ -98,7 +98,7 @@ class Wait(NamedTuple):
 
 
 class Loop(NamedTuple):
-    count: int
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
     body: tuple[Step, ...]
 
 

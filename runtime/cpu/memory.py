@@ -8,8 +8,6 @@ import itertools
 import mmap
 from typing import Any
 
-import numpy as np
-
 _HUGE_PAGE = 2 << 20
 
 _libc = ctypes.CDLL(None)
@@ -76,8 +74,8 @@ class Arenas:
         return reserve(size), size
 
 
-def address_of(array: np.ndarray[Any, Any]) -> int:
-    """The address of a contiguous array."""
+def address_of(array: Any) -> int:
+    """The address of a contiguous NumPy array."""
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # the fastest way, by far
     except (TypeError, ValueError):  # read-only, empty or bfloat16
