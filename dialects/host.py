@@ -98,7 +98,7 @@ class ProgramOp(Op):
         printer.print_string(" ")
         printer.print_symbol_name(self.sym_name.data)
         printer.print_string(f" arena {self.arena.data} ")
-        printer.print_region(self.body)
+        printer.print_region(self.body, print_empty_block=False)
         self.print_types(printer)
 
     @classmethod
@@ -219,7 +219,7 @@ class LoopOp(HostOp):
         printer.print_string(" ")
         printer.print_ssa_value(self.body.block.args[0])
         printer.print_string(f" to {self.count.data} ")
-        printer.print_region(self.body, print_entry_block_args=False)
+        printer.print_region(self.body, print_entry_block_args=False, print_empty_block=False)
         self.print_types(printer)
 
     @classmethod

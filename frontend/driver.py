@@ -7,7 +7,7 @@ import os
 import time
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.dialects.func import FuncOp
 
 from ..dialects import ten
@@ -15,6 +15,7 @@ from ..dialects.budget import parse_size, set_budget
 from ..dialects.diagnostics import CompileError, Error
 from ..dialects.parsing import SourceText, parse, verify
 from ..dialects.target import Target, target_of
+from ..dialects.ten.collectives import RANKS
 from ..passes.flops import Flops, count_flops
 from ..passes.stages import LAST_LEVEL, LEVELS, level_of, lower
 from ..runtime import cache
@@ -24,6 +25,7 @@ from ..runtime.module_key import module_key
 from ..runtime.plan import Copy, Kernel, Plan
 from ..runtime.programs import Compiled, Interpreted
 from ..runtime.targets import choose_target, open_device
+from ..runtime.world import world
 
 
 def compile(
@@ -133,6 +135,8 @@ def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Ta
         target.attach(module)
     if budget is not None:
         set_budget(module, budget)
+    if any(isinstance(op, ten.AllReduceOp) for op in module.walk()):
+        module.attributes[RANKS] = IntegerAttr(world().size, i64)
     return target
 
 

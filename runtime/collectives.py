@@ -7,7 +7,7 @@ import ctypes
 import hashlib
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -45,14 +45,14 @@ def record(kind: str, tag: int, sent_bytes: int = 0) -> None:
         events.append(Event(time.perf_counter(), kind, tag, sent_bytes))
 
 
-def agreed_job(plan: Plan) -> Job:
+def agreed_job(ranks: int, contents: Sequence[str]) -> Job:
     """The job, once all its ranks are known to be starting a call with the same exchanges."""
     job = current_job()
     size = 1 if job is None else job.world.size
-    if job is None or plan.ranks != size:
-        raise Error(f"this program was compiled for {plan.ranks} ranks, but the job has {size}")
-    digest = hashlib.blake2b("\n".join(plan.exchanged).encode(), digest_size=8).digest()
-    job.agree(int.from_bytes(digest, "little") | 1, plan.exchanged)
+    if job is None or ranks != size:
+        raise Error(f"this program was compiled for {ranks} ranks, but the job has {size}")
+    digest = hashlib.blake2b("\n".join(contents).encode(), digest_size=8).digest()
+    job.agree(int.from_bytes(digest, "little") | 1, contents)
     return job
 
 
@@ -63,7 +63,7 @@ class Exchanges:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._job = agreed_job(plan)
+        self._job = agreed_job(plan.ranks, plan.exchanged)
         self._requests: dict[int, list[Any]] = {}
 
     def __enter__(self) -> Exchanges:

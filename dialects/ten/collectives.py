@@ -17,6 +17,9 @@ from xdsl.traits import Pure
 from ..base import Int, Op, Text, Word, flag, require, require_word
 from ..types import BOOL, dtype_of, layout_of, tensor
 
+RANKS = "host.ranks"
+"""A module's attribute: the number of ranks that it is compiled for. It is 1 if absent."""
+
 REDUCTIONS = ("sum", "mean", "max", "min")
 WIRES = ("f16", "bf16", "f32")
 

@@ -1,0 +1,156 @@
+"""`save` and `load`: trees of arrays as safetensors files.
+
+Each array is stored under its path, such as `blocks.0.weight`, so other tools can read the file.
+The tree's structure is JSON in the metadata. Nothing is pickled, and loading imports nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import os
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..dialects.diagnostics import Error
+from .array import Array
+from .operands import as_leaf
+from .plan import numpy_dtype
+from .targets import choose_target, host_device, open_device
+
+_FORMAT, _VERSION = "backlit", 1
+_PLAIN = (type(None), bool, int, float, str)
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes a tree of arrays, numbers and strings. The file is replaced whole, or not at all."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    tensors: dict[str, np.ndarray[Any, Any]] = {}
+    metadata = {_FORMAT: json.dumps({"version": _VERSION, "tree": _describe(tree, (), tensors)})}
+    destination = Path(os.path.realpath(path))
+    partial = destination.with_name(f".{destination.name[:200]}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        mode = (destination if destination.is_file() else partial).stat().st_mode
+        save_file(tensors, partial, metadata)
+        partial.chmod(mode)
+        _flush(partial)
+        partial.replace(destination)
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", error)
+        raise Error(f"cannot save to {os.fspath(path)}: {reason}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    with contextlib.suppress(OSError):  # not every file system can do this for a folder
+        _flush(destination.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _describe(node: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
+    """The JSON for a node. Its arrays are added to `tensors`."""
+    below = lambda pairs: [_describe(value, (*path, key), tensors) for key, value in pairs]
+    where = lambda: "tree" + "".join(f"[{key!r}]" for key in path)
+    if type(node) in _PLAIN:
+        return node
+    if isinstance(node, dict):
+        if not all(map(_is_plain_key, node)):
+            raise TypeError(f"cannot save {where()}: keys must be strings, numbers or tuples")
+        keys = [_describe(key, path, {}) for key in node]
+        kind = "ordered" if isinstance(node, collections.OrderedDict) else "dict"
+        return {"kind": kind, "keys": keys, "values": below(node.items())}
+    if isinstance(node, tuple) and (fields := getattr(node, "_fields", None)) is not None:
+        names = {"module": type(node).__module__, "name": type(node).__qualname__}
+        return {"kind": "record", **names, "keys": fields, "values": below(zip(fields, node))}
+    if isinstance(node, list | tuple):
+        kind = "list" if isinstance(node, list) else "tuple"
+        return {"kind": kind, "values": below(enumerate(node))}
+    try:
+        leaf = as_leaf(node, host_device())
+    except TypeError as error:
+        raise TypeError(f"cannot save {where()}: {error}") from None
+    name = ".".join(map(str, path)) or "array"
+    while name in tensors or name == "__metadata__":
+        name += "'"
+    tensors[name] = np.asarray(leaf, order="C")
+    return {"kind": "array", "name": name}
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in _PLAIN or (type(key) is tuple and all(map(_is_plain_key, key)))
+
+
+def load(path: str | os.PathLike[str], target: str | None = None) -> Any:
+    """The tree that `save` wrote, with its arrays in the target's memory.
+
+    A safetensors file from elsewhere gives a dict of its arrays.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    name, device = os.fspath(path), open_device(choose_target(target))
+    try:
+        open(path, "rb").close()
+        with safe_open(name, "numpy") as file:
+            keys, metadata = file.keys(), file.metadata() or {}
+            if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
+                numpy_dtype("bfloat16")  # makes the type known to NumPy
+            arrays = {k: Array.from_numpy(as_leaf(file.get_tensor(k), device), device) for k in keys}
+        if _FORMAT not in metadata:
+            return arrays
+        description = json.loads(metadata[_FORMAT])
+        if (version := description["version"]) != _VERSION:
+            raise Error(f"{name} has version {version} of the format; upgrade backlit to read it")
+        return _rebuild(description["tree"], arrays)
+    except OSError as error:
+        raise Error(f"cannot load {name}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise Error(f"cannot load {name}: it is cut short, or is not safetensors ({error})") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise Error(f"cannot load {name}: it is not a tree that backlit wrote ({error!r})") from None
+
+
+def _rebuild(node: Any, arrays: dict[str, Array]) -> Any:
+    if type(node) in _PLAIN:
+        return node
+    if node["kind"] == "array":
+        return arrays.pop(node["name"])
+    values = [_rebuild(value, arrays) for value in node["values"]]
+    if node["kind"] == "record":
+        return _record_type(node["module"], node["name"], tuple(node["keys"]))._make(values)
+    if node["kind"] in ("list", "tuple"):
+        return values if node["kind"] == "list" else tuple(values)
+    keys = (_rebuild(key, {}) for key in node["keys"])
+    kinds = {"dict": dict, "ordered": collections.OrderedDict}
+    return kinds[node["kind"]](zip(keys, values, strict=True))
+
+
+_stand_ins: dict[tuple[str, str, tuple[str, ...]], Any] = {}
+
+
+def _record_type(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """The named tuple class that was saved, if the program has it; else one like it."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    is_tuple_class = isinstance(found, type) and issubclass(found, tuple)
+    if is_tuple_class and getattr(found, "_fields", None) == fields:
+        return found
+    key = module, name, fields
+    if key not in _stand_ins:
+        _stand_ins[key] = collections.namedtuple(name.rpartition(".")[2], fields, rename=True)
+        _stand_ins[key].__module__, _stand_ins[key].__qualname__ = module, name
+    return _stand_ins[key]
