@@ -1,0 +1,30 @@
+"""Reverse-mode differentiation, from `grad` and `ten` to `ten` alone.
+
+An op of another package becomes differentiable by a rule in the same table as ours:
+
+    @pullback(CubeOp)
+    def cube_pullback(b: Backward, op: CubeOp, dy: SSAValue) -> Cotangents:
+        return (b.chain(dy, b.mul(3, b.mul(op.input, op.input))),)
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from . import elementwise, expressions, indexing, movement, reductions, regions, scan  # noqa: F401
+from .program import Program
+from .sweep import PULLBACKS, Backward, Cotangents, pullback
+
+__all__ = ["PULLBACKS", "Autodiff", "Backward", "Cotangents", "pullback"]
+
+
+@dataclass(frozen=True)
+class Autodiff(ModulePass):
+    """Expands each request for a gradient into `ten` ops, and inlines every call."""
+
+    name = "autodiff"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        Program(op).lower()

@@ -1,0 +1,191 @@
+"""The functions of a module: checks their calls and rules, inlines them, and expands requests."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, ModuleOp
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from ...dialects import grad, ten
+from ...dialects.base import listed
+from ...dialects.diagnostics import CompileError
+from ...dialects.types import layout_of
+from ..editing import barrier_ids, copy_body, erase, erase_dead, inner_blocks, replace
+from .sweep import Backward
+
+MAX_INLINED_OPS = 1_000_000
+
+
+class Program:
+    """A function's requests are expanded before it is inlined, while its arguments are distinct.
+
+    Calls with a rule, checkpoints and stops stay until the last request is expanded, since an
+    outer request sees them again.
+    """
+
+    def __init__(self, module: ModuleOp) -> None:
+        self.module = module
+        self.barrier_ids: Iterator[int] = barrier_ids(module)
+        self.functions = {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
+        self.rules: dict[str, grad.RuleOp] = {}
+        self.expanded: dict[str, bool] = {}  # False while under way
+        for op in module.ops:
+            if isinstance(op, grad.RuleOp):
+                self._register(op)
+
+    def lower(self) -> None:
+        """Leaves the public functions, holding `ten` ops alone."""
+        for name in self._callees_first():
+            if self.functions[name].body.blocks:
+                self._body(name, self.functions[name])
+        private = [op for op in self.functions.values() if _is_private(op)]
+        for function in self.functions.values():
+            if not _is_private(function):
+                self._strip(function.body.block)
+        for op in (*self.rules.values(), *private):
+            erase(op)
+
+    def copy_function(
+        self, b: ten.Builder, name: str, arguments: Sequence[SSAValue], call: CallOp
+    ) -> tuple[list[Operation], list[SSAValue]]:
+        """Inserts a function's body, in which `grad.attribute` reads the attributes of `call`."""
+        ops, results = copy_body(b, self._body(name, call), arguments)
+        rule = self.rules.get(call.callee.string_value())
+        if attributes := (rule.attributes if rule else {}) | call.attributes:
+            constants = _fill_attributes(ops, attributes, call)
+            return ops, [constants.get(value, value) for value in results]
+        return ops, results
+
+    def _function(self, name: str, user: Operation) -> FuncOp:
+        function = self.functions.get(name)
+        if function is None or not function.body.blocks:
+            raise CompileError(user, f"@{name} is not defined", hint="give it a body in this module")
+        return function
+
+    def _register(self, op: grad.RuleOp) -> None:
+        name = op.function.string_value()
+        if self.rules.setdefault(name, op) is not op:
+            raise CompileError(op, f"@{name} has a rule already", hint="remove one of the two")
+        function, rule = (
+            self._function(each.string_value(), op).function_type for each in (op.function, op.rule)
+        )
+        wanted = (*function.inputs, *function.outputs, *function.outputs)
+        if rule.inputs.data != wanted:
+            raise CompileError(
+                op,
+                f"the rule takes {listed(rule.inputs)}, but must take {listed(wanted)}",
+                hint=f"a rule takes the arguments of @{name}, its results, and their gradients",
+            )
+        try:
+            grad.check_gradients(rule.outputs.data, function.inputs.data, op.wrt.data)
+        except VerifyException as error:
+            hint = "return one gradient for each position in 'wrt'"
+            raise CompileError(op, str(error), hint=hint) from None
+
+    def _callees_first(self) -> list[str]:
+        """Also refuses recursion, and inlining that would grow without measure."""
+        callees: dict[str, list[str]] = {name: [] for name in self.functions}
+        sizes = dict.fromkeys(self.functions, 0)
+        for name, function in self.functions.items():
+            for op in function.walk():
+                sizes[name] += 1
+                if isinstance(op, CallOp):
+                    callees[name].append(self._function(op.callee.string_value(), op).sym_name.data)
+        try:
+            order = list(TopologicalSorter(callees).static_order())
+        except CycleError as error:
+            name = error.args[1][0]
+            hint = "write the repetition as a 'ten.scan'"
+            raise CompileError(self.functions[name], f"@{name} calls itself", hint=hint) from None
+        for name in order:
+            sizes[name] += sum(sizes[callee] for callee in callees[name])
+            if callees[name] and sizes[name] > MAX_INLINED_OPS:
+                raise CompileError(
+                    self.functions[name],
+                    f"@{name} has more than {MAX_INLINED_OPS:,} ops once its calls are inlined",
+                    hint="write the repetition as a 'ten.scan'",
+                )
+        return order
+
+    def _body(self, name: str, user: Operation) -> Block:
+        """A function's body, with its requests expanded."""
+        block = self._function(name, user).body.block
+        if name not in self.expanded:
+            self.expanded[name] = False
+            self._expand(block)
+            self.expanded[name] = True
+        if not self.expanded[name]:
+            problem = f"the rule @{name} needs itself to differentiate this call"
+            raise CompileError(user, problem, hint="call a copy of the function that has no rule")
+        return block
+
+    def _expand(self, block: Block) -> None:
+        for op in list(block.ops):
+            if isinstance(op, grad.OfOp):
+                self._differentiate(op)
+            elif isinstance(op, CallOp) and (name := op.callee.string_value()) not in self.rules:
+                replace(op, self.copy_function(ten.Builder(op), name, op.operands, op)[1])
+            elif op.regions:
+                for inner in inner_blocks(op):
+                    self._expand(inner)
+
+    def _differentiate(self, request: grad.OfOp) -> None:
+        ops: list[Operation] = []
+        unseen, op = {value.owner for value in request.wrt}, request.prev_op
+        while op is not None and unseen:
+            ops.append(op)
+            unseen.discard(op)
+            op = op.prev_op
+        b = Backward(self, request)
+        given = request.given or [b.full_like(request.targets[0], 1)]
+        gradients = b.pull_back(ops[::-1], zip(request.targets, given, strict=True), request.wrt)
+        # A gradient may be an older value, and a later request may be made with respect to it.
+        fresh = [b.value(grad.VariableOp(each)) for each in b.or_zeros(gradients, request.wrt)]
+        replace(request, fresh)
+
+    def _strip(self, block: Block) -> None:
+        """Replaces what only steered differentiation by what it computes."""
+        erase_dead(block)
+        pending = list(reversed(block.ops))
+        while pending:
+            op, ops = pending.pop(), []
+            if isinstance(op, grad.Identity):
+                replace(op, op.operands)
+            elif isinstance(op, grad.Enclosure):
+                ops, results = copy_body(ten.Builder(op), op.body.block, op.inputs)
+                replace(op, results)
+            elif isinstance(op, CallOp):
+                name = op.callee.string_value()
+                ops, results = self.copy_function(ten.Builder(op), name, op.operands, op)
+                replace(op, results)
+            elif isinstance(op, grad.AttributeOp) and op.result.first_use is not None:
+                hint = f"call the function with {{{op.key.data} = ...}}"
+                raise CompileError(op, f"no call gives the attribute '{op.key.data}'", hint=hint)
+            elif op.regions:
+                for inner in inner_blocks(op):
+                    self._strip(inner)
+            pending += reversed(ops)
+        erase_dead(block)
+
+
+def _is_private(function: FuncOp) -> bool:
+    visibility = function.sym_visibility
+    return not function.body.blocks or (visibility is not None and visibility.data != "public")
+
+
+def _fill_attributes(
+    ops: Sequence[Operation], attributes: Mapping[str, Attribute], call: CallOp
+) -> dict[SSAValue, SSAValue]:
+    constants: dict[SSAValue, SSAValue] = {}
+    for op in [inner for op in ops for inner in op.walk()]:
+        if not isinstance(op, grad.AttributeOp) or op.key.data not in attributes:
+            continue
+        attribute, (shape, dtype) = attributes[op.key.data], layout_of(op.result)
+        if not isinstance(attribute, (IntegerAttr, FloatAttr) if dtype.is_float else IntegerAttr):
+            problem = f"the attribute '{op.key.data}' is {attribute}, which is no value of {dtype}"
+            raise CompileError(call, problem, hint="give a number of that kind")
+        constants[op.result] = ten.Builder(op).full(shape, attribute.value.data, dtype)
+        op.result.replace_all_uses_with(constants[op.result])
+    return constants

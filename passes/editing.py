@@ -1,0 +1,115 @@
+"""Small edits of `ten` blocks, shared by the passes that rewrite them."""
+
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import Pure
+
+from ..dialects import ten
+from ..dialects.ten.constants import Number
+from ..dialects.ten.movement import Movement
+
+
+def function_bodies(module: ModuleOp) -> list[Block]:
+    return [op.body.block for op in module.ops if isinstance(op, FuncOp) and op.body.blocks]
+
+
+def inner_blocks(op: Operation) -> Iterator[Block]:
+    return (block for region in op.regions for block in region.blocks)
+
+
+def terminator(block: Block) -> Operation:
+    assert block.last_op is not None
+    return block.last_op
+
+
+def body_ops(block: Block) -> list[Operation]:
+    """All but the terminator."""
+    return list(block.ops)[:-1]
+
+
+def users(value: SSAValue) -> list[Operation]:
+    return [use.operation for use in value.uses]
+
+
+def splat_of(value: SSAValue) -> Number | None:
+    """The number that fills `value`, if it is such a constant or one rearranged."""
+    while isinstance(op := value.owner, Movement):
+        value = op.input
+    return op.splat if isinstance(op, ten.ConstantOp) else None
+
+
+def copy(b: ten.Builder, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
+    """Inserts a clone that reads through `values`, and adds its results to them."""
+    clone = op.clone(values) if op.regions else op.clone_without_regions(values)
+    b.insert(clone).location = op.location
+    return clone
+
+
+def copy_body(
+    b: ten.Builder, block: Block, arguments: Sequence[SSAValue]
+) -> tuple[list[Operation], list[SSAValue]]:
+    """Inserts a clone of a body. Returns the new ops, and the values that it yields."""
+    values: dict[SSAValue, SSAValue] = dict(zip(block.args, arguments, strict=True))
+    ops = [copy(b, op, values) for op in body_ops(block)]
+    return ops, [values[value] for value in terminator(block).operands]
+
+
+def ancestors(values: Iterable[SSAValue], known: Callable[[SSAValue], bool]) -> list[Operation]:
+    """The ops that compute `values` from known ones, each after those that it reads."""
+    order: dict[Operation, None] = {}
+    stack = [(value, False) for value in reversed(list(values))]
+    while stack:
+        value, ready = stack.pop()
+        op = value.owner
+        if known(value) or op in order:
+            continue
+        assert isinstance(op, Operation), "an argument must be known"
+        if ready:
+            order[op] = None
+        else:
+            stack.append((value, True))
+            stack.extend((operand, False) for operand in reversed(op.operands))
+    return list(order)
+
+
+def rewire(op: Operation, values: MutableMapping[SSAValue, SSAValue]) -> None:
+    """Makes `op` read through `values`."""
+    for position, operand in enumerate(op.operands):
+        if (new := values.get(operand, operand)) is not operand:
+            op.operands[position] = new
+
+
+def erase(op: Operation) -> None:
+    op.detach()
+    op.drop_all_references()
+
+
+def replace(op: Operation, values: Sequence[SSAValue]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    erase(op)
+
+
+def is_dead(op: Operation) -> bool:
+    if not op.results or any(result.first_use is not None for result in op.results):
+        return False
+    return op.name.startswith(("ten.", "grad.")) or op.has_trait(Pure)
+
+
+def erase_dead(block: Block) -> None:
+    for op in reversed(list(block.ops)):
+        if is_dead(op):
+            erase(op)
+        elif op.regions:
+            for inner in inner_blocks(op):
+                erase_dead(inner)
+
+
+def barrier_ids(root: Operation) -> Iterator[int]:
+    """Numbers that no barrier under `root` has."""
+    id = max((op.id.data for op in root.walk() if isinstance(op, ten.BarrierOp)), default=-1)
+    while True:
+        yield (id := id + 1)
