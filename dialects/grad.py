@@ -135,22 +135,25 @@ class Enclosure(Op):
     """An op that runs its body once, on its operands. The body sees only its own arguments."""
 
     inputs = var_operand_def(TensorType)
-    body = region_def("single_block")
     outputs = var_result_def(TensorType)
     traits = traits_def(RecursiveMemoryEffect())
     prints_operand_types = False
 
+    @property
+    def block(self) -> Block:
+        return self.regions[0].block
+
     def verify_(self) -> None:
-        check_body(self.body.block, self.operand_types)
-        self.expect(*(value.type for value in yielded(self.body.block)))
+        check_body(self.block, self.operand_types)
+        self.expect(*(value.type for value in yielded(self.block)))
 
     def print_body(self, printer: Printer) -> None:
         printer.print_string(" ")
         with printer.in_parens():
-            pairs = zip(self.body.block.args, self.inputs, strict=True)
+            pairs = zip(self.block.args, self.inputs, strict=True)
             printer.print_list(pairs, lambda pair: print_binding(printer, *pair))
         printer.print_string(" ")
-        printer.print_region(self.body, print_entry_block_args=False)
+        printer.print_region(self.regions[0], print_entry_block_args=False)
 
     @staticmethod
     def parse_body(parser: Parser) -> tuple[list[SSAValue], Region]:
@@ -172,6 +175,7 @@ class CheckpointOp(Enclosure):
     """
 
     name = "grad.checkpoint"
+    body = region_def("single_block")
 
     def __init__(self, inputs: Sequence[SSAValue], body: Block) -> None:
         self.setup(inputs, [value.type for value in yielded(body)], [Region(body)])
@@ -203,6 +207,7 @@ class CustomOp(Enclosure):
     """
 
     name = "grad.custom"
+    body = region_def("single_block")
     rule = region_def("single_block")
     wrt = prop_def(Ints)
     saves = opt_prop_def(Int)

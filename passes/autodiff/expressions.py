@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
 
-from ...dialects import grad, ten
+from ...dialects import ten
 from ...dialects.index import FloorDiv, Guard, Index, Mod, Var, bounds
 from ...dialects.index_syntax import Access
-from ...dialects.types import DType, dtype_of, shape_of, tensor
+from ...dialects.types import dtype_of, shape_of, tensor
 from ..editing import body_ops, copy_body, erase_dead, terminator
 from .inversion import Preimage, invert
 from .reductions import product_of_others

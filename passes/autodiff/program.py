@@ -154,7 +154,7 @@ class Program:
             if isinstance(op, grad.Identity):
                 replace(op, op.operands)
             elif isinstance(op, grad.Enclosure):
-                ops, results = copy_body(ten.Builder(op), op.body.block, op.inputs)
+                ops, results = copy_body(ten.Builder(op), op.block, op.inputs)
                 replace(op, results)
             elif isinstance(op, CallOp):
                 name = op.callee.string_value()

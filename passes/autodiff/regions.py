@@ -72,6 +72,6 @@ def _through_body(
 ) -> Cotangents:
     """Pulls back through a copy of the body. `dys` may stop short of the last results."""
     variables = [b.value(grad.VariableOp(x)) if wants else x for x, wants in zip(inputs, wanted)]
-    ops, ys = copy_body(b, op.body.block, variables)
+    ops, ys = copy_body(b, op.block, variables)
     gradients = iter(b.pull_back(ops, zip(ys, dys), list(compress(variables, wanted))))
     return [next(gradients) if wants else None for wants in wanted]

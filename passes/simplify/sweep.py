@@ -1,0 +1,92 @@
+"""One sweep over a block, in which each op is rewritten once its operands are at their simplest."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import ten
+from ...dialects.types import count_of, layout_of
+from ..editing import body_ops, erase_dead, inner_blocks, replace
+
+Rule = Callable[[ten.Builder, Any], SSAValue | None]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+_RULES: dict[type[Operation], list[Rule]] = {}
+_COMMUTATIVE = (ten.AddOp, ten.MulOp, ten.AndOp, ten.OrOp, ten.XorOp, ten.EqOp, ten.NeOp)
+
+
+def rewrite(*op_types: type[Operation]) -> Callable[[RuleT], RuleT]:
+    """Registers a function that gives a simpler value for an op's result, or None."""
+
+    def register(rule: RuleT) -> RuleT:
+        for op_type in op_types:
+            _RULES.setdefault(op_type, []).append(rule)
+        return rule
+
+    return register
+
+
+def simplify(block: Block) -> None:
+    erase_dead(block)
+    _sweep(block)
+    erase_dead(block)
+
+
+def _sweep(block: Block) -> None:
+    b = _Folding(block)
+    for op in body_ops(block):
+        if op.name.startswith(("ten.", "grad.")) and op.results:
+            for inner in inner_blocks(op):
+                _sweep(inner)
+            b.before, b.location = op, op.location
+            if (values := b.simpler(op)) is not None:
+                replace(op, values)
+
+
+class _Folding(ten.Builder):
+    """Simplifies what the rules build, too."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self.seen: dict[Hashable, Operation] = {}
+
+    def value(self, op: Operation) -> SSAValue:
+        outer, self.before = self.before, self.insert(op)
+        values = self.simpler(op)
+        self.before = outer
+        if values is None:
+            return op.results[0]
+        replace(op, values)
+        return values[0]
+
+    def simpler(self, op: Operation) -> list[SSAValue] | None:
+        rules = _RULES.get(type(op), ())
+        if rules and count_of(op.results[0]) == 0:
+            return [self.full_like(op.results[0], 0)]
+        for rule in rules:
+            if (value := rule(self, op)) is not None:
+                return [value]
+        if not op.name.startswith("ten."):
+            return None  # two variables are two, whatever they hold
+        first = self.seen.setdefault(_key(op, lambda value: value), op)
+        return None if first is op else list(first.results)
+
+
+def _key(op: Operation, name_of: Callable[[SSAValue], Hashable]) -> Hashable:
+    """Equal for ops that compute the same."""
+    operands = map(name_of, op.operands)
+    return (
+        type(op),
+        frozenset(operands) if isinstance(op, _COMMUTATIVE) else tuple(operands),
+        tuple(map(layout_of, op.results)),
+        frozenset(op.properties.items()),
+        frozenset(op.attributes.items()),
+        tuple(map(_block_key, inner_blocks(op))) if op.regions else (),
+    )
+
+
+def _block_key(block: Block) -> Hashable:
+    values = [*block.args, *(result for op in block.ops for result in op.results)]
+    numbers = {value: number for number, value in enumerate(values)}
+    return tuple(_key(op, numbers.__getitem__) for op in block.ops)
