@@ -44,7 +44,7 @@ class OfOp(Op):
     target_count = prop_def(Int)
     gradients = var_result_def(TensorType)
     traits = traits_def(Pure())
-    prints_operand_types = False
+    PRINTS_OPERAND_TYPES = False
 
     def __init__(
         self, targets: Sequence[SSAValue], wrt: Sequence[SSAValue], given: Sequence[SSAValue] = ()
@@ -107,8 +107,8 @@ class Identity(Op):
     input = operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    syntax = "$input"
-    prints_operand_types = False
+    SYNTAX = "$input"
+    PRINTS_OPERAND_TYPES = False
 
     def __init__(self, input: SSAValue) -> None:
         self.setup([input], [input.type])
@@ -137,7 +137,7 @@ class Enclosure(Op):
     inputs = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
     traits = traits_def(RecursiveMemoryEffect())
-    prints_operand_types = False
+    PRINTS_OPERAND_TYPES = False
 
     @property
     def block(self) -> Block:
@@ -211,7 +211,7 @@ class CustomOp(Enclosure):
     rule = region_def("single_block")
     wrt = prop_def(Ints)
     saves = opt_prop_def(Int)
-    syntax = "wrt $wrt{ saves $saves}"
+    SYNTAX = "wrt $wrt{ saves $saves}"
 
     def __init__(
         self, inputs: Sequence[SSAValue], body: Block, rule: Block, wrt: Iterable[int], saves: int
@@ -274,7 +274,7 @@ class RuleOp(Op):
     function = prop_def(SymbolRefAttr)
     rule = prop_def(SymbolRefAttr)
     wrt = prop_def(Ints)
-    syntax = "$function by $rule wrt $wrt"
+    SYNTAX = "$function by $rule wrt $wrt"
 
     def __init__(self, function: str, rule: str, wrt: Iterable[int]) -> None:
         self.setup(function=SymbolRefAttr(function), rule=SymbolRefAttr(rule), wrt=Ints.of(wrt))
@@ -293,7 +293,7 @@ class AttributeOp(Op):
     key = prop_def(Text)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    syntax = "$key"
+    SYNTAX = "$key"
 
     def __init__(self, key: str, type: TensorType) -> None:
         self.setup((), [type], key=Text(key))

@@ -13,4 +13,6 @@ def _lazy(module: str, name: str) -> Callable[[], type[ModulePass]]:
 PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "import-stablehlo": _lazy(".import_stablehlo", "ImportStablehlo"),
     "plan-memory": _lazy(".plan_memory", "PlanMemory"),
+    "autodiff": _lazy(".autodiff", "Autodiff"),
+    "simplify": _lazy(".simplify", "Simplify"),
 }

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import ten
-from ...dialects.index import FloorDiv, Guard, Index, Mod, Var, bounds
+from ...dialects.index import FloorDiv, Guard, Mod, Var, bounds
 from ...dialects.index_syntax import Access
 from ...dialects.types import dtype_of, shape_of, tensor
 from ..editing import body_ops, copy_body, erase_dead, terminator
@@ -91,7 +91,9 @@ class _Gradient:
         product = terminator(body).operands[0].owner
         if not isinstance(product, ten.MulOp):
             return False
-        factors = {x.owner.inputs[0] if isinstance(x.owner, ten.CastOp) else x for x in product.inputs}
+        factors = {
+            x.owner.inputs[0] if isinstance(x.owner, ten.CastOp) else x for x in product.inputs
+        }
         first, second = map(dtype_of, body.args)
         widths = first, first.accumulator
         return factors == set(body.args) and first is second and dtype_of(op.result) in widths

@@ -58,7 +58,9 @@ def _mul(b: Backward, op: ten.ScatterOp, dy: SSAValue) -> tuple[SSAValue, SSAVal
     is_zero = b.apply("eq", u, 0)
     zeros = over_others("add", b.cast(is_zero, dtype_of(u)))
     lone_zero = over_others("add", b.select(is_zero, u, 0))  # 0, but with a derivative
-    of_zeros = b.select(b.apply("eq", zeros, 1), lone_zero, b.cast(b.apply("eq", zeros, 0), dtype_of(u)))
+    of_zeros = b.select(
+        b.apply("eq", zeros, 1), lone_zero, b.cast(b.apply("eq", zeros, 0), dtype_of(u))
+    )
     others = b.mul(over_others("mul", b.select(is_zero, 1, u)), of_zeros)
     return _scatter(b, op, "mul", dy, u), b.chain(_gather(b, op, b.chain(dy, x)), others)
 

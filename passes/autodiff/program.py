@@ -61,7 +61,9 @@ class Program:
     def _function(self, name: str, user: Operation) -> FuncOp:
         function = self.functions.get(name)
         if function is None or not function.body.blocks:
-            raise CompileError(user, f"@{name} is not defined", hint="give it a body in this module")
+            raise CompileError(
+                user, f"@{name} is not defined", hint="give it a body in this module"
+            )
         return function
 
     def _register(self, op: grad.RuleOp) -> None:
@@ -179,7 +181,7 @@ def _fill_attributes(
     ops: Sequence[Operation], attributes: Mapping[str, Attribute], call: CallOp
 ) -> dict[SSAValue, SSAValue]:
     constants: dict[SSAValue, SSAValue] = {}
-    for op in [inner for op in ops for inner in op.walk()]:
+    for op in [inner for outer in ops for inner in outer.walk()]:
         if not isinstance(op, grad.AttributeOp) or op.key.data not in attributes:
             continue
         attribute, (shape, dtype) = attributes[op.key.data], layout_of(op.result)

@@ -29,7 +29,9 @@ def fold_constants(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
         return None
     dtypes = dtype_of(op.operands[-1]), dtype_of(op.result)
     if all(each.is_splat for each in constants):
-        elements = [np.frombuffer(each.value.data, dtype_of(each.result).numpy) for each in constants]
+        elements = [
+            np.frombuffer(each.value.data, dtype_of(each.result).numpy) for each in constants
+        ]
         return b.value(ten.ConstantOp(op.evaluate(elements, *dtypes).tobytes(), op.result.type))
     if count_of(op.result) > LARGEST_FOLDED:
         return None

@@ -86,7 +86,9 @@ def compose_slices(b: ten.Builder, op: ten.SliceOp) -> SSAValue | None:
     ranges = [range(*each) for each in zip(op.start.data, op.stop.data, op.step.data, strict=True)]
     if isinstance(inner, ten.SliceOp):
         outer = zip(inner.start.data, inner.stop.data, inner.step.data, ranges, strict=True)
-        return _slice(b, inner.input, [range(*each)[r.start : r.stop : r.step] for *each, r in outer])
+        return _slice(
+            b, inner.input, [range(*each)[r.start : r.stop : r.step] for *each, r in outer]
+        )
     if isinstance(inner, ten.BroadcastOp):
         x = _slice(b, inner.input, [ranges[axis] for axis in inner.axes.data])
         return b.broadcast(x, shape, inner.axes.data)
