@@ -27,6 +27,7 @@ from ..runtime.array import Array
 from ..runtime.executable import Executable
 from ..runtime.world import world
 from . import random, tree
+from .checkpoint import checkpoint, checkpoint_sequential
 from .compute import compute
 from .creation import (
     arange,
@@ -53,6 +54,8 @@ from .creation import (
     zeros_like,
 )
 from .driver import compile
+from .custom_vjp import custom_vjp
+from .differentiate import grad, stop_gradient, value_and_grad, vjp
 from .elementwise import (
     abs,
     add,
@@ -156,6 +159,7 @@ from .reductions import (
     sum,
     var,
 )
+from .scan import scan
 from .special import (
     acos,
     acosh,

@@ -14,5 +14,5 @@ _REARRANGING = (Movement, ten.PadOp, ten.ConcatOp, ten.GatherOp, ten.ConstantOp,
 def is_cheap(op: Operation) -> bool:
     """Whether `op` costs less to compute again, inside its user's kernel, than to store."""
     if isinstance(op, ten.Elementwise):
-        return op.cost < COSTLY_INSTRUCTIONS
+        return op.COST < COSTLY_INSTRUCTIONS
     return isinstance(op, _REARRANGING)

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import Pure
 
 from ..dialects import ten
 from ..dialects.ten.constants import Number
 from ..dialects.ten.movement import Movement
+from ..dialects.types import dtype_of
+
+RECOMPUTED = "ten.recomputed"
+"""Marks a contraction, or an op that may hold some, that repeats earlier work to save memory."""
 
 
 def function_bodies(module: ModuleOp) -> list[Block]:
@@ -57,6 +61,19 @@ def copy_body(
     return ops, [values[value] for value in terminator(block).operands]
 
 
+def respecified(op: ten.ContractOp, spec: str, lhs: SSAValue, rhs: SSAValue) -> ten.ContractOp:
+    """A new contraction with the precision and the attributes of `op`."""
+    new = ten.ContractOp(spec, lhs, rhs, dtype_of(op.result), op.tf32 is not None)
+    new.attributes |= op.attributes
+    return new
+
+
+def mark_recomputed(ops: Iterable[Operation]) -> None:
+    for op in ops:
+        if op.regions or hasattr(type(op), "flops") or isinstance(op, CallOp):
+            op.attributes[RECOMPUTED] = UnitAttr()
+
+
 def ancestors(values: Iterable[SSAValue], known: Callable[[SSAValue], bool]) -> list[Operation]:
     """The ops that compute `values` from known ones, each after those that it reads."""
     order: dict[Operation, None] = {}
@@ -91,6 +108,18 @@ def replace(op: Operation, values: Sequence[SSAValue]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     erase(op)
+
+
+def inline(op: Operation, block: Block) -> list[Operation]:
+    """Replaces `op` by the ops of `block`, its body, whose arguments are its operands."""
+    assert op.parent is not None
+    ops = body_ops(block)
+    for argument, operand in zip(block.args, op.operands, strict=True):
+        argument.replace_all_uses_with(operand)
+    for each in ops:
+        op.parent.insert_op_before(block.detach_op(each), op)
+    replace(op, terminator(block).operands)
+    return ops
 
 
 def is_dead(op: Operation) -> bool:

@@ -12,7 +12,17 @@ from ...dialects import grad, ten
 from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError
 from ...dialects.types import layout_of
-from ..editing import barrier_ids, copy_body, erase, erase_dead, inner_blocks, replace
+from ..editing import (
+    RECOMPUTED,
+    barrier_ids,
+    copy_body,
+    erase,
+    erase_dead,
+    inline,
+    inner_blocks,
+    mark_recomputed,
+    replace,
+)
 from .sweep import Backward
 
 MAX_INLINED_OPS = 1_000_000
@@ -156,8 +166,7 @@ class Program:
             if isinstance(op, grad.Identity):
                 replace(op, op.operands)
             elif isinstance(op, grad.Enclosure):
-                ops, results = copy_body(ten.Builder(op), op.block, op.inputs)
-                replace(op, results)
+                ops = inline(op, op.block)
             elif isinstance(op, CallOp):
                 name = op.callee.string_value()
                 ops, results = self.copy_function(ten.Builder(op), name, op.operands, op)
@@ -168,6 +177,8 @@ class Program:
             elif op.regions:
                 for inner in inner_blocks(op):
                     self._strip(inner)
+            if RECOMPUTED in op.attributes:
+                mark_recomputed(ops)
             pending += reversed(ops)
         erase_dead(block)
 

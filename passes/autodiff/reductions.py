@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
-from ...dialects.types import dtype_of, shape_of
+from ...dialects.diagnostics import CompileError
+from ...dialects.types import BY_NAME, dtype_of, shape_of
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -56,6 +57,21 @@ def cumulate_pullback(b: Backward, op: ten.CumulateOp, dy: SSAValue) -> Cotangen
     shares = b.chain(dy, b.div(1, b.apply("max", ties, 1)))
     later = _recurrence(b, shares, _shift(b, continues, axis, -ahead, 0), axis, -ahead)
     return (b.cast(b.select(is_tied, later, 0), dtype_of(op.input)),)
+
+
+@pullback(ten.AllReduceOp)
+def all_reduce_pullback(b: Backward, op: ten.AllReduceOp, dy: SSAValue) -> Cotangents:
+    """y = sum(x) over the ranks  =>  dx = sum(dy) over the ranks; tied ranks share that equally"""
+    kind, wire = op.kind.data, op.wire.data if op.wire else None
+    if kind == "first":
+        hint = "stop the gradient here, or sum a tensor that is zero on the other ranks"
+        raise CompileError(op, "a copy of the first rank's tensor has no gradient", hint=hint)
+    total = b.value(ten.AllReduceOp(dy, "mean" if kind == "mean" else "sum", wire))
+    if kind in ("sum", "mean"):
+        return (total,)
+    sent = b.cast(b.cast(op.input, BY_NAME[wire]), dtype_of(dy)) if wire else op.input
+    is_tied = b.cast(b.apply("eq", sent, op.result), dtype_of(dy))
+    return (b.chain(total, b.div(is_tied, b.value(ten.AllReduceOp(is_tied, "sum")))),)
 
 
 def product_of_others(b: Backward, x: SSAValue, axes: Sequence[int]) -> SSAValue:

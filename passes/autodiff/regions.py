@@ -8,7 +8,7 @@ from xdsl.dialects.func import CallOp
 from xdsl.ir import SSAValue
 
 from ...dialects import grad, ten
-from ..editing import copy_body, splat_of
+from ..editing import copy_body, mark_recomputed, splat_of
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -73,5 +73,7 @@ def _through_body(
     """Pulls back through a copy of the body. `dys` may stop short of the last results."""
     variables = [b.value(grad.VariableOp(x)) if wants else x for x, wants in zip(inputs, wanted)]
     ops, ys = copy_body(b, op.block, variables)
+    if isinstance(op, grad.CheckpointOp):
+        mark_recomputed(ops)
     gradients = iter(b.pull_back(ops, zip(ys, dys), list(compress(variables, wanted))))
     return [next(gradients) if wants else None for wants in wanted]

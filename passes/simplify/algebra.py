@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from ...dialects import ten
 from ...dialects.ten.constants import Number
 from ...dialects.types import BOOL, F16, DType, count_of, dtype_of, shape_of, tensor
+from ..editing import respecified
 from .sweep import rewrite
 
 LARGEST_FOLDED = 4096
@@ -181,5 +182,4 @@ def contract_permuted(b: ten.Builder, op: ten.ContractOp) -> SSAValue | None:
             terms[side], operands[side] = "".join(each for _, each in letters), x.owner.input
     if operands == list(op.operands):
         return None
-    spec = f"{terms[0]},{terms[1]}->{result}"
-    return b.contract(spec, operands[0], operands[1], dtype_of(op.result), op.tf32 is not None)
+    return b.value(respecified(op, f"{terms[0]},{terms[1]}->{result}", *operands))

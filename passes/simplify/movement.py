@@ -9,7 +9,8 @@ from xdsl.ir import SSAValue
 
 from ...dialects import ten
 from ...dialects.ten.movement import Movement
-from ...dialects.types import dtype_of, shape_of, strides_of
+from ...dialects.types import shape_of, strides_of
+from ..editing import respecified
 from .sweep import rewrite
 
 
@@ -67,7 +68,7 @@ def compose_permutes(b: ten.Builder, op: ten.PermuteOp) -> SSAValue | None:
     if isinstance(inner, ten.ContractOp) and inner.result.has_one_use():
         left, right, result = inner.terms
         spec = f"{left},{right}->{''.join(result[axis] for axis in order)}"
-        return b.contract(spec, inner.lhs, inner.rhs, dtype_of(op.result), inner.tf32 is not None)
+        return b.value(respecified(inner, spec, inner.lhs, inner.rhs))
     return None
 
 
