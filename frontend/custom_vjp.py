@@ -47,7 +47,7 @@ class custom_vjp:
                 f"{self._name} is differentiated, but has no rule",
                 hint=f"call {self._name}.defvjp(forward, backward) first",
             )
-        # The rule serves one differentiation, so a rule that calls its own function comes to an end.
+        # A rule serves one differentiation, so one that calls its own function comes to an end.
         with order_changed(-1):
             return self._trace(self._positional(args, options), *self._rules)
 

@@ -1,4 +1,4 @@
-"""`grad` and its relatives. They trace the function in place, and leave a request for `autodiff`."""
+"""`grad` and its relatives. They trace in place, and leave a request for `autodiff`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -80,7 +80,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
 
     `pullback` takes a gradient for the result, and returns a tuple with one for each primal.
     """
-    # `fn` is traced once, apart, so that `pullback` can also be called in a loop's body or in `jit`.
+    # `fn` is traced once, apart, so that `pullback` also works in a loop's body or in `jit`.
     leaves, structure = optree.tree_flatten(primals)
     leaves = [x if isinstance(x, Tracer) or is_number(x) else to_numpy(x).copy() for x in leaves]
     with Trace() as body, order_changed(1):
