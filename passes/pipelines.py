@@ -1,18 +1,64 @@
-"""The passes by name. Each is imported on first use."""
+"""The passes by name, each imported on first use, and the pipelines that run them all."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
 
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
+
+from .set_target import SetTarget
 
 
 def _lazy(module: str, name: str) -> Callable[[], type[ModulePass]]:
     return lambda: getattr(import_module(module, __package__), name)
 
 
+_TENSOR_PASSES = [
+    "import-stablehlo",
+    "autodiff",
+    "simplify",
+]
+"""The passes before `fuse`, in order."""
+
+
+@dataclass(frozen=True)
+class _Pipeline(ModulePass):
+    def passes(self) -> list[ModulePass]:
+        kind = self.name.removeprefix("to-")
+        lowering = "lower-to-simt" if kind == "cuda" else "lower-to-simd"
+        names = (*_TENSOR_PASSES, "fuse", "schedule", "plan-memory", lowering)
+        return [SetTarget(kind), *(PASSES[name]()() for name in names)]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for each in self.passes():
+            each.apply(ctx, op)
+
+
+@dataclass(frozen=True)
+class ToCpu(_Pipeline):
+    """Runs every pass down to `simd`, which `-t c` prints."""
+
+    name = "to-cpu"
+
+
+@dataclass(frozen=True)
+class ToCuda(_Pipeline):
+    """Runs every pass down to `simt`, which `-t cuda` prints."""
+
+    name = "to-cuda"
+
+
 PASSES: dict[str, Callable[[], type[ModulePass]]] = {
+    "set-target": lambda: SetTarget,
     "import-stablehlo": _lazy(".import_stablehlo", "ImportStablehlo"),
-    "plan-memory": _lazy(".plan_memory", "PlanMemory"),
     "autodiff": _lazy(".autodiff", "Autodiff"),
     "simplify": _lazy(".simplify", "Simplify"),
+    "fuse": _lazy(".fuse", "Fuse"),
+    "schedule": _lazy(".schedule", "Schedule"),
+    "plan-memory": _lazy(".plan_memory", "PlanMemory"),
+    "lower-to-simd": _lazy(".lower_to_simd", "LowerToSimd"),
+    "to-cpu": lambda: ToCpu,
+    "to-cuda": lambda: ToCuda,
 }

@@ -59,7 +59,7 @@ def contiguous_axis(nest: Nest, among: Iterable[Var] | None = None) -> Var | Non
 def form_of(nest: Nest) -> Form | str:
     """The form of a nest, or the reason why it has none."""
     everywhere = all(len(store.axes) == len(nest.axes) for store in nest.stores)
-    if nest.ordered_axes or any(store.kind for store in nest.stores):
+    if nest.is_ordered:
         if not everywhere or not all(isinstance(node, Cumulate) for node in nest.foldings):
             return "a scatter or running reduction takes only elementwise work"
         return Form("ordered", nest.ordered_axes)
@@ -127,15 +127,21 @@ def _product_form(nest: Nest) -> Form | str:
     if any(store.axes != frozenset(kept) for store in nest.stores):
         return "the work after a matmul must have the shape of its result"
     shares = {dot.per for dot in dots}
-    sides = {
-        tuple(
-            tuple(a for a in kept if a in x.axes and a not in y.axes)
-            for x, y in (d.args, d.args[::-1])
-        )
-        for d in dots
-    }
+    sides = {(_own(kept, *dot.args), _own(kept, *reversed(dot.args))) for dot in dots}
     if len(sides) > 1 or len(shares) > 1:
         return "the matmuls have different shapes"
     left, right = sides.pop()
     batch = tuple(axis for axis in kept if axis not in (*left, *right, *shares))
     return Form("product", product=Product(batch, left, right, tuple(dots)))
+
+
+def _own(axes: Iterable[Var], operand: Node, other: Node) -> tuple[Var, ...]:
+    return tuple(axis for axis in axes if axis in operand.axes and axis not in other.axes)
+
+
+def passes_of(nest: Nest) -> dict[Node, int]:
+    """For each node, how many passes over a row must be complete before it is known."""
+    passes: dict[Node, int] = {}
+    for node in nest.nodes:
+        passes[node] = max((passes[arg] for arg in node.args), default=0) + isinstance(node, Reduce)
+    return passes

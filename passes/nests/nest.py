@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar, cast
 
@@ -83,12 +83,14 @@ class Dataflow:
         nodes: Sequence[Node],
         values: Substitution,
         replace: Callable[[Node], Node] = lambda node: node,
+        given: Mapping[Node, Node] | None = None,
     ) -> dict[Node, Node]:
         """Brings in `nodes`, which are in order, with their axes replaced by `values`.
 
-        `replace` sees each copy, and gives the node to use in its place.
+        `replace` sees each copy, and gives the node to use in its place. `given` holds
+        replacements for arguments that are not among `nodes`.
         """
-        copies: dict[Node, Node] = {}
+        copies: dict[Node, Node] = dict(given or {})
         values = dict(values)
         for node in nodes:
             args = tuple(copies.get(arg, arg) for arg in node.args)
@@ -115,7 +117,7 @@ class Nest:
     axes: tuple[Var, ...]
     stores: tuple[Store, ...]
     schedule: Schedule | None = None
-    scratch: Buffer | None = field(default=None)
+    scratch: Buffer | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -138,6 +140,21 @@ class Nest:
         """The axes whose points must go one after another, outermost first."""
         ordered = (*self.stores, *self.of_type(Cumulate))
         return tuple(dict.fromkeys(axis for node in ordered for axis in node.over))
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it is a scatter or a running reduction."""
+        scatters = (store.kind or store.symbols or store.access.guards for store in self.stores)
+        return bool(self.ordered_axes) or any(scatters)
+
+    @property
+    def share(self) -> Var | None:
+        """The axis of shares into which `schedule` has cut some reductions."""
+        return next((node.per for node in self.foldings if node.per), None)
+
+    def scheduled(self, axes: Iterable[Var], strategy: str, **numbers: int) -> Nest:
+        """The nest with its axes in another order, and with a schedule."""
+        return Nest(tuple(axes), self.stores, Schedule(strategy, numbers), self.scratch)
 
     def indices(self) -> Iterator[Index]:
         for node in self.of_type(Addressed):

@@ -1,0 +1,118 @@
+"""The `fuse` pass: from `ten` ops to calls of fused kernels.
+
+1. `stored` picks the tensors that get a nest; `roots` and `elements` build those nests.
+2. `merging` joins nests where that saves memory traffic and `form_of` still accepts the result.
+3. `partition` orders the nests, and lets small ones share a launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from ...dialects import kern, ten
+from ...dialects.diagnostics import CompileError, describe
+from ...dialects.target import target_of
+from ...dialects.types import count_of, shape_of, tensor
+from ..nests import Buffer, Kernel, KernelTable
+from .partition import Launch, Partition
+
+__all__ = ["APART", "Fuse", "Launch", "Partition"]
+
+APART = "kern.apart"
+"""An attribute of a call: why each of its inputs was not computed in the same kernel."""
+
+
+@dataclass(frozen=True)
+class Fuse(ModulePass):
+    """Groups ops into kernels. Equal kernels are written once.
+
+    With `explain`, each call says why the ops that made its inputs stayed apart from it.
+    """
+
+    name = "fuse"
+    explain: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if any(each.dialect_name() in ("kern", "host") for each in op.ops):
+            return
+        target, table = target_of(op), KernelTable(op)
+        rewriter = _Rewriter(table, self.explain, target is None or not target.is_cuda)
+        for function in [each for each in op.ops if isinstance(each, FuncOp) and each.body.blocks]:
+            block = function.body.block
+            assert block.last_op is not None
+            results = block.last_op.operands
+            donated = ten.replaced_by(function).items()
+            rewriter.rewrite(block, {block.args[a]: results[r] for a, r in donated})
+
+
+@dataclass
+class _Rewriter:
+    table: KernelTable
+    explain: bool
+    slices_products: bool
+
+    def rewrite(self, block: Block, replaced: Mapping[SSAValue, SSAValue]) -> None:
+        old = list(block.ops)
+        for op in old:
+            if op.dialect_name() != "ten" and op is not block.last_op:
+                problem = f"'{op.name}' cannot be put into a kernel"
+                raise CompileError(op, problem, hint="run autodiff, or lower the op to ten, first")
+        partition = Partition(block, replaced, self.slices_products)
+        for op in old:
+            op.detach()
+        b = ten.Builder(block)
+        held: dict[Buffer, SSAValue] = {partition.buffer_of(arg): arg for arg in block.args}
+        for launch in partition.launches:
+            b.location = launch.op.location
+            if launch.nests:
+                self._call(b, launch, partition, held)
+            else:
+                self._keep(b, launch, held)
+        for op in reversed(old):
+            if op.parent is None:
+                op.erase(safe_erase=False)
+
+    def _keep(self, b: ten.Builder, launch: Launch, held: dict[Buffer, SSAValue]) -> None:
+        op: Operation = launch.op
+        op.operands = [
+            b.reshape(held[buffer], shape_of(x)) if count_of(x) else b.full_like(x, 0)
+            for x, buffer in zip(op.operands, launch.reads, strict=True)
+        ]
+        for region in op.regions:
+            self.rewrite(region.block, {})
+        b.insert(op)
+        held |= zip(launch.writes, op.results, strict=True)
+
+    def _call(
+        self, b: ten.Builder, launch: Launch, partition: Partition, held: dict[Buffer, SSAValue]
+    ) -> None:
+        starts = {each: partition.starts.get(each, each) for each in launch.writes}
+        kernel = Kernel.around(launch.nests, [each for each in starts if starts[each] in held])
+        operands = [
+            held[each] for each in (*kernel.inputs, *map(starts.__getitem__, kernel.updated))
+        ]
+        values = [partition.values.get(each) for each in kernel.outputs]
+        types = [
+            value.type if value else tensor([each.count], each.dtype)
+            for each, value in zip(kernel.outputs, values, strict=True)
+        ]
+        call = b.insert(kern.CallOp(self.table.name_of(kernel), operands, types))
+        held |= zip(kernel.outputs, call.results, strict=True)
+        for result, value in zip(call.results, values, strict=True):
+            result.name_hint = value and value.name_hint
+        if self.explain and launch.notes:
+            notes = (_note(partition.values.get(each), why) for each, why in launch.notes.items())
+            call.attributes[APART] = ArrayAttr(map(StringAttr, dict.fromkeys(notes)))
+
+
+def _note(value: SSAValue | None, reason: str) -> str:
+    if value is None or not isinstance(op := value.owner, Operation):
+        return reason
+    return f"{op.name} at {describe(op.location)}: {reason}"

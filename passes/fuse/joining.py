@@ -1,0 +1,97 @@
+"""The ways to make one nest of two. Each gives the new nest, or the reason why there is none.
+
+They decide only what is legal. `merging.py` decides what is worth it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from typing import cast
+
+from ...dialects.index import Index, Var
+from ..nests import Buffer, Dataflow, Load, Nest, Node, Store, ancestors, volume
+from .alignment import Alignment
+
+NewAxis = Callable[[int], Var]
+
+
+def align(first: Nest, second: Nest, new_axis: NewAxis, by_inputs: bool) -> Alignment | str:
+    """Lines the nests up so that each point of `second` reads what that of `first` wrote.
+
+    With `by_inputs`, the axes that this leaves open are matched by what both of them read.
+    """
+    alignment = Alignment(first.axes, second.axes, new_axis)
+    stores: dict[Buffer, list[Store]] = {}
+    for store in first.stores:
+        stores.setdefault(store.buffer, []).append(store)
+    for load in second.loads:
+        if load.buffer in stores and (
+            load.access.guards
+            or not any(alignment.equate(s.offset, load.offset) for s in stores[load.buffer])
+        ):
+            return "it reads the tensor in another order than it is written in"
+    if by_inputs:
+        for ours in sorted(first.loads, key=lambda load: -volume(load.axes)):
+            for theirs in second.loads:
+                if ours.buffer is theirs.buffer and alignment.leftover(0):
+                    alignment.equate(ours.offset, theirs.offset)
+        if not alignment.pair_leftovers():
+            return "they run over different axes"
+    return alignment
+
+
+def overlaid(first: Nest, second: Nest, alignment: Alignment, dead: Container[Buffer]) -> Nest:
+    """Both nests on common axes. Stored values go straight to their loads; `dead` are not kept."""
+    flow = Dataflow()
+    copies = flow.copy(first.nodes, alignment.values)
+    stores = [cast(Store, copies[store]) for store in first.stores]
+    written = {(store.buffer, store.access): store.value for store in stores}
+
+    def forward(node: Node) -> Node:
+        return written.get((node.buffer, node.access), node) if isinstance(node, Load) else node
+
+    copies = flow.copy(second.nodes, alignment.values, forward)
+    kept = [store for store in stores if store.buffer not in dead]
+    return Nest(alignment.axes, (*kept, *(cast(Store, copies[store]) for store in second.stores)))
+
+
+def inlined(producer: Nest, consumer: Nest) -> Nest | str:
+    """The consumer, computing each element that it loaded from the producer's one store."""
+    (store,) = producer.stores
+    strides = {axis: store.offset.stride(axis) or 0 for axis in producer.axes}
+    if volume(producer.axes) != store.buffer.count or min(strides.values(), default=1) <= 0:
+        return "the tensor is written in pieces"
+    if any(load.access.guards for load in consumer.loads if load.buffer is store.buffer):
+        return "it reads the tensor with padding"
+    flow, recipe = Dataflow(), ancestors([store.value])
+
+    def compute(node: Node) -> Node:
+        if not (isinstance(node, Load) and node.buffer is store.buffer):
+            return node
+        point = {axis: node.offset // stride % axis.extent for axis, stride in strides.items()}
+        return flow.copy(recipe, point)[store.value]
+
+    copies = flow.copy(consumer.nodes, {}, compute)
+    return Nest(consumer.axes, tuple(cast(Store, copies[store]) for store in consumer.stores))
+
+
+def in_slices(producer: Nest, loads: Sequence[Load], new_axis: NewAxis) -> Nest:
+    """The producer with each store cut into the equal slices that `loads` read, if they do.
+
+    A matmul whose result is split into gates becomes one dot for each gate.
+    """
+    starts = sorted({load.offset.constant for load in loads})
+    store = next(store for store in producer.stores if store.buffer is loads[0].buffer)
+    for axis in producer.axes:
+        width, rest = divmod(axis.extent, len(starts))
+        step = width * (store.offset.stride(axis) or 0)
+        if rest or width < 2 or not step or starts != [n * step for n in range(len(starts))]:
+            continue
+        flow, inner = Dataflow(), new_axis(width)
+        stores: list[Store] = []
+        for number in range(len(starts)):
+            point: dict[Var, Index] = {axis: inner.index + number * width}
+            copies = flow.copy(producer.nodes, point)
+            stores += (cast(Store, copies[each]) for each in producer.stores)
+        return Nest(tuple(inner if each == axis else each for each in producer.axes), tuple(stores))
+    return producer

@@ -1,0 +1,145 @@
+"""Cuts a block of `ten` ops into launches, without changing it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import ten
+from ...dialects.types import count_of, dtype_of
+from ..nests import Buffer, Dot, Nest, volume
+from .elements import Elements
+from .groups import Graph, Group, reads_of, writes_of
+from .merging import Merger
+from .roots import Roots
+from .stored import choose_stored, is_opaque, underlying
+
+SMALL = 1 << 14
+"""Points of a nest that is not worth a launch of its own."""
+MAX_NESTS = 8
+REACH = 12
+"""How many launches earlier a small nest may run, to stand beside another."""
+
+
+@dataclass
+class Launch:
+    """Independent nests that make one kernel; or with none, an op that stays as it is."""
+
+    op: Operation
+    nests: list[Nest]
+    reads: list[Buffer]
+    writes: list[Buffer]
+    notes: dict[Buffer, str]
+
+
+class Partition:
+    """`launches` are in order, and end with the terminator. `values` names most buffers.
+
+    `replaced` maps each donated argument to the result that takes its place.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        replaced: Mapping[SSAValue, SSAValue] | None = None,
+        slices_products: bool = True,
+    ) -> None:
+        self.chosen = choose_stored(block)
+        self.buffers: dict[SSAValue, Buffer] = {}
+        self.values: dict[Buffer, SSAValue] = {}
+        self.graph, self.roots = Graph(), Roots()
+        self.starts = self.roots.starts
+        """For a buffer that is updated in place, the one that it starts from."""
+        self._waits: dict[ten.BarrierOp, list[Buffer]] = {}
+        for position, op in enumerate(block.ops):
+            self._add(position, op)
+        for argument, result in (replaced or {}).items():
+            self._keep_in_place(argument, result)
+        Merger(self.graph, lambda extent: self.roots.axes([extent])[0], slices_products).run()
+        self.launches = _side_by_side(self.graph.in_order())
+
+    def buffer_of(self, value: SSAValue) -> Buffer:
+        """The memory of a stored tensor, or of a reshape of one."""
+        if value not in self.buffers:
+            root = value if self.chosen[value] is None else underlying(value)
+            if root not in self.buffers:
+                self.buffers[root] = Buffer(count_of(root), dtype_of(root))
+                self.values[self.buffers[root]] = root
+            self.buffers[value] = self.buffers[root]
+        return self.buffers[value]
+
+    def _add(self, position: int, op: Operation) -> None:
+        graph = self.graph
+        if isinstance(op, ten.BarrierOp):
+            reads = (e.reads if (e := self.chosen[x]) else [x] for x in op.inputs)
+            self._waits[op] = [self.buffer_of(value) for values in reads for value in values]
+        if is_opaque(op):
+            reads, writes = ([self.buffer_of(x) for x in xs] for xs in (op.operands, op.results))
+            graph.add(group := Group(position, op, None, reads, writes))
+            graph.outputs.update(reads)
+            self._wait(group, _barriers_under(op.operands))
+            return
+        for value in op.results:
+            if self.chosen[value] is not None or not count_of(value):
+                continue
+            flow = Elements(self.chosen, self.buffer_of)
+            nests = self.roots.nests(flow, value)
+            for number, nest in enumerate(nests):
+                group = Group(
+                    position + number / len(nests), op, nest, reads_of(nest), writes_of(nest)
+                )
+                graph.add(group)
+                starts = [self.starts[buffer] for buffer in group.writes if buffer in self.starts]
+                graph.outputs.update(starts)
+                graph.wait(group, starts)
+                self._wait(group, flow.barriers)
+
+    def _wait(self, group: Group, barriers: Iterable[ten.BarrierOp]) -> None:
+        for barrier in barriers:
+            self.graph.wait(group, self._waits[barrier], apart=True)
+
+    def _keep_in_place(self, argument: SSAValue, result: SSAValue) -> None:
+        """Keeps the readers of a donated argument before the writer of its replacement."""
+        for writer in self.graph.writers[self.buffer_of(result)]:
+            for reader in self.graph.readers[self.buffer_of(argument)]:
+                self.graph.order(reader, writer)
+
+
+def _barriers_under(values: Iterable[SSAValue]) -> list[ten.BarrierOp]:
+    found: list[ten.BarrierOp] = []
+    for value in values:
+        while isinstance(op := value.owner, ten.ReshapeOp):
+            value = op.input
+        found += [op] if isinstance(op, ten.BarrierOp) else []
+    return found
+
+
+def _side_by_side(groups: list[Group]) -> list[Launch]:
+    """Lets small nests, and the pieces of one tensor, share a launch."""
+    launches: list[Launch] = []
+    numbers: dict[Group, int] = {}
+    open: list[int] = []  # the launches of small nests
+    for group in groups:
+        nest = group.nest
+        earliest = max((numbers[each] + 1 for each in group.before), default=0)
+        hosts: list[int] = []
+        is_plain = nest is not None and not nest.is_ordered and not nest.of_type(Dot)
+        if is_small := is_plain and nest is not None and volume(nest.axes) <= SMALL:
+            hosts = [number for number in open[-REACH:] if number >= len(launches) - REACH]
+        if is_plain and launches and not set(group.writes).isdisjoint(launches[-1].writes):
+            hosts += [] if any(n.foldings for n in launches[-1].nests) else [len(launches) - 1]
+        number = next(
+            (n for n in hosts if n >= earliest and len(launches[n].nests) < MAX_NESTS), None
+        )
+        if number is None:
+            number = len(launches)
+            launches.append(Launch(group.op, [], [], [], {}))
+            open += [number] if is_small else []
+        launch, numbers[group] = launches[number], number
+        launch.nests += [nest] if nest else []
+        launch.reads += group.reads
+        launch.writes += group.writes
+        launch.notes |= {each: why for each, why in group.notes.items() if each in group.reads}
+    return launches

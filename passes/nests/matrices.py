@@ -1,0 +1,139 @@
+"""A product nest seen as matrices, and the CPU's tiling of it.
+
+The schedule that picks a tiling and the lowering that follows it both work from these.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...dialects.index import Index, Var, unflatten
+from ...dialects.types import DType
+from .form import Product
+from .nest import Nest
+from .nodes import Addressed, Check, Dot, Load, Node, volume
+
+
+def spread(axes: Sequence[Var], position: Index) -> dict[Var, Index]:
+    """The point of `axes` that has a row-major `position`."""
+    return dict(zip(axes, unflatten(position, tuple(axis.extent for axis in axes)), strict=True))
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """`count` products of `height` x `length` by `length` x `width`, for each of `rights`."""
+
+    nest: Nest
+    dots: tuple[Dot, ...]
+    swapped: bool
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    summed: tuple[Var, ...]
+
+    @staticmethod
+    def of(nest: Nest, product: Product, swap: bool) -> Matrices:
+        rows, columns = (product.right, product.left) if swap else (product.left, product.right)
+        summed = tuple(axis for axis in nest.axes if axis in product.dots[0].over)
+        return Matrices(nest, product.dots, swap, product.batch, rows, columns, summed)
+
+    @property
+    def left(self) -> Node:
+        return self.dots[0].args[self.swapped]
+
+    @property
+    def rights(self) -> list[Node]:
+        return [dot.args[not self.swapped] for dot in self.dots]
+
+    @property
+    def dtype(self) -> DType:
+        return self.dots[0].dtype
+
+    @property
+    def shares(self) -> int:
+        return self.nest.share.extent if self.nest.share else 1
+
+    @cached_property
+    def count(self) -> int:
+        return volume(self.batch) * self.shares
+
+    @cached_property
+    def height(self) -> int:
+        return volume(self.rows)
+
+    @cached_property
+    def width(self) -> int:
+        return volume(self.columns)
+
+    @cached_property
+    def length(self) -> int:
+        """Of one share of K."""
+        return -(-volume(self.summed) // self.shares)
+
+    @property
+    def widest(self) -> int:
+        """Bytes of the widest value that a lane may have to hold."""
+        inner = {*self.rows, *self.columns, *self.summed}
+        varying = [node for node in self.nest.nodes if node.axes & inner]
+        offsets = [x.offset for x in varying if isinstance(x, Addressed) and x.access.indices]
+        far = any(max(offset.high, -offset.low) >= 1 << 30 for offset in offsets)
+        checked = any(isinstance(node, Check) for node in varying)
+        return max(4, 8 * (far or checked), *(node.dtype.bytes for node in varying))
+
+    def stride(self, node: Node, axes: Sequence[Var]) -> int | None:
+        """How far a plain load moves for each step through `axes`, if that is constant."""
+        if not isinstance(node, Load) or node.access.guards or node.dtype is not self.dtype:
+            return None
+        position = Var("position", volume(axes))
+        if any(symbol.check.axes.intersection(axes) for symbol in node.symbols):
+            return None
+        return node.offset.substitute(spread(axes, position.index)).stride(position)
+
+    @property
+    def has_plain_rows(self) -> bool:
+        """Whether the left operand is in memory with K contiguous, or is small and regular."""
+        stride = self.stride(self.left, self.summed)
+        return stride is not None and (stride == 1 or 0 < stride * self.length <= 4096)
+
+    def has_panels(self, panel: int) -> bool:
+        """Whether the right operands are in memory as whole panels with their rows together."""
+        lane, number = Var("lane", panel), Var("number", -(-self.width // panel))
+        point = spread(self.columns, number.index * panel + lane.index)
+        for right in self.rights:
+            stride = self.stride(right, self.summed)
+            if not isinstance(right, Load) or right.symbols or stride != panel * len(self.rights):
+                return False
+            offset = right.offset.substitute(point)
+            if offset.stride(lane) != 1 or offset.high >= right.buffer.count or offset.low < 0:
+                return False
+        return True
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The numbers of the CPU's `product` strategy."""
+
+    swap: int
+    lanes: int
+    tile_rows: int
+    tile_vectors: int
+    rows: int
+    columns: int
+    depth: int
+    packs_left: int
+    packs_right: int
+    tasks: int
+
+    def padded(self, extent: int) -> int:
+        """`extent` in an odd number of vectors, so that rows fall into different cache sets."""
+        return (-(-extent // self.lanes) | 1) * self.lanes
+
+    def scratch_layout(self, matrices: Matrices) -> tuple[int, int, int]:
+        """Where, in a thread's scratch, the panels, the left operand and the partial sums end."""
+        columns = self.columns * len(matrices.rights)
+        right = self.packs_right * columns * (self.padded(self.depth))
+        left = self.packs_left * self.padded(self.rows) * self.padded(self.depth)
+        sums = self.rows * columns if self.depth < matrices.length else 0
+        return right, right + left, right + left + sums

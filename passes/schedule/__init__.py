@@ -1,0 +1,111 @@
+"""The `schedule` pass: gives every nest a strategy, by the target's rules and never by timing.
+
+A rule takes a nest to stages: lists of scheduled nests, each list one launch. The first stage
+does the work, and later ones finish the reductions that it cut into shares.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from ...dialects import kern, ten
+from ...dialects.diagnostics import CompileError
+from ...dialects.target import DEFAULTS, Target, target_of
+from ...dialects.types import tensor
+from ..nests import Buffer, Form, Kernel, KernelTable, Nest, form_of
+from .reuse import reusable
+from .splitting import Stages
+
+Rule = Callable[[Nest, Form, Target], Stages]
+
+
+@dataclass(frozen=True)
+class Schedule(ModulePass):
+    """Picks each kernel's strategy, cuts long reductions in two, and declares scratch memory.
+
+    A module that has no `host.target` gets the default CPU.
+    """
+
+    name = "schedule"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = target_of(op) or DEFAULTS["cpu"]
+        target.attach(op)
+        kernels = [each for each in op.ops if isinstance(each, kern.KernelOp)]
+        nests = (nest for kernel in kernels for nest in kernel.body.ops)
+        if all(isinstance(nest, kern.NestOp) and nest.schedule for nest in nests):
+            return
+        if target.is_cuda:
+            from .cuda import schedule as rule
+        else:
+            from .cpu import schedule as rule
+            from .packing import pack_before_loops
+
+            pack_before_loops(op, target)
+            kernels = [each for each in op.ops if isinstance(each, kern.KernelOp)]
+        for kernel in kernels:
+            kernel.detach()
+        table = KernelTable(op)
+        by_name = {kernel.sym_name.data: kernel for kernel in kernels}
+        plans: dict[str, _Plan] = {}
+        for call in [each for each in op.walk() if isinstance(each, kern.CallOp)]:
+            if (name := call.kernel_name) not in plans:
+                plans[name] = _Plan.of(by_name[name], rule, target, table)
+            plans[name].replace(call)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The named kernels that take the place of one."""
+
+    original: Kernel
+    stages: Sequence[tuple[str, Kernel]]
+
+    @staticmethod
+    def of(op: kern.KernelOp, rule: Rule, target: Target, table: KernelTable) -> _Plan:
+        original = Kernel.read(op)
+        each_nest: list[Stages] = []
+        for nest in original.nests:
+            if nest.schedule:
+                each_nest.append([[nest]])
+            elif isinstance(form := form_of(nest), str):
+                raise CompileError(op, f"a nest has no schedule: {form}", hint="cut it in two")
+            else:
+                each_nest.append(rule(nest, form, target))
+        stages: list[tuple[str, Kernel]] = []
+        written = list(original.updated)
+        for lists in zip_longest(*each_nest, fillvalue=list[Nest]()):
+            kernel = Kernel.around([nest for nests in lists for nest in nests], written)
+            kernel = replace(kernel, reuses=reusable(kernel))
+            stages.append((table.name_of(kernel), kernel))
+            written += kernel.outputs
+        return _Plan(original, stages)
+
+    def replace(self, call: kern.CallOp) -> None:
+        original, b = self.original, ten.Builder(call)
+        held: dict[Buffer, SSAValue] = dict(
+            zip(original.inputs + original.updated, call.inputs, strict=True)
+        )
+        results = dict(zip(original.outputs, call.outputs, strict=True))
+        for number, (name, kernel) in enumerate(self.stages):
+            types = [
+                results[each].type if each in results else tensor([each.count], each.dtype)
+                for each in kernel.outputs
+            ]
+            operands = [held[each] for each in kernel.inputs + kernel.updated]
+            stage = b.insert(kern.CallOp(name, operands, types))
+            stage.attributes = call.attributes if number == 0 else {}
+            held |= zip(kernel.outputs, stage.results, strict=True)
+        for buffer, result in results.items():
+            if buffer not in held:
+                raise CompileError(call, f"@{call.kernel_name} never writes one of its results")
+            result.replace_all_uses_with(held[buffer])
+        call.detach()
+        call.erase()

@@ -1,0 +1,105 @@
+"""The CPU's rules. In every strategy, the last axis is the one that vectors run along.
+
+rows     The last `inner` axes are a row. A task takes some rows, or one of a row's `pieces`.
+columns  The `inner` axes before the last go in order, with one column in each lane.
+product  See `cpu_product.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ...dialects.index import Var
+from ...dialects.target import Target
+from ..fuse.merging import LONG_ROW, MANY_ROWS
+from ..nests import Apply, Form, Nest, contiguous_axis, volume
+from .cpu_product import schedule_product
+from .cpu_sizes import TASKS_PER_THREAD, by_stride, lanes_for
+from .splitting import Stages, is_terminal, split
+
+TASK_WORK = 12_000
+"""Instructions that are worth waking another thread for."""
+SHORT_ROW = 8
+ROWS_PER_SHARE = range(16, 2049)
+"""Fewer would waste memory on partial sums, and more would lose accuracy."""
+POINTS_PER_SHARE = range(1 << 13, (1 << 20) + 1)
+
+
+def schedule(nest: Nest, form: Form, target: Target) -> Stages:
+    if form.product is not None:
+        first, finishing = schedule_product(nest, form.product, target)
+        return _stages(first, finishing, target)
+    contiguous = contiguous_axis(nest)
+    if form.kind == "cells":
+        return [[_rows(nest, [contiguous] if contiguous else [], target)]]
+    rows, length = volume(nest.axes) // volume(form.row), volume(form.row)
+    if form.kind == "ordered":
+        return [[_columns(nest, form.row, target)]]
+    if form.across:
+        first, finishing = split(nest, form.across, _shares(rows, ROWS_PER_SHARE, target))
+    elif rows > 1 and (contiguous not in form.row or length < SHORT_ROW):
+        return [[_columns(nest, form.row, target)]]
+    elif length > LONG_ROW and rows < MANY_ROWS and is_terminal(nest):
+        first, finishing = split(nest, nest.foldings, _shares(length, POINTS_PER_SHARE, target))
+    else:
+        first, finishing = nest, []
+    return _stages(_rows(first, form.row, target), finishing, target)
+
+
+def _stages(first: Nest, finishing: Sequence[Nest], target: Target) -> Stages:
+    last = [
+        (_columns if len(nest.axes) > 1 else _rows)(nest, nest.axes[-1:], target)
+        for nest in finishing
+    ]
+    return [[first], last] if last else [[first]]
+
+
+def _shares(points: int, sizes: range, target: Target) -> int:
+    """It depends on the shape alone, so that a sum has one order whatever it is fused with."""
+    wanted = min(target.threads * TASKS_PER_THREAD, points // sizes.start)
+    return max(2, wanted, -(-points // (sizes.stop - 1)))
+
+
+def _tasks(nest: Nest, lanes: int, target: Target) -> int:
+    work = sum(node.op.COST * volume(node.axes) for node in nest.of_type(Apply))
+    work += sum(6 * volume(node.axes) for node in (*nest.loads, *nest.stores))
+    most = target.threads * TASKS_PER_THREAD if target.threads > 1 else 1
+    tasks = max(1, min(most, work // lanes // TASK_WORK))
+    return tasks - tasks % target.threads if tasks > target.threads else tasks
+
+
+def _last(axes: Iterable[Var], nest: Nest) -> list[Var]:
+    """`axes` from the longest stride to the shortest, with the contiguous one at the end."""
+    ordered = by_stride(axes, (*nest.stores, *nest.loads))
+    contiguous = contiguous_axis(nest, ordered)
+    return sorted(ordered, key=lambda axis: axis == contiguous)
+
+
+def _rows(nest: Nest, row: Sequence[Var], target: Target) -> Nest:
+    share, row = nest.share, _last(row, nest)
+    outer = by_stride((a for a in nest.axes if a not in row and a != share), nest.stores)
+    lanes = lanes_for(nest, row[-1], target) if row else 1
+    tasks, pieces = _tasks(nest, lanes, target), 1
+    if share is not None and any(node.per and set(node.over) != set(row) for node in nest.foldings):
+        tasks = min(tasks, share.extent)
+    elif share is not None:
+        pieces = share.extent
+    elif not nest.foldings and volume(outer) < 4 * tasks > 4:
+        pieces = max(1, min(tasks, volume(row) // (8 * lanes)))
+    axes = [*([share] if share else []), *outer, *row]
+    tasks = min(tasks, volume(outer) * pieces)
+    return nest.scheduled(axes, "rows", inner=len(row), lanes=lanes, pieces=pieces, tasks=tasks)
+
+
+def _columns(nest: Nest, ordered: Sequence[Var], target: Target) -> Nest:
+    free = _last((axis for axis in nest.axes if axis not in ordered), nest)
+    lanes = lanes_for(nest, free[-1], target) if free else 1
+    if nest.is_ordered and free and any(s.offset.stride(free[-1]) != 1 for s in nest.stores):
+        lanes = 1
+    if lanes == 1:
+        axes, columns = [*free, *ordered], volume(free)
+    else:
+        axes = [*free[:-1], *ordered, free[-1]]
+        columns = volume(free[:-1]) * -(-free[-1].extent // lanes)
+    tasks = min(_tasks(nest, lanes, target), columns)
+    return nest.scheduled(axes, "columns", inner=len(ordered), lanes=lanes, tasks=tasks)

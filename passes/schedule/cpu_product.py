@@ -1,0 +1,157 @@
+"""The CPU's rule for matmuls and convolutions.
+
+The result is seen as `batch` matrices of M x N, where N holds the result's contiguous axis (with
+`swap`, that is the left operand's side). A task computes a block of `rows` x `columns`, in steps
+of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. For each step it packs the
+right operand into panels as wide as a tile, unless that is so already, and the left operand too,
+unless its rows can be read where they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ...dialects.target import Target
+from ..nests import Buffer, Nest, Product, form_of, volume
+from ..nests.matrices import Matrices, Tiling
+from .cpu_sizes import by_stride
+from .splitting import split
+
+MAX_DEPTH = 512
+DEPTH = 256
+PANEL_BYTES = 256 << 10
+"""The packed right operand, the packed left one and the partial results each get this of L2."""
+TASK_CYCLES = 1500
+"""The cost of handing out a task."""
+MIN_SHARE = 512
+
+
+def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest, list[Nest]]:
+    """The scheduled nest, and those that finish it if K is cut into shares."""
+    finishing: list[Nest] = []
+    dot = product.dots[0]
+    results = volume(nest.axes) // volume(dot.over)
+    # Too few tiles for the threads, but a long K: as in the weight gradient of a small layer.
+    shares = min(target.threads * 64 * 64 // results, volume(dot.over) // MIN_SHARE, target.threads)
+    nest, swap = oriented(nest, product)
+    if shares > 1:
+        nest, finishing = split(nest, product.dots, shares)
+    form = form_of(nest)
+    assert not isinstance(form, str) and form.product is not None
+    matrices = Matrices.of(nest, form.product, swap)
+    tiling = choose_tiling(matrices, target)
+    size = tiling.scratch_layout(matrices)[-1]
+    scratch = Buffer(size * target.threads, dot.dtype) if size else None
+    return replace(nest, scratch=scratch).scheduled(nest.axes, "product", **vars(tiling)), finishing
+
+
+def oriented(nest: Nest, product: Product) -> tuple[Nest, bool]:
+    """The nest with its axes in the order of memory, and whether N is the left operand's side."""
+    dot = product.dots[0]
+    inner = by_stride(product.left + product.right, nest.stores)[-1]
+    swap = inner in product.left
+    if (
+        len({each.args[0] for each in product.dots}) > 1
+        or len({d.args[1] for d in product.dots}) > 1
+    ):
+        swap = len({each.args[0] for each in product.dots}) > 1
+    kept = by_stride((axis for axis in nest.axes if axis not in dot.over), nest.stores)
+    return replace(nest, axes=(*kept, *by_stride(dot.over, nest.loads))), swap
+
+
+def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int]:
+    """Lanes, and the rows and vectors of the register tile that wastes the least."""
+    lanes = target.vector_bytes // matrices.widest
+    dots, height, width = len(matrices.rights), matrices.height, matrices.width
+
+    def cost(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        covered = _ceil(height, rows) * _ceil(width, vectors // dots * lanes)
+        # Each cycle takes two FMAs and two loads, and an FMA's result is ready after four.
+        return covered * max(rows * vectors + 0.3 * (rows + vectors), 1.5 * (rows + vectors), 8)
+
+    tiles = [
+        (rows, vectors)
+        for vectors in range(dots, 7, dots)
+        for rows in range(1, min(height, 8) + 1)
+        if (rows + 1) * vectors + 1 <= target.registers or rows == 1
+    ]
+    return lanes, *min(tiles, key=cost)
+
+
+def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
+    lanes, tile_rows, tile_vectors = choose_tile(matrices, target)
+    panel = tile_vectors // len(matrices.rights) * lanes
+    # The order of a sum depends on K alone, so that a recomputed product has the same bits.
+    length = matrices.length
+    depth = length if length <= MAX_DEPTH else _ceil(_ceil(length, _ceil(length, DEPTH)), 16) * 16
+    packs_left = not matrices.has_plain_rows
+    packs_right = not matrices.has_panels(panel)
+    room = PANEL_BYTES // matrices.dtype.bytes
+    best = min(
+        (
+            _Blocks(rows, columns, matrices)
+            for columns in _sizes(matrices.width, panel)
+            if columns == panel or columns * len(matrices.rights) * depth <= room
+            for rows in _sizes(matrices.height, tile_rows)
+            if rows == tile_rows
+            or (
+                (not packs_left or rows * depth <= 1.1 * room)
+                and (depth == length or rows * columns * len(matrices.rights) <= 1.1 * room)
+            )
+        ),
+        key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target.threads),
+    )
+    return Tiling(
+        int(matrices.swapped),
+        lanes,
+        tile_rows,
+        tile_vectors,
+        best.rows,
+        best.columns,
+        depth,
+        int(packs_left),
+        int(packs_right),
+        best.tasks,
+    )
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    rows: int
+    columns: int
+    matrices: Matrices
+
+    @property
+    def count(self) -> int:
+        each = _ceil(self.matrices.height, self.rows) * _ceil(self.matrices.width, self.columns)
+        return self.matrices.count * each
+
+    @property
+    def tasks(self) -> int:
+        """Small blocks go several to a task."""
+        work = self.rows * self.columns * self.matrices.length * len(self.matrices.rights)
+        return max(1, self.count // max(1, 200_000 // work))
+
+    def cycles(self, lanes: int, packs_left: bool, packs_right: bool, threads: int) -> float:
+        """A rough time for the whole launch."""
+        columns = self.columns * len(self.matrices.rights)
+        moved = self.rows * (6 if packs_left else 2) + columns * (6 if packs_right else 1)
+        block = self.matrices.length * (self.rows * columns / 2 + moved) / lanes + 60
+        rounds = _ceil(self.tasks, threads) * self.count / self.tasks
+        # The last thread to finish is late by some part of a block.
+        return (rounds + 0.05 * (threads > 1)) * block + TASK_CYCLES * (self.tasks > 1)
+
+
+def _sizes(extent: int, unit: int) -> Iterator[int]:
+    """Multiples of `unit` that cut `extent` into nearly equal parts."""
+    units, parts = _ceil(extent, unit), 1
+    while parts <= units:
+        yield _ceil(units, parts) * unit
+        parts += 1 if parts < 8 else 1 << parts.bit_length() - 3
+    yield unit
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
