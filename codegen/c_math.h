@@ -9,7 +9,7 @@
   typedef i32x##N I __attribute__((unused)); \
   typedef u32x##N U __attribute__((unused));
 #define BL_ALL(x) ((x) - (V){0})
-#define BL_WHERE(N, test, a, b) select_f32x##N(convert(i1x##N, test), a, b)
+#define BL_WHERE(N, test, a, b) select_f32x##N(bl_convert(i1x##N, test), a, b)
 
 /* The polynomial with these coefficients, highest first, at x. */
 #define BL_POLYNOMIAL(N, x, ...) ({ \
@@ -37,7 +37,7 @@
 #define BL_HALVES(N, BYTES) \
   BL_INLINE f32x##N widen_bf16x##N(bf16x##N x) { \
     BL_LOCAL_TYPES(N) \
-    return (V)(BL_WIDEN(N, BYTES, "vpmovzxwd", convert(U, x)) << 16); \
+    return (V)(BL_WIDEN(N, BYTES, "vpmovzxwd", bl_convert(U, x)) << 16); \
   } \
   BL_INLINE f32x##N round_bf16x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
@@ -45,12 +45,12 @@
     return (V)((U)BL_WHERE(N, x != x, BL_ALL(NAN), (V)nearest) & 0xffff0000); \
   } \
   BL_INLINE bf16x##N narrow_bf16x##N(f32x##N x) { \
-    return convert(bf16x##N, (u32x##N)round_bf16x##N(x) >> 16); \
+    return bl_convert(bf16x##N, (u32x##N)round_bf16x##N(x) >> 16); \
   } \
   BL_INLINE f32x##N widen_f16x##N(f16x##N x) { \
     BL_LOCAL_TYPES(N) \
     return (V)BL_WIDEN(N, BYTES, "vcvtph2ps", ({ \
-      U bits = convert(U, x), size = (bits & 0x7fff) << 13; \
+      U bits = bl_convert(U, x), size = (bits & 0x7fff) << 13; \
       U finite = (U)((V)size * 0x1p112f); \
       finite | ((U)((I)size >= 0x0f800000) & 0x7f800000) | (bits & 0x8000) << 16; })); \
   } \
@@ -60,12 +60,12 @@
       union { f16x##N some; u16 __attribute__((vector_size(N < 8 ? 16 : 2 * N))) all; } r; \
       __asm__("vcvtps2ph $8, %1, %0" : "=v"(r.all) : "v"(x)); \
       return r.some; }), ); \
-    V size = abs_f32x##N(x); \
+    V size = fabs_f32x##N(x); \
     U normal = ((U)size - (112 << 23) + 0xfff + ((U)size >> 13 & 1)) >> 13; \
     U subnormal = (U)(size + 0.5f) - 0x3f000000; \
     V bits = BL_WHERE(N, size < 0x1p-14f, (V)subnormal, (V)normal); \
     bits = BL_WHERE(N, size < 0x1p16f, bits, (V)(((U)(x != x) & 0x200) | 0x7c00)); \
-    return convert(f16x##N, (U)bits | ((U)x >> 16 & 0x8000)); \
+    return bl_convert(f16x##N, (U)bits | ((U)x >> 16 & 0x8000)); \
   } \
   BL_INLINE f32x##N round_f16x##N(f32x##N x) { return widen_f16x##N(narrow_f16x##N(x)); }
 
@@ -97,23 +97,23 @@
   BL_INLINE f32x##N expm1_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
     V bounded = below_f32x##N(BL_ALL(89.0f), above_f32x##N(BL_ALL(-20.0f), x)); \
-    return BL_WHERE(N, abs_f32x##N(x) < 0x1p-25f, x, half_expm1_f32x##N(bounded) * 2.0f); \
+    return BL_WHERE(N, fabs_f32x##N(x) < 0x1p-25f, x, half_expm1_f32x##N(bounded) * 2.0f); \
   } \
   /* tanh(x) = expm1(2x) / (expm1(2x) + 2), which never passes 1. */ \
   BL_INLINE f32x##N tanh_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
-    V size = below_f32x##N(BL_ALL(10.0f), abs_f32x##N(x)), h = half_expm1_f32x##N(size + size); \
+    V size = below_f32x##N(BL_ALL(10.0f), fabs_f32x##N(x)), h = half_expm1_f32x##N(size + size); \
     return copysign_f32x##N(h / (h + 1.0f), x); \
   } \
   BL_INLINE f32x##N sigmoid_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
-    V e = bounded_exp_f32x##N(above_f32x##N(BL_ALL(-160.0f), -abs_f32x##N(x))); \
+    V e = bounded_exp_f32x##N(above_f32x##N(BL_ALL(-160.0f), -fabs_f32x##N(x))); \
     return BL_WHERE(N, x < 0.0f, e, BL_ALL(1.0f)) / (e + 1.0f); \
   } \
   /* Below 1, x + x P(x^2); above, 1 - exp(Q(x - 1)). */ \
   BL_INLINE f32x##N erf_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
-    V size = below_f32x##N(BL_ALL(4.0f), abs_f32x##N(x)); \
+    V size = below_f32x##N(BL_ALL(4.0f), fabs_f32x##N(x)); \
     V p = BL_POLYNOMIAL(N, size * size, 7.80690316e-05f, -0.00079978531f, 0.0051871622f, \
                         -0.0268533472f, 0.112835787f, -0.37612626f, 0.128379166f); \
     V q = BL_POLYNOMIAL(N, size - 1.0f, -0.00116298895f, 0.0090633966f, -0.0410626829f, \
@@ -124,7 +124,7 @@
   /* erfc(x) = exp(-x^2) t P(t - 1/2) with t = 2 / (2 + x). x^2 is a rounded square and its error. */ \
   BL_INLINE f32x##N erfc_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
-    V size = below_f32x##N(BL_ALL(10.1f), abs_f32x##N(x)), t = 2.0f / (2.0f + size); \
+    V size = below_f32x##N(BL_ALL(10.1f), fabs_f32x##N(x)), t = 2.0f / (2.0f + size); \
     V p = t * BL_POLYNOMIAL(N, t - 0.5f, 0.0116301021f, -0.0677917823f, 0.0467613153f, \
                             0.0973616466f, -0.103015855f, -0.172018647f, 0.145747215f, \
                             0.558942795f, 0.68716085f, 0.510791361f); \
@@ -139,7 +139,7 @@
   BL_INLINE f32x##N log_plus_f32x##N(f32x##N x, f32x##N small) { \
     BL_LOCAL_TYPES(N) \
     U bits = (U)BL_WHERE(N, x < 0x1p-126f, (V)((U)(x * 0x1p23f) - (23 << 23)), x) - 0x3f3504f3; \
-    V e = convert(V, (I)bits >> 23), f = (V)((bits & 0x7fffff) + 0x3f3504f3) - 1.0f; \
+    V e = bl_convert(V, (I)bits >> 23), f = (V)((bits & 0x7fffff) + 0x3f3504f3) - 1.0f; \
     V p = BL_POLYNOMIAL(N, f, -0.0762317032f, 0.129147291f, -0.132475004f, 0.141805962f, \
                         -0.166084304f, 0.200020134f, -0.250016093f, 0.333333254f, -0.499999881f); \
     V rest = fma_f32x##N(f * f, p, fma_f32x##N(e, BL_ALL(1.42860682e-6f), small)); \
@@ -169,8 +169,8 @@
     U quadrant = (U)shifted + quarter_turns; \
     V y = BL_WHERE(N, (I)(quadrant & 1) == 1, cosine, BL_WHERE(N, x == 0.0f, x, sine)); \
     y = (V)((U)y ^ (quadrant & 2) << 30); \
-    i1x##N far = convert(i1x##N, abs_f32x##N(x) > BL_IF_FMA(65536.0f, -1.0f)); \
-    if (__builtin_expect(any_i1x##N(far), 0)) y = select_f32x##N(far, each1(V, __builtin_##name##f, x), y); \
+    i1x##N far = bl_convert(i1x##N, fabs_f32x##N(x) > BL_IF_FMA(65536.0f, -1.0f)); \
+    if (__builtin_expect(any_i1x##N(far), 0)) y = select_f32x##N(far, bl_each1(V, __builtin_##name##f, x), y); \
     return y; \
   }
 

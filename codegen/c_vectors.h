@@ -26,12 +26,13 @@ typedef double f64;
 #define BL_EACH(N, statement) for (int lane = 0; lane < N; lane++) statement
 
 /* The address behind a launch operand: a slot of the call's table, and a byte offset. */
-BL_INLINE void *address(const u64 *table, u64 ref) {
+BL_INLINE void *bl_address(const u64 *table, u64 ref) {
   return (void *)(table[ref >> 44] + (ref & (((u64)1 << 44) - 1)));
 }
-BL_INLINE void fail(const u64 *table, u32 code) {
+BL_INLINE void bl_fail(const u64 *table, u32 code) {
   __atomic_store_n((u32 *)table[0], code, __ATOMIC_RELAXED);
 }
+#define bl_bitcast(T, x) (((union { __typeof__(x) from; T to; }){x}).to)
 
 /* ---- The instruction set ---- */
 
@@ -116,17 +117,17 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #endif
 
 /* Streaming stores are weakly ordered: a kernel that has some ends with this. */
-#define stream_fence() BL_IF_X86(__asm__ volatile("sfence" ::: "memory"), (void)0)
+#define bl_stream_fence() BL_IF_X86(__asm__ volatile("sfence" ::: "memory"), (void)0)
 
 /* ---- Any vector ---- */
 
-#define convert(V, x) __builtin_convertvector(x, V)
+#define bl_convert(V, x) __builtin_convertvector(x, V)
 #define BL_LANE_COUNT(V) ((int)(sizeof(V) / sizeof(((V){0})[0])))
 
 #if defined(__clang__) || __GNUC__ >= 12
-#define shuffle(V, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define bl_shuffle(V, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define shuffle(V, a, b, ...) ({ \
+#define bl_shuffle(V, a, b, ...) ({ \
     const int picks[] = {__VA_ARGS__}, n = BL_LANE_COUNT(__typeof__(a)); \
     V r; \
     _Pragma("GCC unroll 64") \
@@ -134,9 +135,14 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
     r; })
 #endif
 
+/* Masks of different lane counts may have lanes of different widths. */
+#define bl_shuffle_masks(V, a, b, ...) ({ \
+    typedef __typeof__(a[0]) Picked __attribute__((vector_size(BL_LANE_COUNT(V) * sizeof a[0]))); \
+    bl_convert(V, bl_shuffle(Picked, a, b, __VA_ARGS__)); })
+
 /* A scalar function, applied to each lane. */
-#define each1(V, f, a) ({ V r; BL_EACH(BL_LANE_COUNT(V), r[lane] = f(a[lane])); r; })
-#define each2(V, f, a, b) ({ V r; BL_EACH(BL_LANE_COUNT(V), r[lane] = f(a[lane], b[lane])); r; })
+#define bl_each1(V, f, a) ({ V r; BL_EACH(BL_LANE_COUNT(V), r[lane] = f(a[lane])); r; })
+#define bl_each2(V, f, a, b) ({ V r; BL_EACH(BL_LANE_COUNT(V), r[lane] = f(a[lane], b[lane])); r; })
 
 /* A mask as AVX-512 takes it, a bit a lane. */
 #define BL_MASK_BITS(N, m) ({ \
@@ -169,12 +175,12 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #else
 #define BL_MASKED_LOAD(V, BITS, N) \
   if (BITS >= 32) { \
-    __asm__("vmaskmovps %1, %2, %0" : "=x"(r) : "m"(*(const V##_any *)p), "x"(convert(i##BITS##x##N, m))); \
+    __asm__("vmaskmovps %1, %2, %0" : "=x"(r) : "m"(*(const V##_any *)p), "x"(bl_convert(i##BITS##x##N, m))); \
     return r; \
   }
 #define BL_MASKED_STORE(V, BITS, N) \
   if (BITS >= 32) { \
-    __asm__("vpmaskmovd %1, %2, %0" : "+m"(*(V##_any *)p) : "x"(x), "x"(convert(i##BITS##x##N, m))); \
+    __asm__("vpmaskmovd %1, %2, %0" : "+m"(*(V##_any *)p) : "x"(x), "x"(bl_convert(i##BITS##x##N, m))); \
     return; \
   }
 #define BL_GATHER(N) \
@@ -190,7 +196,7 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #define BL_COMMON(V, T, BITS, N, BYTES) \
   BL_INLINE V splat_##V(T x) { return x - (V){0}; } \
   BL_INLINE V select_##V(i1x##N m, V a, V b) { \
-    i##BITS##x##N wide = convert(i##BITS##x##N, m); \
+    i##BITS##x##N wide = bl_convert(i##BITS##x##N, m); \
     return (V)((wide & (i##BITS##x##N)a) | (~wide & (i##BITS##x##N)b)); \
   } \
   BL_INLINE V load_##V(const T *p) { return *(const V##_any *)p; } \
@@ -210,7 +216,7 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
     BL_IF_X86_REGISTER(BYTES, BL_MASKED_STORE(V, BITS, N), ); \
     BL_EACH(N, if (m[lane]) p[lane] = x[lane]); \
   } \
-  BL_INLINE V gather32_##V(const T *p, i32x##N at, i1x##N m) { \
+  BL_INLINE V gather_##V(const T *p, i32x##N at, i1x##N m) { \
     V r = {0}; \
     BL_IF_32_BITS_##BITS(BL_IF_X86_REGISTER(BYTES, BL_GATHER(N), ), ); \
     BL_EACH(N, if (m[lane]) r[lane] = p[at[lane]]); \
@@ -221,24 +227,29 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #define BL_IF_32_BITS_32 BL_YES
 #define BL_IF_32_BITS_64 BL_NO
 
-#define gather64(V, p, at, m) \
+#define bl_gather(V, p, at, m) \
   ({ V r = {0}; BL_EACH(BL_LANE_COUNT(V), if ((m)[lane]) r[lane] = (p)[at[lane]]); r; })
-#define scatter(V, p, at, x, m) BL_EACH(BL_LANE_COUNT(V), if ((m)[lane]) (p)[at[lane]] = x[lane])
+#define bl_scatter(V, p, at, m, x) BL_EACH(BL_LANE_COUNT(V), if ((m)[lane]) (p)[at[lane]] = x[lane])
 
 /* ---- Vectors of floats ---- */
 
 #define BL_INSTRUCTION(V, T, BYTES, name, libm, x86, neon) \
   BL_INLINE V name##_##V(V x) { \
-    BL_IF_REGISTER_##BYTES(V r; BL_UNARY(T, x86, neon); return r, return each1(V, libm, x)); \
+    BL_IF_REGISTER_##BYTES(V r; BL_UNARY(T, x86, neon); return r, return bl_each1(V, libm, x)); \
   }
 
 /* above(a, b) is a > b ? a : b, which max completes by keeping a NaN in a; likewise below, min. */
 #define BL_EXTREME(V, N, BYTES, P, name, plain, op) \
   BL_INLINE V plain##_##V(V a, V b) { \
     BL_IF_X86_REGISTER(BYTES, __asm__("v" #name P " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a, \
-                       return select_##V(convert(i1x##N, a op b), a, b)); \
+                       return select_##V(bl_convert(i1x##N, a op b), a, b)); \
   } \
-  BL_INLINE V name##_##V(V a, V b) { return select_##V(convert(i1x##N, a != a), a, plain##_##V(a, b)); }
+  BL_INLINE V name##_##V(V a, V b) { \
+    BL_IF_AVX512(BL_IF_REGISTER_##BYTES(u16 k; \
+      __asm__("vcmpord" P " %1, %1, %0" : "=k"(k) : "v"(a)); \
+      __asm__("v" #name P " %1, %0, %0%{%2%}" : "+v"(a) : "v"(b), "Yk"(k)); return a, ), ); \
+    return select_##V(bl_convert(i1x##N, a != a), a, plain##_##V(a, b)); \
+  }
 
 /* P is the x86 suffix of the type, and F libm's. */
 #define BL_FLOATS(V, T, BITS, N, BYTES, P, F) \
@@ -248,9 +259,9 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
               c = a * b + c); \
     return c; \
   } \
-  BL_INLINE V abs_##V(V x) { return (V)((u##BITS##x##N)x & ((u##BITS)-1 >> 1)); } \
+  BL_INLINE V fabs_##V(V x) { return (V)((u##BITS##x##N)x & ((u##BITS)-1 >> 1)); } \
   BL_INLINE V copysign_##V(V x, V sign) { \
-    return (V)((u##BITS##x##N)abs_##V(x) | ((u##BITS##x##N)sign & ((u##BITS)1 << (BITS - 1)))); \
+    return (V)((u##BITS##x##N)fabs_##V(x) | ((u##BITS##x##N)sign & ((u##BITS)1 << (BITS - 1)))); \
   } \
   BL_EXTREME(V, N, BYTES, P, max, above, >) \
   BL_EXTREME(V, N, BYTES, P, min, below, <) \

@@ -1,0 +1,210 @@
+"""Prints `simd` kernels as C, on the vector types of `c_vectors.h` and `c_math.h`.
+
+The text must be compiled with -ffp-contract=off and -fno-strict-aliasing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from ..dialects import shared, simd
+from ..dialects.registers import element_of, lanes_of, register_of
+from ..dialects.types import BOOL, F32, I32, DType
+from . import scalars
+from .printer import Printer, prints
+from .source import Source
+
+# The header's functions on vectors. libm has the others, for one lane at a time.
+_INSTRUCTIONS = {"fma", "max", "min", "fabs", "copysign", "sqrt", "rint", "floor", "ceil", "trunc"}
+_F32_ROUTINES = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"}
+_BUILT_IN_LANES = 4  # the header always has these: its scalar routines are made of them
+
+
+def print_c(module: ModuleOp) -> Source:
+    """The C source of a module's `simd` kernels."""
+    printer = CPrinter()
+    kernels = printer.kernels(module, simd.KernelOp)
+    counts = sorted(printer.lane_counts - {1, _BUILT_IN_LANES})
+    vectors = "".join(f"BL_LANES({n}, {2 * n}, {4 * n}, {8 * n})\n" for n in counts)
+    return Source(_header() + vectors, kernels)
+
+
+@cache
+def _header() -> str:
+    files = (Path(__file__).with_name(name) for name in ("c_vectors.h", "c_math.h"))
+    return "\n".join(file.read_text() for file in files)
+
+
+class CPrinter(Printer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lane_counts: set[int] = set()
+        self.streams = False
+
+    def kernel(self, op: simd.KernelOp) -> None:
+        self.streams = False
+        parameters = "const u64 *table, const u64 *refs, i64 task, i64 worker"
+        with self.braces(f"void {op.sym_name.data}({parameters})"):
+            for place, buffer in enumerate(op.body.block.args):
+                pointer = f"{self.element_name(buffer)} *{self.name(buffer, 'p')}"
+                self.line(f"{pointer} = bl_address(table, refs[{place}]);")
+            self.block(op.body.block)
+            if self.streams:
+                self.line("bl_stream_fence();")
+
+    def type_name(self, type: Attribute) -> str:
+        element, lanes = register_of(type)
+        self.lane_counts.add(lanes)
+        return element.name if lanes == 1 else f"{element.name}x{lanes}"
+
+    def unroll_pragma(self, count: int) -> str:
+        return f"#pragma GCC unroll {count}"
+
+    def function(self, name: str, dtype: DType) -> str:
+        if name in ("fma", "max", "min", "sigmoid") or (dtype is F32 and name in _F32_ROUTINES):
+            return f"{name}_{dtype}"
+        return f"__builtin_{super().function(name, dtype)}"
+
+    def pack(self, type: Attribute, lanes: Sequence[str]) -> str:
+        if register_of(type)[0] is BOOL:
+            lanes = [f"-({lane} != 0)" for lane in lanes]
+        return super().pack(type, lanes)
+
+    def vector(self, op: Operation, operands: Sequence[str]) -> str:
+        kind, listed = type(op), ", ".join(operands)
+        element, lanes = register_of(op.results[0].type)
+        vector = f"{element}x{lanes}"
+        if kind in scalars.OPERATORS:
+            (x, y), symbol, cast = operands, scalars.OPERATORS[kind], f"(u{element.bits}x{lanes})"
+            plain = scalars.is_plain(op)
+            return f"{x} {symbol} {y}" if plain else f"({vector})({cast}{x} {symbol} {cast}{y})"
+        if name := scalars.function_of(op):
+            if name in _INSTRUCTIONS or (element is F32 and name in _F32_ROUTINES):
+                return f"{name}_{vector}({listed})"
+            return f"bl_each{len(operands)}({vector}, {self.function(name, element)}, {listed})"
+        if kind in scalars.EXTREMES:
+            return f"select_{vector}({_mask(scalars.EXTREMES[kind], op, operands)}, {listed})"
+        match op:
+            case shared.CompareOp():
+                return _mask(op.predicate.data, op, operands)
+            case shared.SelectOp():
+                return f"select_{vector}({listed})"
+            case shared.ConvertOp():
+                return _conversion(op, operands[0])
+            case shared.RoundOp():
+                return f"round_{op.precision.data}x{lanes}({listed})"
+            case arith.BitcastOp():
+                return f"({vector}){listed}"
+            case _:
+                return self.scalar(op, operands)
+
+    def call(self, name: str, value: SSAValue, *operands: str) -> str:
+        """A call of the header's function for the type of `value`."""
+        return f"{name}_{self.type_name(value.type)}({', '.join(operands)})"
+
+    def pointer(self, buffer: SSAValue, at: str) -> str:
+        return self[buffer] if at == "0" else f"{self[buffer]} + {at}"
+
+    def read(self, type: Attribute, buffer: SSAValue, at: str) -> str:
+        if register_of(type)[1] == 1:
+            return f"{self[buffer]}[{at}]"
+        return f"load_{self.type_name(type)}({self.pointer(buffer, at)})"
+
+    def write(self, type: Attribute, buffer: SSAValue, at: str, value: str) -> str:
+        if register_of(type)[1] == 1:
+            return f"{self[buffer]}[{at}] = {value}"
+        return f"store_{self.type_name(type)}({self.pointer(buffer, at)}, {value})"
+
+    def print_load(self, op: shared.LoadOp) -> None:
+        if op.mask is None or lanes_of(op.result) == 1:
+            return super().print_load(op)
+        pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
+        self.define(op.result, self.call("masked_load", op.result, pointer, self[op.mask]))
+
+    def print_store(self, op: shared.StoreOp) -> None:
+        if op.mask is None or lanes_of(op.value) == 1:
+            return super().print_store(op)
+        pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
+        self.line(f"{self.call('masked_store', op.value, pointer, self[op.value], self[op.mask])};")
+
+    def _indirect(self, op: shared.GatherOp | shared.ScatterOp) -> tuple[str, str, str]:
+        mask = f"splat_i1x{lanes_of(op.offsets)}(1)" if op.mask is None else self[op.mask]
+        return self.pointer(op.buffer, self[op.index]), self[op.offsets], mask
+
+    def print_gather(self, op: shared.GatherOp) -> None:
+        operands = self._indirect(op)
+        if element_of(op.offsets) is I32:
+            self.define(op.result, self.call("gather", op.result, *operands))
+        else:
+            vector = self.type_name(op.result.type)
+            self.define(op.result, f"bl_gather({vector}, {', '.join(operands)})")
+
+    def print_scatter(self, op: shared.ScatterOp) -> None:
+        vector = self.type_name(op.value.type)
+        self.line(f"bl_scatter({vector}, {', '.join(self._indirect(op))}, {self[op.value]});")
+
+    def print_splat(self, op: shared.SplatOp) -> None:
+        self.define(op.result, self.call("splat", op.result, self[op.input]))
+
+    def print_shuffle(self, op: shared.ShuffleOp) -> None:
+        operands = (self.type_name(op.result.type), self[op.lhs], self[op.rhs], *op.picks.data)
+        name = "bl_shuffle_masks" if element_of(op.result) is BOOL else "bl_shuffle"
+        self.define(op.result, f"{name}({', '.join(map(str, operands))})")
+
+    def print_any(self, op: shared.AnyOp) -> None:
+        self.define(op.result, self.call("any", op.mask, self[op.mask]))
+
+    @prints(simd.TaskOp, simd.WorkerOp)
+    def print_identifier(self, op: simd.TaskOp | simd.WorkerOp) -> None:
+        self.names[id(op.result)] = op.name.removeprefix("simd.")
+
+    @prints(simd.PrefetchOp)
+    def print_prefetch(self, op: simd.PrefetchOp) -> None:
+        pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
+        self.line(f"__builtin_prefetch({pointer});")
+
+    @prints(simd.StreamOp)
+    def print_stream(self, op: simd.StreamOp) -> None:
+        self.streams = True
+        pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
+        self.line(f"{self.call('stream', op.value, pointer, self[op.value])};")
+
+
+def _mask(predicate: str, op: Operation, operands: Sequence[str]) -> str:
+    element, lanes = register_of(op.operands[0].type)
+    test = scalars.comparison(predicate, operands[0], operands[1], f"u{element.bits}x{lanes}")
+    return f"bl_convert(i1x{lanes}, {test})"
+
+
+def _conversion(op: shared.ConvertOp, text: str) -> str:
+    """GCC converts lane by lane unless each step at most doubles or halves the width."""
+    (source, lanes), target = register_of(op.input.type), element_of(op.result)
+    if source.accumulator is not source:
+        return f"widen_{source}x{lanes}({text})"
+    if target.accumulator is not target:
+        return f"narrow_{target}x{lanes}({text})"
+    if source is BOOL:
+        one, zero = (f"splat_{target}x{lanes}({number})" for number in (1, 0))
+        return f"select_{target}x{lanes}({text}, {one}, {zero})"
+    sign = "u" if op.unsigned else "i"
+    steps: list[str] = []
+    if source.is_float and target.is_float:
+        return f"bl_convert({target}x{lanes}, {text})"
+    if source.is_float:
+        bits, last = max(target.bits, 32), target.bits
+        steps.append(f"{sign if target.bits >= 32 else 'i'}{bits}")
+    else:
+        bits, last = source.bits, max(source.bits, 32) if target.is_float else target.bits
+        text = f"({sign}{bits}x{lanes}){text}" if op.unsigned else text
+    while bits != last:
+        bits = bits * 2 if bits < last else bits // 2
+        steps.append(f"i{bits}")
+    for step in steps + ([] if steps[-1:] == [target.name] else [target.name]):
+        text = f"bl_convert({step}x{lanes}, {text})"
+    return text

@@ -1,0 +1,89 @@
+"""The `simd` dialect: kernels for CPUs, as tasks of vector code that a pool of threads runs.
+
+simd.kernel @double(%x: memref<64xf32>, %y: memref<64xf32>) tasks 4 {
+  %task = simd.task : i64
+  %c16 = arith.constant 16 : i64
+  %at = arith.muli %task, %c16 : i64
+  %v = simd.load %x[%at] : vector<16xf32>
+  %twice = arith.addf %v, %v : vector<16xf32>
+  simd.store %twice to %y[%at]
+}
+"""
+
+from xdsl.ir import Block, Dialect
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
+
+from . import shared
+from .base import Int, require
+from .registers import lanes_of
+from .types import I64
+
+
+@irdl_op_definition
+class KernelOp(shared.KernelOp):
+    """A function of flat buffers, run once for each of its tasks, in any order and on any thread."""
+
+    name = "simd.kernel"
+    tasks = prop_def(Int)
+    SYNTAX = "tasks $tasks"
+
+    def __init__(self, name: str, body: Block, tasks: int) -> None:
+        self.setup_kernel(name, body, tasks=Int(tasks))
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(0 <= self.tasks.data < 1 << 31, "a kernel has 0 to 2^31 - 1 tasks")
+
+
+@irdl_op_definition
+class TaskOp(shared.PureOp):
+    """The number of the running task."""
+
+    name = "simd.task"
+
+    def verify_(self) -> None:
+        self.expect(I64.type)
+
+
+@irdl_op_definition
+class WorkerOp(shared.PureOp):
+    """The number of the thread that runs this task, below the target's `threads`."""
+
+    name = "simd.worker"
+
+    def verify_(self) -> None:
+        self.expect(I64.type)
+
+
+@irdl_op_definition
+class PrefetchOp(shared.Instruction):
+    """Asks for the cache line of an element, which may lie outside the buffer."""
+
+    name = "simd.prefetch"
+    buffer = operand_def()
+    index = operand_def()
+    offset = opt_prop_def(Int)
+    SYNTAX = "$buffer[$index{ + $offset}]"
+
+    def verify_(self) -> None:
+        shared.check_access(self.buffer, self.index)
+
+
+@irdl_op_definition
+class StreamOp(shared.Instruction):
+    """Stores a vector, past the caches if its address is a multiple of its size."""
+
+    name = "simd.stream"
+    value = operand_def()
+    buffer = operand_def()
+    index = operand_def()
+    offset = opt_prop_def(Int)
+    SYNTAX = "$value to $buffer[$index{ + $offset}]"
+
+    def verify_(self) -> None:
+        shared.check_access(self.buffer, self.index, self.value)
+        require(lanes_of(self.value) > 1, "only vectors are streamed")
+
+
+SHARED = shared.stamp("simd")
+Simd = Dialect("simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, *SHARED.values()])

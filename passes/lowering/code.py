@@ -1,0 +1,178 @@
+"""The top of the builder: memory, `ten`'s elementwise ops, reductions and checked indices.
+
+In registers, f16 and bf16 are f32 that has been rounded, a bool is an i1, and unsigned integers
+are signless. So whatever computes takes the `DType` beside the values.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import math
+from xdsl.ir import SSAValue
+
+from ...dialects import shared
+from ...dialects.base import Int, Text
+from ...dialects.index import Index
+from ...dialects.registers import lanes_of, register, stored
+from ...dialects.ten.reductions import identity
+from ...dialects.types import BOOL, I32, I64, DType, buffer, dtype_of
+from .elementwise import emit
+from .indices import Indices
+
+Candidate = tuple[SSAValue, SSAValue]
+"""A value and its position."""
+
+
+class Code(Indices):
+    """Builds the body of one `simd` or `simt` kernel. Scalars and vectors mix freely."""
+
+    def local(self, count: int, dtype: DType) -> SSAValue:
+        """A small uninitialized array, private to the thread."""
+        return self.effect(shared.LocalOp, (), (buffer(count, dtype),))[0]
+
+    def address(self, index: Index | int) -> tuple[SSAValue, Int | None]:
+        """A scalar index, as the operand and the `offset` property of an access."""
+        index = Index.of(index)
+        offset = index.constant
+        return self.index(index - offset), Int(offset) if offset else None
+
+    def load(
+        self, buffer: SSAValue, index: Index | int, lanes: int = 1, mask: SSAValue | None = None
+    ) -> SSAValue:
+        """Reads elements, which are 0 where `mask` is not set.
+
+        A vector index reads an element for each lane, by a contiguous load or a gather.
+        A scalar index reads `lanes` consecutive elements.
+        """
+        dtype = dtype_of(buffer)
+        index = Index.of(index)
+        if mask is not None and lanes_of(mask) > max(lanes, self.lanes_in(index)):
+            one = self.load(buffer, index, mask=self.any(mask))
+            return self.select(mask, one, self.constant(0, dtype))
+        return self.from_stored(self.load_stored(buffer, index, lanes, mask), dtype)
+
+    def store(
+        self, value: SSAValue, buffer: SSAValue, index: Index | int, mask: SSAValue | None = None
+    ) -> None:
+        """Writes elements where `mask` is set, rounding an f32 to a buffer of 16-bit floats.
+
+        A vector index writes an element for each lane. At a scalar index, lanes are consecutive.
+        """
+        self.store_stored(self.to_stored(value, dtype_of(buffer)), buffer, index, mask)
+
+    def load_stored(
+        self, buffer: SSAValue, index: Index | int, lanes: int = 1, mask: SSAValue | None = None
+    ) -> SSAValue:
+        """As `load`, but leaves the elements as they are in memory."""
+        base, offsets, lanes = self._place(Index.of(index), lanes)
+        masks = () if mask is None else (self.splat(mask, lanes),)
+        types = (register(stored(dtype_of(buffer)), lanes),)
+        if offsets is None:
+            at, offset = self.address(base)
+            return self.effect(shared.LoadOp, (buffer, at, *masks), types, offset=offset)[0]
+        if mask is None and offsets == -self.lane(lanes):
+            forward = self.load_stored(buffer, base - (lanes - 1), lanes)
+            return self.shuffle(forward, forward, range(lanes - 1, -1, -1))
+        operands = (buffer, self.index(base), self.index(offsets), *masks)
+        return self.effect(shared.GatherOp, operands, types)[0]
+
+    def store_stored(
+        self, value: SSAValue, buffer: SSAValue, index: Index | int, mask: SSAValue | None = None
+    ) -> None:
+        """As `store`, for elements that have the form that they have in memory."""
+        base, offsets, lanes = self._place(Index.of(index), lanes_of(value))
+        masks = () if mask is None else (self.splat(mask, lanes),)
+        value = self.splat(value, lanes)
+        if offsets is None:
+            at, offset = self.address(base)
+            self.effect(shared.StoreOp, (value, buffer, at, *masks), offset=offset)
+        else:
+            operands = (value, buffer, self.index(base), self.index(offsets), *masks)
+            self.effect(shared.ScatterOp, operands)
+
+    def _place(self, index: Index, lanes: int) -> tuple[Index, Index | None, int]:
+        """What all lanes share, each lane's offset unless they are consecutive, and the lanes."""
+        vectors = self._vector_variables
+        if vectors.isdisjoint(index.variables):
+            return index, None, lanes
+        lanes = self.lanes_in(index)
+        varying = {atom: n for atom, n in index.terms if not vectors.isdisjoint(atom.variables)}
+        base = Index({atom: n for atom, n in index.terms if atom not in varying}, index.constant)
+        offsets = Index(varying)
+        return base, None if offsets == self.lane(lanes) else offsets, lanes
+
+    def apply(
+        self, mnemonic: str, dtype: DType, *operands: SSAValue, to: DType | None = None
+    ) -> SSAValue:
+        """An elementwise op of `ten`. `dtype` is its last operand's, and `to` a cast's result's."""
+        return emit(self, mnemonic, dtype, operands, to)
+
+    def cast(self, value: SSAValue, source: DType, to: DType) -> SSAValue:
+        return emit(self, "cast", source, (value,), to)
+
+    def fma(self, a: SSAValue, b: SSAValue, c: SSAValue) -> SSAValue:
+        """a * b + c in f32 or f64, rounded once on machines that can."""
+        return self.op(math.FmaOp, a, b, c)
+
+    def identity(self, kind: str, dtype: DType, lanes: int = 1) -> SSAValue:
+        """What a reduction by add, mul, max or min starts from."""
+        return self.constant(identity(kind, dtype), dtype, lanes)
+
+    def combine(self, kind: str, dtype: DType, first: SSAValue, second: SSAValue) -> SSAValue:
+        """One step of a reduction. 16-bit floats are not rounded: that is for `rounded`, once."""
+        return emit(self, kind, dtype.accumulator, (first, second))
+
+    def combine_lanes(self, kind: str, dtype: DType, vector: SSAValue) -> SSAValue:
+        """Reduces a vector to a scalar, by combining its halves until one lane is left."""
+        while (lanes := lanes_of(vector)) > 1:
+            vector = self.combine(kind, dtype, *self.halves(vector, lanes))
+        return vector
+
+    def halves(self, vector: SSAValue, lanes: int) -> tuple[SSAValue, SSAValue]:
+        """The lower and the upper half of a vector of `lanes` lanes."""
+        if lanes == 2:
+            return self.extract(vector, 0), self.extract(vector, 1)
+        low, high = range(lanes // 2), range(lanes // 2, lanes)
+        return self.shuffle(vector, vector, low), self.shuffle(vector, vector, high)
+
+    def better(self, kind: str, dtype: DType, first: Candidate, second: Candidate) -> Candidate:
+        """One step of argmax or argmin, in any order: a NaN wins, and a tie goes to the earlier."""
+        (x, i), (y, j) = first, second
+        wins = self.apply("gt" if kind == "argmax" else "lt", dtype, y, x)
+        ties = self.apply("eq", dtype, y, x)
+        if dtype.is_float:
+            x_is_nan, y_is_nan = self.compare("ne", x, x), self.compare("ne", y, y)
+            wins = self.apply("or", BOOL, wins, self.apply("gt", BOOL, y_is_nan, x_is_nan))
+            ties = self.apply("or", BOOL, ties, self.apply("and", BOOL, x_is_nan, y_is_nan))
+        wins = self.apply("or", BOOL, wins, self.apply("and", BOOL, ties, self.compare("lt", j, i)))
+        return self.select(wins, y, x), self.select(wins, j, i)
+
+    def fail(self, message: str) -> None:
+        """Reports an IndexError. `shared.number_failures` gives the codes, once all is lowered."""
+        self.effect(shared.FailOp, code=Int(1), message=Text(message))
+
+    def check(
+        self, value: SSAValue, dtype: DType, extent: int, mode: str, mask: SSAValue | None = None
+    ) -> Index:
+        """An integer made safe as an index below `extent`, by the mode wrap, strict or clamp.
+
+        A lane that is out of range becomes 0, and fails unless it is masked off.
+        """
+        wide = I64 if dtype.bytes == 8 or extent >= 1 << 31 else I32
+        signed = dtype.kind == "i"
+        value = self.convert(value, wide, unsigned=not signed)
+        zero, size = self.constant(0, wide), self.constant(extent, wide)
+        if mode == "clamp":
+            value = self.apply("max", wide, value, zero) if signed else value
+            other = self.constant(extent - 1, wide)
+        else:
+            if mode == "wrap" and signed:
+                wrapped = self.apply("add", wide, value, size)
+                value = self.select(self.compare("lt", value, zero), wrapped, value)
+            other = zero
+        outside = self.compare("uge", value, size)
+        if mode != "clamp":
+            wrong = outside if mask is None else self.apply("and", BOOL, outside, mask)
+            with self.when(self.any(wrong)):
+                self.fail(f"an index is out of range for an axis of size {extent}")
+        safe = self.select(outside, other, value)
+        return self.variable(safe, extent)
