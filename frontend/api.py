@@ -25,10 +25,12 @@ from ..dialects.diagnostics import BudgetError, CompileError, Error
 from ..dialects.types import BF16 as _BF16
 from ..runtime.array import Array
 from ..runtime.executable import Executable
+from ..runtime.saving import load, save
 from ..runtime.world import world
 from . import random, tree
 from .checkpoint import checkpoint, checkpoint_sequential
 from .compute import compute
+from .collectives import all_reduce, broadcast_from_first
 from .creation import (
     arange,
     asarray,

@@ -19,6 +19,7 @@ _TENSOR_PASSES = [
     "import-stablehlo",
     "autodiff",
     "simplify",
+    "bucket-exchanges",
 ]
 """The passes before `fuse`, in order."""
 
@@ -57,6 +58,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "simplify": _lazy(".simplify", "Simplify"),
     "fuse": _lazy(".fuse", "Fuse"),
     "schedule": _lazy(".schedule", "Schedule"),
+    "bucket-exchanges": _lazy(".bucket_exchanges", "BucketExchanges"),
     "plan-memory": _lazy(".plan_memory", "PlanMemory"),
     "lower-to-simd": _lazy(".lower_to_simd", "LowerToSimd"),
     "to-cpu": lambda: ToCpu,

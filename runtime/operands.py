@@ -45,7 +45,10 @@ def as_leaf(value: Any, device: Device) -> Leaf:
 
 def number_as(number: float, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     if dtype.kind in "iub":
-        return np.array(number, dtype)  # raises OverflowError if it does not fit
+        try:
+            return np.array(number, dtype)
+        except OverflowError:
+            raise OverflowError(f"the argument {number} does not fit in {dtype.name}") from None
     with np.errstate(over="ignore"):
         return np.array(float(number)).astype(dtype)
 
