@@ -8,10 +8,14 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from .runtime.launcher import watch_if_launched as _watch_if_launched
+
 if TYPE_CHECKING:
     from . import nn as nn
     from . import optim as optim
     from .frontend.api import *  # noqa: F403
+
+_watch_if_launched()
 
 
 def __getattr__(name: str) -> Any:

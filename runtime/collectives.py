@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from ..dialects.diagnostics import Error
+from .launcher import end_job
 from .plan import Plan, Send, Wait
 from .world import Job, current_job
 
@@ -72,7 +73,7 @@ class Exchanges:
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if error is not None:  # the other ranks would wait for ever for this one's part
             traceback.print_exception(error)
-            self._job.abort()
+            end_job()
 
     def start(self, step: Send, source: int, destination: int) -> None:
         job, nbytes = self._job, step.nbytes

@@ -108,7 +108,9 @@ def load(path: str | os.PathLike[str], target: str | None = None) -> Any:
             keys, metadata = file.keys(), file.metadata() or {}
             if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
                 numpy_dtype("bfloat16")  # makes the type known to NumPy
-            arrays = {k: Array.from_numpy(as_leaf(file.get_tensor(k), device), device) for k in keys}
+            arrays = {
+                k: Array.from_numpy(as_leaf(file.get_tensor(k), device), device) for k in keys
+            }
         if _FORMAT not in metadata:
             return arrays
         description = json.loads(metadata[_FORMAT])
@@ -118,9 +120,13 @@ def load(path: str | os.PathLike[str], target: str | None = None) -> Any:
     except OSError as error:
         raise Error(f"cannot load {name}: {error.strerror or error}") from None
     except SafetensorError as error:
-        raise Error(f"cannot load {name}: it is cut short, or is not safetensors ({error})") from None
+        raise Error(
+            f"cannot load {name}: it is cut short, or is not safetensors ({error})"
+        ) from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise Error(f"cannot load {name}: it is not a tree that backlit wrote ({error!r})") from None
+        raise Error(
+            f"cannot load {name}: it is not a tree that backlit wrote ({error!r})"
+        ) from None
 
 
 def _rebuild(node: Any, arrays: dict[str, Array]) -> Any:

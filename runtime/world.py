@@ -8,15 +8,13 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..dialects.diagnostics import Error
+from . import launcher
 
-_LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
-_LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _FINISHED = 0
 _YIELD_FOR_SECONDS = 0.02
 
@@ -41,7 +39,7 @@ class Job:
         self.world = World(self.communicator.Get_rank(), self.communicator.Get_size())
         self._process = os.getpid()
         self._someone_finished = False
-        self._outer_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+        launcher.end_job_on_uncaught_errors()
         atexit.register(self._on_exit)
 
     def finish(self, requests: Sequence[Any]) -> None:
@@ -69,25 +67,10 @@ class Job:
         if len(set(signatures)) > 1:
             raise Error(_difference(self.communicator.allgather(list(contents))))
 
-    def abort(self) -> None:
-        """Ends every rank."""
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(0.2)  # lets mpiexec pass on what was printed
-        self.mpi.COMM_WORLD.Abort(1)
-
     def _gather(self, signature: int) -> list[int]:
         mine, everyone = np.array([signature], np.uint64), np.empty(self.world.size, np.uint64)
         self.finish([self.communicator.Iallgather(mine, everyone)])
         return everyone.tolist()
-
-    def _on_uncaught(
-        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        self._outer_hook(kind, error, traceback)
-        if os.getpid() == self._process:
-            print(f"backlit: rank {self.world.rank} failed, which ends the job", file=sys.stderr)
-            self.abort()
 
     def _on_exit(self) -> None:
         # A rank that waits in `agree` learns from this that it waits in vain.
@@ -98,9 +81,9 @@ class Job:
 @functools.cache
 def current_job() -> Job | None:
     """The job, or None for a lone process. The first call waits for all ranks to make theirs."""
-    if "mpi4py.MPI" not in sys.modules and not any(map(os.environ.get, _LAUNCHER_VARIABLES)):
+    if "mpi4py.MPI" not in sys.modules and launcher.launched_rank() is None:
         return None
-    launched = int(next(filter(None, map(os.environ.get, _LAUNCHER_SIZES)), 0))
+    launched = launcher.launched_size()
     if launched == 1:
         return None
     try:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ...dialects.diagnostics import Error
 from ...dialects.target import Target
+from ..launcher import ranks_on_this_machine
 from .toolchain import find_compiler, usable_cores
 
 _MAX_THREADS = 1024
-_LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 def host_target() -> Target:
@@ -33,9 +33,7 @@ def thread_count() -> int:
         if not outermost.isdecimal() or int(outermost) < 1:
             raise Error(f"OMP_NUM_THREADS is {setting!r}; set it to a number from 1 up")
         return min(int(outermost), _MAX_THREADS)
-    ranks = next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), "1")
-    machine = min(os.cpu_count() or 1, _container_cores())
-    share = machine // int(ranks) if ranks.isdecimal() and int(ranks) else machine
+    share = min(os.cpu_count() or 1, _container_cores()) // ranks_on_this_machine()
     return max(1, min(usable_cores(), share, _MAX_THREADS))
 
 
