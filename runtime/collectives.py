@@ -7,9 +7,10 @@ import ctypes
 import hashlib
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..dialects.diagnostics import Error
 from .launcher import end_job
@@ -57,23 +58,36 @@ def agreed_job(ranks: int, contents: Sequence[str]) -> Job:
     return job
 
 
-class Exchanges:
-    """The exchanges of one call, over MPI, between addresses in host memory.
+class Transport(ABC):
+    """The exchanges of one call.
 
     An executor enters it before the plan's first step, and passes it each `Send` and `Wait`.
     """
 
     def __init__(self, plan: Plan) -> None:
         self._job = agreed_job(plan.ranks, plan.exchanged)
-        self._requests: dict[int, list[Any]] = {}
 
-    def __enter__(self) -> Exchanges:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if error is not None:  # the other ranks would wait for ever for this one's part
             traceback.print_exception(error)
             end_job()
+
+    @abstractmethod
+    def start(self, step: Send, source: int, destination: int) -> None: ...
+
+    @abstractmethod
+    def wait(self, step: Wait) -> None: ...
+
+
+class Exchanges(Transport):
+    """Over MPI, between addresses in host memory."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._requests: dict[int, list[Any]] = {}
 
     def start(self, step: Send, source: int, destination: int) -> None:
         job, nbytes = self._job, step.nbytes

@@ -19,7 +19,7 @@ from backlit.runtime.targets import host_device
 SOURCE = """
 #include <stdint.h>
 #include <unistd.h>
-#define KERNEL(name) void name(const uint64_t *table, const uint64_t *refs, int64_t task, int64_t worker)
+#define KERNEL(f) void f(const uint64_t *table, const uint64_t *refs, int64_t task, int64_t worker)
 #define AT(i) ((int64_t *)(table[refs[i] >> 44] + (refs[i] & ((1ULL << 44) - 1))))
 KERNEL(rotate) { AT(1)[task] = AT(0)[(task + 1) % 37] * 3 + task; }
 KERNEL(who) { usleep(2000); AT(0)[task] = worker; }
