@@ -3,10 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: help demo test test-all lint format pytest lit clean
+.PHONY: help demo test test-all lint format pytest lit stablehlo clean
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -33,6 +34,9 @@ pytest: $(VENV)/.dev ## the Python tests
 
 lit: $(VENV)/.dev ## the FileCheck tests
 	$(VENV)/bin/lit -sv -j $(JOBS) tests/filecheck
+
+stablehlo: $(VENV)/.base ## run StableHLO's test programs: make stablehlo DIR=path/to/testdata
+	$(VENV)/bin/python scripts/stablehlo_suite.py $(or $(DIR),$(error name the folder with DIR=...))
 
 clean: ## remove the environment and all build products
 	rm -rf $(VENV) .whl build *.egg-info

@@ -1,0 +1,63 @@
+"""Calling an `Executable` while tracing: its IR becomes part of the function being traced.
+
+That is how a function imported from StableHLO is differentiated, or put in a training step.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xdsl.dialects.func import CallOp
+from xdsl.ir import Attribute, Block, SSAValue
+
+from ..dialects import ten
+from ..dialects.diagnostics import Error
+from ..dialects.types import layout_of
+from ..passes.editing import copy_body
+from ..runtime.executable import Executable
+from .locations import error
+from .tracing import Tracer, builder, current_trace, is_tracing, operand
+
+
+class Inlinable(Executable):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return inline(self, *args, **kwargs) if is_tracing() else super().__call__(*args, **kwargs)
+
+
+def inline(executable: Executable, /, *args: Any, **kwargs: Any) -> Any:
+    """Appends the executable's ops to the current trace. They keep their own source lines."""
+    body, convention = _body(executable), executable.convention
+    leaves = convention.flatten(args, kwargs)
+    if len(leaves) != len(body.args):
+        raise error(f"the compiled function takes {len(body.args)} arguments, not {len(leaves)}")
+    pairs = enumerate(zip(leaves, body.arg_types))
+    values = [_argument(leaf, type, convention.name(at)) for at, (leaf, type) in pairs]
+    _, results = copy_body(ten.Builder(current_trace().block), body, values)
+    traced: list[Any] = [Tracer(result) for result in results]
+    return convention.unflatten(traced)
+
+
+def _body(executable: Executable) -> Block:
+    """The function with its calls inlined, and all that steers a gradient still in it."""
+    from ..passes.autodiff.program import Program
+
+    try:
+        module = executable.module("grad")
+    except Error:
+        hint = "compile it from the IR as it is before `fuse`"
+        raise error("a function that is already fused cannot be traced", hint=hint) from None
+    (function,) = ten.public_functions(module)
+    body = Program(module)._body(function.sym_name.data, function)
+    if any(isinstance(op, CallOp) for op in body.walk()):
+        hint = "take the gradient in the IR with 'grad.of', or write the rule as 'grad.custom'"
+        raise error("a function that uses 'grad.rule' cannot be traced", hint=hint)
+    return body
+
+
+def _argument(leaf: Any, type: Attribute, name: str) -> SSAValue:
+    given, (shape, dtype) = operand(leaf), layout_of(type)
+    fits = given.weak and (dtype.is_float or not given.element.is_float)
+    value = builder().cast(given.value, dtype) if fits else given.value
+    if layout_of(value) != (shape, dtype):
+        raise error(f"{name} is {given.value.type}, but the function was compiled for {type}")
+    return value

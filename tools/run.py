@@ -1,0 +1,165 @@
+"""`backlit-run`: compiles a function in an IR file, and runs it."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ..dialects.budget import format_size, parse_size
+from ..dialects.diagnostics import CompileError, Error
+from ..dialects.parsing import SourceText, parse
+from ..frontend.driver import compile
+from ..runtime.executable import Executable
+from ..runtime.plan import Spec
+from .array_files import SUFFIXES, read_arrays, write_arrays
+from .command import ArgumentParser, UsageError, check_writable, run_command
+from .comparison import difference
+from .inputs import Signature
+
+PROGRESS_LINES = 10
+
+
+def _checked(read: Any, wanted: str) -> Any:
+    def convert(text: str) -> Any:
+        try:
+            if (value := read(text)) is not None:
+                return value
+        except (Error, ValueError):
+            pass
+        raise argparse.ArgumentTypeError(f"'{text}' is not {wanted}")
+
+    return convert
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("backlit-run", "Compiles a function in an IR file, and runs it.")
+    size = _checked(parse_size, "a size such as 512MiB")
+    count = _checked(lambda text: int(text) if int(text) > 0 else None, "a count of 1 or more")
+    seed = _checked(lambda text: int(text) if int(text) >= 0 else None, "an integer of 0 or more")
+    output = _checked(
+        lambda path: path if path.lower().endswith(SUFFIXES) else None,
+        "the name of an .npz or .safetensors file",
+    )
+    add = parser.add_argument
+    add("--entry", metavar="NAME", default="main", help="the function to run (default: main)")
+    add("--target", choices=("cuda", "cpu", "cuda-sim", "numpy"), help="default: cuda, else cpu")
+    add("--budget", metavar="SIZE", type=size, help="a bound on working memory, such as 512MiB")
+    add("--inputs", metavar="F", help="arguments, in .npz or .safetensors (default: random)")
+    add("--outputs", metavar="F", type=output, help="write the results here, as result0, ...")
+    add("--seed", type=seed, default=0, help="of the random arguments (default: 0)")
+    add("--steps", metavar="N", type=count, default=1, help="feed results back N - 1 times")
+    add("--check", action="store_true", help="compare each step with the numpy target")
+    add("--profile", action="store_true", help="print the time and the rates of each kernel")
+    add("--report", metavar="F.html", help="write the levels, memory and kernels as one page")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), argv, _run)
+
+
+def _run(options: argparse.Namespace, source: SourceText) -> int:
+    if options.target == "numpy" and options.profile:
+        raise UsageError("--profile times kernels, and the target numpy has none")
+    check_writable(options.outputs)
+    check_writable(options.report)
+    given = None if options.inputs is None else read_arrays(options.inputs)
+    module, entry = parse(source), options.entry.removeprefix("@")
+    executable = compile(module, entry=entry, target=options.target, memory_budget=options.budget)
+    signature = Signature(module, entry, executable)
+    if options.steps > 1 and not signature.replaced:
+        hint = "mark each weight as in `%w: tensor<8xf32> {ten.replaced_by = 0}`"
+        problem = "--steps feeds results back, but no result replaces an argument"
+        raise CompileError(signature.function, problem, hint=hint)
+    inputs = (
+        signature.random(options.seed) if given is None else signature.match(given, options.inputs)
+    )
+    oracle = _oracle(module, entry) if options.check else None
+    results, seconds = _steps(executable, signature, inputs, options.steps, oracle)
+    for position, result in enumerate(results):
+        print(f"result{position}: {_summary(result)}")
+    if oracle:
+        print(f"check passed: {executable.target} agrees with numpy")
+    print(_statistics(executable, seconds), file=sys.stderr)
+    if options.outputs:
+        write_arrays(options.outputs, {f"result{at}": each for at, each in enumerate(results)})
+    profile = None
+    if (options.profile or options.report) and executable.target != "numpy":
+        profile = executable.profile(*inputs)
+    if options.profile:
+        print(profile)
+    if options.report:
+        from .report import write_report
+
+        write_report(executable, options.report, profile)
+    return 0
+
+
+def _oracle(module: ModuleOp, entry: str) -> Executable:
+    try:
+        return compile(module, entry=entry, target="numpy")
+    except Error as error:
+        raise Error(f"--check needs the program as it is before `fuse`: {error}") from None
+
+
+def _call(executable: Executable, arguments: Sequence[Any]) -> Sequence[Any]:
+    results = executable(*arguments)
+    return results if isinstance(results, tuple) else [results]
+
+
+def _steps(
+    executable: Executable,
+    signature: Signature,
+    inputs: Sequence[Any],
+    steps: int,
+    oracle: Executable | None,
+) -> tuple[list[np.ndarray], float]:
+    """The last results, and the median seconds of a step. Prints the scalar results on the way."""
+    arguments, results, times = list(inputs), [], list[float]()
+    fed_back = set(signature.replaced.values())
+    for step in range(1, steps + 1):
+        expected = _call(oracle, [np.array(each) for each in arguments]) if oracle else None
+        start = time.perf_counter()
+        results = [result.block_until_ready() for result in _call(executable, arguments)]
+        times.append(time.perf_counter() - start)
+        for position, wanted in enumerate(expected or ()):
+            if problem := difference(np.asarray(results[position]), np.asarray(wanted)):
+                where = f"result{position}" + (f" of step {step}" if steps > 1 else "")
+                raise Error(f"check failed: {where} differs from numpy's: {problem}")
+        if steps > 1 and (step in (1, steps) or step % -(-steps // PROGRESS_LINES) == 0):
+            scalars = (x for at, x in enumerate(results) if not x.shape and at not in fed_back)
+            print(f"step {step}:", *(f"{x.item():.6g}" for x in scalars), flush=True)
+        for argument, result in signature.replaced.items():
+            arguments[argument] = results[result]
+    return [np.asarray(result) for result in results], float(np.median(times))
+
+
+def _summary(array: np.ndarray) -> str:
+    spec = Spec(array.shape, array.dtype)
+    wide = array.astype(np.float64) if array.dtype.kind not in "biu" else array
+    if array.size <= 16:
+        text = np.array2string(
+            wide, 1000, separator=", ", formatter={"float_kind": "{:.6g}".format}
+        )
+        return f"{spec} = {' '.join(text.split())}"
+    with np.errstate(all="ignore"):
+        return f"{spec} min {wide.min():.6g}, mean {wide.mean():.6g}, max {wide.max():.6g}"
+
+
+def _statistics(executable: Executable, seconds: float) -> str:
+    stats = executable.stats
+    text = f"compiled in {stats.compile_seconds:.2f} s, {seconds * 1e3:.3f} ms a call"
+    if executable.target != "numpy":
+        memory = format_size(stats.arena_bytes)
+        text += (
+            f", {stats.launches} launches of {stats.kernels} kernels, {memory} of working memory"
+        )
+    return f"{executable.target}: {text}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
