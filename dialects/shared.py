@@ -43,7 +43,7 @@ class KernelOp(Op):
     body = region_def("single_block")
     traits = traits_def(SymbolOpInterface(), IsolatedFromAbove(), NoTerminator())
 
-    def setup_kernel(self, name: str, body: Block, **properties: Attribute | None) -> None:
+    def setup_kernel(self, name: str, body: Block, **properties: Any) -> None:
         self.setup(regions=[Region(body)], sym_name=StringAttr(name), **properties)
 
     def verify_(self) -> None:

@@ -21,7 +21,7 @@ from .types import I64
 
 @irdl_op_definition
 class KernelOp(shared.KernelOp):
-    """A function of flat buffers, run once for each of its tasks, in any order and on any thread."""
+    """A function of flat buffers, run once for each task, in any order and on any thread."""
 
     name = "simd.kernel"
     tasks = prop_def(Int)

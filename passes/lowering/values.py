@@ -68,7 +68,7 @@ class Values:
         body = Block(arg_types=buffer_types)
         self.buffers: Sequence[SSAValue] = body.args
         self._scopes = [Scope(body, 0)]
-        # Values are keyed by id, since their own hash is a Python method. Their ops keep them alive.
+        # Values are keyed by id, since their hash is a Python method. Their ops keep them alive.
         self._depths = {id(each): 0 for each in body.args}
         self._numbers: dict[int, Number] = {}
         self._made: dict[Hashable, SSAValue] = {}
