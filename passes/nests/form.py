@@ -96,6 +96,8 @@ def rows_form(nest: Nest, row_axes: Iterable[Var]) -> Form | None:
                 return None
             if over == row:
                 needs_row.add(node)
+            elif node.axes and node.axes != row:
+                return None
             else:
                 across.append(node)
                 late.add(node)
@@ -137,11 +139,3 @@ def _product_form(nest: Nest) -> Form | str:
 
 def _own(axes: Iterable[Var], operand: Node, other: Node) -> tuple[Var, ...]:
     return tuple(axis for axis in axes if axis in operand.axes and axis not in other.axes)
-
-
-def passes_of(nest: Nest) -> dict[Node, int]:
-    """For each node, how many passes over a row must be complete before it is known."""
-    passes: dict[Node, int] = {}
-    for node in nest.nodes:
-        passes[node] = max((passes[arg] for arg in node.args), default=0) + isinstance(node, Reduce)
-    return passes

@@ -88,7 +88,10 @@ def _rows(nest: Nest, row: Sequence[Var], target: Target) -> Nest:
         pieces = max(1, min(tasks, volume(row) // (8 * lanes)))
     axes = [*([share] if share else []), *outer, *row]
     tasks = min(tasks, volume(outer) * pieces)
-    return nest.scheduled(axes, "rows", inner=len(row), lanes=lanes, pieces=pieces, tasks=tasks)
+    unroll = target.vector_bytes // 4 // lanes if nest.foldings else 1
+    return nest.scheduled(
+        axes, "rows", inner=len(row), lanes=lanes, unroll=unroll, pieces=pieces, tasks=tasks
+    )
 
 
 def _columns(nest: Nest, ordered: Sequence[Var], target: Target) -> Nest:

@@ -6,7 +6,8 @@ come before its stores. And a store happens in the first pass that can compute i
 
 from __future__ import annotations
 
-from ..nests import Buffer, Dot, Kernel, Nest, ancestors, passes_of
+from ..nests import Buffer, Dot, Kernel, Nest, ancestors
+from ..nests.passes import depths
 
 
 def reusable(kernel: Kernel) -> list[tuple[Buffer, Buffer]]:
@@ -27,7 +28,7 @@ def reusable(kernel: Kernel) -> list[tuple[Buffer, Buffer]]:
 def _reusable_in(nest: Nest) -> list[tuple[Buffer, Buffer]]:
     if nest.is_ordered or (nest.share and nest.of_type(Dot)):
         return []
-    passes = passes_of(nest)
+    passes = depths(nest.nodes)
     last_pass = max(passes[node] for node in (*nest.stores, *(f.args[0] for f in nest.foldings)))
     reread = set(ancestors(arg for dot in nest.of_type(Dot) for arg in dot.args))
     points = set(nest.axes).difference([nest.share], *(dot.over for dot in nest.of_type(Dot)))

@@ -1,0 +1,59 @@
+"""The `lower-to-simd` pass: scheduled nests as tasks of vector code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ...dialects import kern, simd
+from ...dialects.diagnostics import CompileError
+from ...dialects.index import Guard, Index
+from ..lowering import Code
+from ..lowering.points import Point, lower_kernels
+from ..nests import Kernel, Nest
+from .columns import lower_columns
+from .product import lower_product
+from .rows import lower_rows
+
+STRATEGIES: dict[str, Callable[[Point, Nest, Index], None]] = {
+    "rows": lower_rows,
+    "columns": lower_columns,
+    "product": lower_product,
+}
+"""Each writes the code of one task of a nest, from a point at which no axis is bound."""
+
+
+@dataclass(frozen=True)
+class LowerToSimd(ModulePass):
+    """Turns each scheduled kernel into loops over vectors, for the CPU."""
+
+    name = "lower-to-simd"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower_kernels(op, _lower)
+
+
+def _lower(op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
+    code = Code(simd.SHARED, op.body.block.arg_types)
+    code.location = op.location
+    for new, old in zip(code.buffers, op.body.block.args, strict=True):
+        new.name_hint = old.name_hint
+    memory = dict(zip(kernel.buffers, code.buffers, strict=True))
+    schedules = [nest.schedule for nest in kernel.nests if nest.schedule]
+    if any(each.strategy not in STRATEGIES or "tasks" not in each.numbers for each in schedules):
+        raise CompileError(op, "the kernel has no schedule for a CPU", hint="schedule it for one")
+    # Nests that are too small to split are too small to wake a thread for.
+    together = all(schedule["tasks"] == 1 for schedule in schedules)
+    total = 1 if together else sum(schedule["tasks"] for schedule in schedules)
+    task, first = code.identifier(simd.TaskOp, total), 0
+    for nest, schedule in zip(kernel.nests, schedules, strict=True):
+        count = schedule["tasks"]
+        with code.when(code.holds([Guard(first, task, first + count)])):
+            own = task if count == total else code.variable(code.index(task - first), count)
+            STRATEGIES[schedule.strategy](Point(code, memory), nest, own)
+        first += 0 if together else count
+    return simd.KernelOp(op.sym_name.data, code.finish(), total)

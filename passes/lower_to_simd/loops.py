@@ -1,0 +1,70 @@
+"""The loops that several strategies use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from xdsl.ir import SSAValue
+
+from ...dialects.index import Index
+from ..lowering import Code
+from ..nests import Folding
+
+BLOCK = 256
+"""Terms that one accumulator takes in a long sum, before it is added to an outer one."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def share_of(code: Code, count: int, share: Index, shares: int) -> tuple[Index, Index]:
+    """The first of `count` things that fall to one share, and how many do, which may be below 0."""
+    size = ceil_div(count, shares)
+    return share * size, code.minimum(size, count - share * size)
+
+
+@contextmanager
+def dealt(code: Code, count: int, share: Index, shares: int) -> Iterator[Index]:
+    """A loop over one of `shares` nearly equal runs of range(count)."""
+    if count % shares == 0:
+        with code.loop(count // shares) as loop:
+            yield share * (count // shares) + loop.index
+        return
+    start, stop = share * count // shares, (share + 1) * count // shares
+    with code.loop(stop, start=start) as loop:
+        yield code.variable(code.index(loop.index), count)
+
+
+def fold(
+    code: Code,
+    count: Index | int,
+    foldings: Sequence[Folding],
+    lanes: Sequence[int],
+    terms: Callable[[Index], Sequence[SSAValue]],
+) -> list[SSAValue]:
+    """Combines what `terms` gives for each of range(count): one value for each of `foldings`."""
+    count = Index.of(count)
+    if count.low == count.high == 1:
+        return list(terms(Index.of(0)))
+    sums = any(node.kind == "add" and node.dtype.is_float for node in foldings)
+    step = BLOCK if sums and count.high > 2 * BLOCK else 1
+    while step > 1 and count.high > step * 2 * BLOCK:
+        step *= BLOCK
+    starts = [code.identity(x.kind, x.dtype, n) for x, n in zip(foldings, lanes, strict=True)]
+    with code.loop(count, starts, step=step) as loop:
+        if step == 1:
+            values = terms(loop.index)
+        else:
+            size = code.minimum(step, count - loop.index)
+            values = fold(code, size, foldings, lanes, lambda at: terms(loop.index + at))
+        loop.values = combined(code, foldings, loop.values, values)
+    return list(loop.values)
+
+
+def combined(
+    code: Code, foldings: Sequence[Folding], first: Sequence[SSAValue], second: Sequence[SSAValue]
+) -> list[SSAValue]:
+    triples = zip(foldings, first, second, strict=True)
+    return [code.combine(node.kind, node.dtype, a, b) for node, a, b in triples]

@@ -1,0 +1,101 @@
+"""The parts of a fast product: a tile of results in registers, and the packing of operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from ...dialects.index import Guard, Index, Var
+from ...dialects.types import DType
+from ..lowering import Code
+from ..lowering.points import Point
+from ..nests import Load, Node, ancestors, volume
+from ..nests.matrices import spread
+
+
+def multiply_tile(
+    code: Code,
+    dtype: DType,
+    lanes: int,
+    depth: Index | int,
+    lefts: Sequence[Callable[[Index], SSAValue]],
+    rights: Sequence[Callable[[Index], SSAValue]],
+    starts: Sequence[SSAValue] | None = None,
+) -> list[SSAValue]:
+    """The sums over k of each scalar `left(k)` times each vector `right(k)`, row by row."""
+    zeros = [code.constant(0, dtype, lanes)] * (len(lefts) * len(rights))
+    with code.loop(depth, starts or zeros) as loop:
+        vectors, sums = [right(loop.index) for right in rights], iter(loop.values)
+        values: list[SSAValue] = []
+        for left in lefts:
+            scalar = left(loop.index)
+            values += [code.fma(scalar, vector, next(sums)) for vector in vectors]
+        loop.values = values
+    return list(loop.values)
+
+
+def transposed(code: Code, vectors: Sequence[SSAValue]) -> list[SSAValue]:
+    """A square of vectors with rows and lanes exchanged, by swapping ever smaller blocks."""
+    lanes, rows = len(vectors), list(vectors)
+    half = lanes // 2
+    while half:
+        low = [n - half + lanes if n & half else n for n in range(lanes)]
+        high = [n + lanes if n & half else n + half for n in range(lanes)]
+        for top in (n for n in range(lanes) if not n & half):
+            pair = rows[top], rows[top + half]
+            rows[top], rows[top + half] = code.shuffle(*pair, low), code.shuffle(*pair, high)
+        half //= 2
+    return rows
+
+
+def runs_along(node: Node, axes: Sequence[Var]) -> int:
+    """How many of the loads behind `node` are contiguous along the last of `axes`."""
+    loads = (each for each in ancestors([node]) if isinstance(each, Load))
+    return sum(load.offset.stride(axes[-1]) in (1, -1) for load in loads)
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` positions of some axes from `start`, of which those past the axes' end read as 0."""
+
+    axes: Sequence[Var]
+    start: Index
+    count: Index
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Copies blocks of the values of `node` in vectors. A block's rows must all exist."""
+
+    point: Point
+    node: Node
+    lanes: int
+
+    def copy(
+        self, rows: Span, columns: Span, put: Callable[[Index, Index, SSAValue], None]
+    ) -> None:
+        """Calls `put(row, column, vector)`, maybe for rows up to a multiple of the lanes."""
+        code, lanes = self.point.code, self.lanes
+        if runs_along(self.node, rows.axes) <= runs_along(self.node, columns.axes):
+            with code.loop(rows.count) as row, code.loop(columns.count, step=lanes) as column:
+                put(row.index, column.index, self._vector(rows, row.index, columns, column.index))
+            return
+        last = volume(columns.axes) - 1 - columns.start
+        with (
+            code.loop(columns.count, step=lanes) as column,
+            code.loop(rows.count, step=lanes) as row,
+        ):
+            # A column past the end repeats the last one. No result that is kept depends on it.
+            picks = [code.minimum(column.index + lane, last) for lane in range(lanes)]
+            square = [self._vector(columns, pick, rows, row.index) for pick in picks]
+            for lane, vector in enumerate(transposed(code, square)):
+                put(row.index + lane, column.index, vector)
+
+    def _vector(self, fixed: Span, at: Index, along: Span, first: Index) -> SSAValue:
+        code = self.point.code
+        position = along.start + first + code.lane(self.lanes)
+        mask = code.holds([Guard(0, position, volume(along.axes))])
+        indices = spread(fixed.axes, fixed.start + at) | spread(along.axes, position)
+        return code.splat(self.point.at(indices, mask).value(self.node), self.lanes)
