@@ -26,6 +26,7 @@ from ..runtime.plan import Copy, Kernel, Plan
 from ..runtime.programs import Compiled, Interpreted
 from ..runtime.targets import choose_target, open_device
 from ..runtime.world import world
+from .inlining import Inlinable
 
 
 def compile(
@@ -85,6 +86,7 @@ def _select_entry(module: ModuleOp, entry: str) -> frozenset[int]:
         else:
             op.properties["sym_visibility"] = StringAttr("private")
     if isinstance(chosen, FuncOp):
+        lower(module, None, to="grad")  # StableHLO has its own way to mark donations
         return frozenset(ten.replaced_by(chosen))
     owners = (op.donated.owner for op in chosen.outputs if op.donated)
     return frozenset(op.position.data for op in owners if isinstance(op, ArgumentOp))
@@ -118,7 +120,7 @@ def compile_module(
         copies = sum(times for step, times in plan.weighted() if isinstance(step, Copy))
     stats = Stats(*figures, *flops, time.perf_counter() - started, copies)
     module_at = lambda level: _module_at(module, kind, level)
-    return Executable(target, program, stats, module_at, convention, check_nans)
+    return Inlinable(target, program, stats, module_at, convention, check_nans)
 
 
 def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Target:
