@@ -18,6 +18,7 @@ def _lazy(module: str, name: str) -> Callable[[], type[ModulePass]]:
 _TENSOR_PASSES = [
     "import-stablehlo",
     "autodiff",
+    "decompose-attention",
     "simplify",
     "bucket-exchanges",
 ]
@@ -55,6 +56,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "set-target": lambda: SetTarget,
     "import-stablehlo": _lazy(".import_stablehlo", "ImportStablehlo"),
     "autodiff": _lazy(".autodiff", "Autodiff"),
+    "decompose-attention": _lazy(".attention.decomposition", "DecomposeAttention"),
     "simplify": _lazy(".simplify", "Simplify"),
     "fuse": _lazy(".fuse", "Fuse"),
     "schedule": _lazy(".schedule", "Schedule"),

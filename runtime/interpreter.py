@@ -16,6 +16,7 @@ from ..dialects import ten
 from ..dialects.diagnostics import CompileError, describe
 from ..dialects.ten.indexing import Indexing
 from ..dialects.types import I64, dtype_of, layout_of, shape_of
+from .interpret_attention import evaluate_attention, evaluate_attention_grad
 from .interpret_collectives import evaluate_all_reduce, evaluate_exchange
 from .numerics import UFUNCS, Array, contract, reduce, rounded, summing_type, widened
 from .tensor_expressions import evaluate_compute
@@ -23,6 +24,8 @@ from .tensor_expressions import evaluate_compute
 Rule = Callable[..., Array | Sequence[Array]]
 RULES: dict[type[Operation], Rule] = {
     ten.ComputeOp: evaluate_compute,
+    ten.AttentionOp: evaluate_attention,
+    ten.AttentionGradOp: evaluate_attention_grad,
     ten.AllReduceOp: evaluate_all_reduce,
     ten.ExchangeOp: evaluate_exchange,
 }

@@ -6,6 +6,7 @@ from xdsl.ir import Dialect
 
 from ..base import Int, Ints, Text, Word
 from ..index_syntax import AccessAttr, Axes
+from .attention import Attending, AttentionGradOp, AttentionOp, Real, Scoring
 from .builder import Builder
 from .collectives import AllReduceOp, ExchangeOp
 from .constants import ConstantOp, IotaOp
@@ -96,11 +97,13 @@ Ten = Dialect(
         ContractOp,
         CumulateOp,
         ReduceOp,
+        AttentionOp,
+        AttentionGradOp,
         ComputeOp,
         ScanOp,
         YieldOp,
         AllReduceOp,
         ExchangeOp,
     ],
-    [Int, Ints, Word, Text, Axes, AccessAttr],
+    [Int, Ints, Real, Word, Text, Axes, AccessAttr],
 )

@@ -13,7 +13,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from . import elementwise, expressions, indexing, movement, reductions, regions, scan  # noqa: F401
+from . import attention, elementwise, expressions, indexing, movement, reductions, regions, scan  # noqa: F401
 from .program import Program
 from .sweep import PULLBACKS, Backward, Cotangents, pullback
 

@@ -16,6 +16,7 @@ from ...dialects.index import ZERO, Guard, Index, Var, flatten, unflatten
 from ...dialects.ten.indexing import Indexing
 from ...dialects.types import I32, I64, DType, dtype_of, shape_of
 from ..nests import Apply, Buffer, Check, Const, Dataflow, Load, Node, Position, ancestors
+from .operands import home_of
 from .stored import Expression
 
 Indices = tuple[Index, ...]
@@ -85,6 +86,10 @@ class Elements(Dataflow):
             case ten.SliceOp():
                 triples = zip(at, op.start.data, op.step.data, strict=True)
                 source = tuple(index * step + start for index, start, step in triples)
+            case ten.Attending():
+                home = home_of(value)
+                assert home is not None
+                return self.element(home.result, tuple(at[n] for n in home.order.data), guards)
             case ten.PadOp():
                 return self._pad(op, at, guards)
             case ten.GatherOp():

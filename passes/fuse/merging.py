@@ -15,8 +15,10 @@ from ..nests import (
     ancestors,
     contiguous_axis,
     form_of,
+    is_attention,
     volume,
 )
+from .attention import with_epilogue
 from .groups import Graph, Group
 from .joining import NewAxis, align, in_slices, inlined, overlaid
 from .stored import CHEAP
@@ -99,6 +101,10 @@ class Merger:
             return "the kernel would be too long"
         if len(first.stores) + len(second.stores) - len(dead) > MAX_STORES:
             return "the kernel would write too many tensors"
+        if is_attention(second):
+            return "attention reads its operands many times"
+        if is_attention(first):
+            return with_epilogue(first, second, dead)
         if first.is_ordered:
             return "a scatter or running reduction ends its kernel"
         nest = "a scatter or running reduction takes only work that is not stored"

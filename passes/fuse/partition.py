@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.types import count_of, dtype_of
 from ..nests import Buffer, Dot, Nest, volume
+from .attention import attention_nest
 from .elements import Elements
 from .groups import Graph, Group, reads_of, writes_of
 from .merging import Merger
@@ -81,8 +82,14 @@ class Partition:
             graph.outputs.update(reads)
             self._wait(group, _barriers_under(op.operands))
             return
+        if isinstance(op, ten.Attending):
+            flow = Elements(self.chosen, self.buffer_of)
+            nest = attention_nest(flow, op)
+            graph.add(group := Group(position, op, nest, reads_of(nest), writes_of(nest)))
+            self._wait(group, flow.barriers)
+            return
         for value in op.results:
-            if self.chosen[value] is not None or not count_of(value):
+            if self.chosen[value] is not None or not count_of(value) or self._is_home(op):
                 continue
             flow = Elements(self.chosen, self.buffer_of)
             nests = self.roots.nests(flow, value)
@@ -95,6 +102,13 @@ class Partition:
                 graph.outputs.update(starts)
                 graph.wait(group, starts)
                 self._wait(group, flow.barriers)
+
+    def _is_home(self, op: Operation) -> bool:
+        """Whether `op` is a permute whose result attention writes."""
+        is_of_attention = isinstance(op, ten.PermuteOp) and isinstance(
+            op.input.owner, ten.Attending
+        )
+        return is_of_attention and self.chosen[op.operands[0]] is not None
 
     def _wait(self, group: Group, barriers: Iterable[ten.BarrierOp]) -> None:
         for barrier in barriers:

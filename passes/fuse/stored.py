@@ -14,6 +14,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.ten.movement import Movement
 from ...dialects.types import bytes_of, count_of, dtype_of, shape_of
+from ..attention.virtual import virtual_values
+from .operands import home_of, source_of
 
 CHEAP = 10
 """Instructions that may be repeated for each use, to save a trip through memory."""
@@ -41,7 +43,8 @@ def is_opaque(op: Operation) -> bool:
     """Whether `op` stays as it is, with its operands and results in memory."""
     if isinstance(op, ten.ConstantOp):
         return not op.is_splat
-    return not isinstance(op, (*_MOVES, *_ROOTS, ten.Elementwise, ten.IotaOp, ten.GatherOp))
+    fused = (*_MOVES, *_ROOTS, ten.Elementwise, ten.IotaOp, ten.GatherOp, ten.Attending)
+    return not isinstance(op, fused)
 
 
 def underlying(value: SSAValue) -> SSAValue:
@@ -92,7 +95,10 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
     repeated: set[SSAValue] = set()
     wanted: set[SSAValue] = set()  # stored unless that would be a mere copy
     needed: set[SSAValue] = set()
+    virtual = virtual_values(block.ops)
     for op in reversed(block.ops):
+        if isinstance(op, ten.Attending):
+            needed.update(map(source_of, op.tensors))
         for position, operand in enumerate(op.operands):
             if is_opaque(op) or (position == 0 and isinstance(op, ten.ScatterOp) and _is_root(op)):
                 needed.add(underlying(operand))
@@ -117,6 +123,11 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
             chosen[result] = None
             if is_opaque(op) or _is_root(op) or result in needed:
                 continue
+            if isinstance(op, ten.Attending):
+                if (home := home_of(result)) is not None:
+                    chosen[result] = Expression(frozenset([home.result]))
+                    needed.add(home.result)
+                continue
             operands = [op.operands[position]] if isinstance(op, ten.BarrierOp) else op.operands
             parts = [chosen[x] or Expression(frozenset([x])) for x in dict.fromkeys(operands)]
             expression = Expression(
@@ -127,7 +138,7 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
             )
             if expression.depth > MAX_DEPTH or expression.size > MAX_SIZE:
                 continue
-            if isinstance(op, _MOVES) or not expression.cost:
+            if isinstance(op, _MOVES) or not expression.cost or result in virtual:
                 chosen[result] = expression
                 continue
             if result in wanted or (

@@ -14,6 +14,7 @@ from ...dialects.base import Int, Word, flag
 from ...dialects.index import Var
 from ...dialects.index_syntax import Access, AccessAttr, Axes
 from ...dialects.types import buffer, count_of, dtype_of
+from .attention import is_attention
 from .nest import Nest
 from .nodes import (
     Addressed,
@@ -129,7 +130,7 @@ def _axis_names() -> Iterator[str]:
 
 def _with_plain_names(nest: Nest) -> Nest:
     axes = [Var(name, axis.extent) for axis, name in zip(nest.axes, _axis_names(), strict=False)]
-    if tuple(axes) == nest.axes:
+    if tuple(axes) == nest.axes or is_attention(nest):  # whose axes are named for their roles
         return nest
     return nest.substituted(
         {old: new.index for old, new in zip(nest.axes, axes, strict=True)}, axes

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
+from .attention import is_attention
 from .kernel import Kernel
 from .nest import Nest
 from .nodes import Apply, Cumulate, Dot, Load, Reduce
@@ -34,8 +35,9 @@ class KernelTable:
 def _summary(nest: Nest) -> str:
     """A few words on what a nest does, for profiles and listings."""
     words: list[str] = []
-    if nest.of_type(Dot):
-        words.append("matmul" if len(nest.foldings) == len(nest.of_type(Dot)) else "attention")
+    if is_attention(nest):
+        return "attention" if nest.of_type(Reduce) else "attention_grad"
+    words += ["matmul"] * bool(nest.of_type(Dot))
     words += ["cumulate"] * bool(nest.of_type(Cumulate))
     words += ["scatter"] * any(store.symbols or store.kind for store in nest.stores)
     words += ["gather"] * any(load.symbols for load in nest.of_type(Load))

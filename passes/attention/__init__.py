@@ -1,0 +1,1 @@
+"""Passes and analyses for `ten.attention`. Its nests are in `fuse` and `nests`."""

@@ -1,0 +1,38 @@
+"""Which tensors around attention are in memory."""
+
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import ten
+from ...dialects.types import shape_of
+
+
+def source_of(operand: SSAValue) -> SSAValue:
+    """The tensor to store, so that `operand` is a load that varies along its last two axes."""
+    value, is_last = operand, True  # whether those are the last two axes of `value` too
+    while True:
+        op, shape = value.owner, shape_of(value)
+        if isinstance(op, ten.BarrierOp):
+            value = op.inputs[op.outputs.index(value)]  # pyright: ignore[reportArgumentType]
+            continue
+        if not isinstance(op, ten.ReshapeOp | ten.PermuteOp | ten.SliceOp | ten.BroadcastOp):
+            return value
+        last = {len(shape) - 2, len(shape) - 1}
+        if isinstance(op, ten.PermuteOp):
+            is_last &= set(op.order.data[-2:]) == last
+        elif not isinstance(op, ten.SliceOp):
+            is_last &= shape_of(op.input)[-2:] == shape[-2:]
+        if isinstance(op, ten.BroadcastOp) and not (is_last and set(op.axes.data[-2:]) == last):
+            return value
+        value = op.input
+
+
+def home_of(result: SSAValue) -> ten.PermuteOp | None:
+    """A permute of a result of attention that keeps its rows whole, such as one that joins heads.
+
+    The result is written in that order, so that the next matmul reads a plain matrix.
+    """
+    op = result.owner
+    assert isinstance(op, Operation)
+    last = len(shape_of(op.operands[0])) - 1
+    permutes = [use.operation for use in result.uses if isinstance(use.operation, ten.PermuteOp)]
+    return permutes[0] if len(permutes) == 1 and permutes[0].order.data[-1] == last else None
