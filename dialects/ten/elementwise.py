@@ -61,7 +61,7 @@ class Elementwise(Op):
         for position, type in enumerate(types[:-1]):
             is_condition = cls.SIGNATURE == "select" and position == 0
             wanted = (shape, BOOL) if is_condition else layout
-            if layout_of(type) != wanted or type.name != types[-1].name:
+            if layout_of(type) != wanted or _is_tensor(type) != _is_tensor(types[-1]):
                 need = "an i1 condition and " if cls.SIGNATURE == "select" else ""
                 problem = f"'{cls.name}' needs {need}operands of one shape and element type"
                 raise VerifyException(f"{problem}, but has {listed(types)}")
@@ -89,6 +89,10 @@ class Elementwise(Op):
         with np.errstate(all="ignore"):
             extra = (result,) if cls.SIGNATURE == "cast" else ()
             return np.asarray(cls.MEANING(*inputs, *extra)).astype(result.numpy, copy=False)
+
+
+def _is_tensor(type: Attribute) -> bool:
+    return type.name == TensorType.name
 
 
 ELEMENTWISE: dict[str, type[Elementwise]] = {}
