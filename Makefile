@@ -8,6 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all lint format pytest lit stablehlo clean
+.PHONY: bench bench-odd bench-matmul bench-memory bench-gpu
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -38,6 +39,21 @@ lit: $(VENV)/.dev ## the FileCheck tests
 stablehlo: $(VENV)/.base ## run StableHLO's test programs: make stablehlo DIR=path/to/testdata
 	$(VENV)/bin/python scripts/stablehlo_suite.py $(or $(DIR),$(error name the folder with DIR=...))
 
+bench: $(VENV)/.bench ## time backlit beside PyTorch, torch.compile and JAX
+	$(VENV)/bin/python benchmarks/run.py --chart docs/speed.svg $(BENCH_FLAGS)
+
+bench-odd: $(VENV)/.bench ## the same at odd sizes
+	$(VENV)/bin/python benchmarks/run.py --sizes odd $(BENCH_FLAGS)
+
+bench-matmul: $(VENV)/.bench ## matrix products of real models' shapes
+	$(VENV)/bin/python benchmarks/run.py --matmul $(BENCH_FLAGS)
+
+bench-memory: $(VENV)/.bench ## step time against memory, under budgets
+	$(VENV)/bin/python benchmarks/memory.py --chart docs/memory.svg $(BENCH_FLAGS)
+
+bench-gpu: $(VENV)/.bench ## the workloads on a GPU
+	$(VENV)/bin/python benchmarks/run.py --sizes gpu $(BENCH_FLAGS)
+
 clean: ## remove the environment and all build products
 	rm -rf $(VENV) .whl build *.egg-info
 
@@ -52,3 +68,7 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python scripts/install_pycuda.py
 	$(PIP) -e '.[dev,lit,mpi,cuda]'
 	@touch $@ $(VENV)/.base
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(PIP) -e '.[bench]'
+	@touch $@

@@ -1,0 +1,70 @@
+"""Runs each library in a process of its own, on equal terms."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+# Page faults slow the peers up to threefold. These keep glibc from giving memory back.
+KEEP_PAGES = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+    "MALLOC_ARENA_MAX": "1",
+}
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
+
+
+@dataclass(frozen=True)
+class Harness:
+    sizes: str = "standard"
+    device: str = "cpu"
+    seconds: float = 2
+
+    def once(self, runner, names, cache, settings=(), flags=()):
+        """The worker's record for each workload."""
+        dropped = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *KEEP_PAGES}
+        environment = {key: value for key, value in os.environ.items() if key not in dropped}
+        environment |= {"BACKLIT_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+        environment |= {"OMP_NUM_THREADS": str(THREADS), **dict(settings)}
+        command = [sys.executable, Path(__file__).with_name("worker.py"), runner, *names, *flags]
+        command += [f"--{key}={value}" for key, value in vars(self).items()]
+        cores = sorted(os.sched_getaffinity(0))[:THREADS]  # XLA sizes its pool by these
+        done = subprocess.run(
+            command,
+            env=environment,
+            capture_output=True,
+            text=True,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+        if done.returncode:
+            sys.exit(f"{runner} failed on {', '.join(names)}:\n{done.stderr[-3000:]}")
+        lines = (line for line in done.stdout.splitlines() if line.startswith("{"))
+        return {record["name"]: record for record in map(json.loads, lines)}
+
+    def run(self, runner, names, flags=()):
+        """Runs twice: with an empty compile cache, then with a warm one.
+
+        A peer's second run has `KEEP_PAGES`, and its better median counts. backlit's first counts.
+        """
+        is_peer = not runner.startswith("backlit")
+        with tempfile.TemporaryDirectory() as cache:
+            cold = self.once(runner, names, cache, flags=flags)
+            warm = self.once(runner, names, cache, KEEP_PAGES if is_peer else {}, flags)
+        for name, record in cold.items():
+            record["warm_first"] = warm[name]["first"]
+            if is_peer:
+                record["median"] = min(record["median"], warm[name]["median"])
+        return cold
+
+
+def check_agreement(name, records, tolerance=1e-3):
+    """Ends the run unless every library computed the same: `records` is by runner."""
+    (first, expected), *others = records.items()
+    for runner, record in others:
+        for a, b in zip(expected["norms"], record["norms"], strict=True):
+            if not math.isclose(a, b, rel_tol=tolerance):
+                sys.exit(f"{name}: {first} gives a result of norm {a}, but {runner} gives {b}")

@@ -1,0 +1,149 @@
+"""Times each workload in backlit, PyTorch, torch.compile and JAX, beside the machine's limits."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import charts
+import machine
+import workloads
+from harness import THREADS, Harness, check_agreement
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+PEERS = {"torch:eager": "PyTorch", "torch:compile": "torch.compile", "jax:plain": "JAX"}
+OURS = {"backlit:nn": "backlit, nn", "backlit:plain": "backlit, plain"}
+GOALS = {"mlp": 1.15, "gpt": 2.0, "lstm": 1.25, "gru": 2.5, "rows": 2.0, "lamb": 1.5}
+"""How many times as fast as the best peer backlit aims to be, but never below 1.3 floors."""
+
+console = Console(width=None if sys.stdout.isatty() else 160)
+
+
+def show(title, header, rows):
+    table = Table(title=title, box=box.MARKDOWN, title_justify="left")
+    for position, name in enumerate(header):
+        table.add_column(name, justify="right" if position else "left")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
+
+
+def milliseconds(seconds):
+    return f"{1e3 * seconds:.{0 if seconds > 0.1 else 1 if seconds > 0.01 else 2}f}"
+
+
+def best_peer(records):
+    return min(record["median"] for runner, record in records.items() if runner in PEERS)
+
+
+def time_workload(harness, name, workload):
+    runners = [*PEERS, *OURS] + ["jax:nn"] * isinstance(workload, workloads.Gpt)
+    records = {}
+    for runner in runners:
+        with console.status(f"{name} on {runner}"):
+            records[runner] = harness.run(runner, [name])[name]
+    check_agreement(name, records, workload.tolerance)
+    if "jax:nn" in records:
+        both = records.pop("jax:nn"), records["jax:plain"]
+        records["jax:plain"] = min(both, key=lambda record: record["median"])
+    return records
+
+
+def show_steps(results, limits, harness):
+    has_goals, rows = harness.device == "cpu", []
+    for name, records in results.items():
+        floor = limits.floor(workloads.find(name, harness.sizes))
+        best, ours = best_peer(records), [records[runner]["median"] for runner in OURS]
+        row = [name, *(milliseconds(records[runner]["median"]) for runner in PEERS | OURS)]
+        row += [" / ".join(f"{best / time:.2f}" for time in ours), milliseconds(floor)]
+        row += [" / ".join(f"{floor / time:.0%}" for time in ours)]
+        if has_goals and name in GOALS:
+            share = 0.8 if harness.sizes == "odd" else 1
+            row.append(milliseconds(max(best / GOALS[name], 1.3 * floor) / share))
+        rows.append(row)
+    header = ["ms a step", *(PEERS | OURS).values(), "times the best peer", "floor", "of the limit"]
+    show(str(limits), header + ["goal"] * has_goals, rows)
+
+    firsts = [(runner, "first") for runner in ("torch:compile", "jax:plain", *OURS)]
+    rows = [
+        [name, *(f"{records[r][key]:.2f}" for r, key in [*firsts, ("backlit:nn", "warm_first")])]
+        for name, records in results.items()
+    ]
+    header = ["seconds", "torch.compile", "JAX", *OURS.values(), "backlit, warm cache"]
+    show("The first call, with an empty cache", header, rows)
+
+
+def time_products(harness, limits):
+    """torch.compile calls the same library as PyTorch for a lone product, so it is left out."""
+    products, runners = (
+        workloads.SQUARES | workloads.SWEEP,
+        ["torch:eager", "jax:plain", "backlit:nn"],
+    )
+    with console.status("matrix products"):
+        by_runner = {runner: harness.run(runner, list(products)) for runner in runners}
+    results = {name: {runner: by_runner[runner][name] for runner in runners} for name in products}
+    rows = []
+    for name, p in products.items():
+        check_agreement(name, results[name])
+        rates = [p.flops / results[name][runner]["median"] for runner in runners]
+        shape = " x ".join(map(str, (*p.batch, p.m, p.n, p.k))) + f" {p.layout}"
+        ratios = f"{rates[-1] / max(rates[:-1]):.2f}", f"{rates[-1] / limits.flops:.0%}"
+        rows.append([name, shape, *(f"{rate / 1e9:.0f}" for rate in rates), *ratios])
+    header = ["GFLOP/s", "m x n x k", "PyTorch", "JAX", "backlit", "times the best peer", "of peak"]
+    show(str(limits), header, rows)
+    return results
+
+
+def measure_gpu():
+    import torch
+
+    import backlit as bl
+
+    try:
+        bl.device_put(0.0, "cuda")
+    except bl.Error as failure:
+        sys.exit(f"The GPU benchmarks need a GPU: {failure}")
+    if not torch.cuda.is_available():
+        sys.exit(
+            "The GPU benchmarks need the CUDA builds of PyTorch and JAX: pip install 'jax[cuda13]'"
+        )
+    return machine.gpu()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="workload", help="by default, all")
+    parser.add_argument("--sizes", default="standard", choices=workloads.SIZES)
+    parser.add_argument("--matmul", action="store_true", help="time matrix products instead")
+    parser.add_argument("--seconds", type=float, help="to time each workload for")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="keep every measurement")
+    options = parser.parse_args()
+    known = workloads.SIZES[options.sizes]
+    if unknown := set(options.names) - set(known):
+        parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(known)}")
+    for package in ("torch", "jax", *(["matplotlib"] if options.chart else [])):
+        if importlib.util.find_spec(package) is None:
+            sys.exit(f"The benchmarks need {package}: pip install -e '.[dev,bench]'")
+
+    device = "cuda" if options.sizes == "gpu" else "cpu"
+    limits = measure_gpu() if device == "cuda" else machine.cpu(THREADS)
+    seconds = options.seconds or (0.3 if options.matmul else 0.5 if device == "cuda" else 2)
+    harness = Harness(options.sizes, device, seconds)
+    if options.matmul:
+        results = time_products(harness, limits)
+    else:
+        names = options.names or [name for name in known if device == "cpu" or name != "lnlstm"]
+        results = {name: time_workload(harness, name, known[name]) for name in names}
+        show_steps(results, limits, harness)
+        if options.chart:
+            charts.speeds(options.chart, results, PEERS, OURS, limits.name)
+    if options.json:
+        options.json.write_text(json.dumps({"machine": limits._asdict(), "results": results}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Times workloads in one library, and prints a line of JSON for each.
+
+python benchmarks/worker.py backlit:plain gpt rows
+"""
+
+import argparse
+import importlib
+import json
+import statistics
+import time
+
+import numpy as np
+import workloads
+
+
+def timed(library, step, calls=1):
+    """The seconds of one call, Python included, and its result."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = step()
+    library.wait(result)
+    return (time.perf_counter() - start) / calls, result
+
+
+def measure(library, step, seconds, queued):
+    first, _ = timed(library, step)
+    timed(library, step)
+    # The third result has been through two updates, and so checks gradients and optimizer too.
+    latest, result = timed(library, step)
+    norms = [float(np.linalg.norm(x.ravel())) for x in library.to_numpy(result)]
+    del result
+    warm = time.perf_counter() + seconds / 4
+    while time.perf_counter() + latest < warm:
+        latest, _ = timed(library, step)
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < end:
+        times.append(timed(library, step, queued)[0])
+    return {"first": first, "median": statistics.median(times), "norms": norms}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("runner", help="backlit:nn|plain, torch:eager|compile or jax:nn|plain")
+    parser.add_argument("names", nargs="+", metavar="workload")
+    parser.add_argument("--sizes", default="standard", choices=workloads.SIZES)
+    parser.add_argument("--device", default="cpu", help="cpu or cuda; for backlit, any target")
+    parser.add_argument("--seconds", type=float, default=2, help="to time each workload for")
+    parser.add_argument("--budget", help="backlit's memory budget")
+    parser.add_argument("--memory", action="store_true", help="also give the working memory")
+    options = parser.parse_args()
+
+    name, variant = options.runner.split(":")
+    library = importlib.import_module(f"on_{name}")
+    budget = {"memory_budget": options.budget} if options.budget else {}
+    for name in options.names:
+        step = library.build(workloads.find(name, options.sizes), variant, options.device, **budget)
+        record = measure(library, step, options.seconds, 10 if options.device == "cuda" else 1)
+        if options.memory:
+            record["bytes"] = library.working_bytes(step)
+        print(json.dumps({"name": name, **record}), flush=True)
+        del step
+
+
+if __name__ == "__main__":
+    main()
