@@ -55,9 +55,9 @@ from .creation import (
     zeros,
     zeros_like,
 )
-from .driver import compile
 from .custom_vjp import custom_vjp
 from .differentiate import grad, stop_gradient, value_and_grad, vjp
+from .driver import compile
 from .elementwise import (
     abs,
     add,
@@ -162,6 +162,7 @@ from .reductions import (
     var,
 )
 from .scan import scan
+from .sorting import argsort, isin, searchsorted, sort
 from .special import (
     acos,
     acosh,

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 import numpy as np
 import optree
 from numpy.typing import NDArray
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
@@ -54,7 +55,11 @@ class Tracer(Tensor):
         return self.settled.numpy
 
     def __repr__(self) -> str:
-        return f"<traced {self.type}>"
+        elements = self.trace.evaluate(self.value)
+        return f"<traced {self.type}{'' if elements is None else f' {elements}'}>"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __copy__(self) -> Self:
         return self
@@ -69,19 +74,32 @@ class Tracer(Tensor):
             hint += "; if it is a number argument of jit, list it in static_argnums"
         raise error(f"{need}, but this traced {self.type} has no value yet", hint=hint)
 
-    def __bool__(self) -> NoReturn:
+    def _elements(self, need: str, hint: str) -> NDArray[Any]:
+        elements = self.trace.evaluate(self.value)
+        return self._refuse(need, hint) if elements is None else elements
+
+    def __bool__(self) -> bool:
         hint = "use bl.where in place of `if`, & and | in place of `and` and `or`, bl.scan to loop"
-        self._refuse("Python control flow needs a truth value", hint)
+        return bool(self._elements("Python control flow needs a truth value", hint))
 
-    def __index__(self) -> NoReturn:
+    def __index__(self) -> int:
         hint = "sizes and slice bounds are fixed; for a moving window, write x[i + bl.arange(n)]"
-        self._refuse("a Python integer is needed here", hint)
+        return self._elements("a Python integer is needed here", hint).__index__()
 
-    def item(self) -> NoReturn:
+    def item(self) -> Any:
+        return self._elements("a Python number is needed here", "return it to read it").item()
+
+    def tolist(self) -> Any:
+        return self._elements("Python numbers are needed here", "return it to read it").tolist()
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    # These two are refused even outside `jit`: they would cut off a gradient in silence.
+
+    def __float__(self) -> NoReturn:
         hint = "use backlit's functions on it, not those of math; or return it to read it"
-        self._refuse("a Python number is needed here", hint)
-
-    __int__ = __float__ = tolist = item
+        self._refuse("a Python float is needed here", hint)
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         hint = "use backlit's functions, not NumPy's; to index a NumPy array, bl.asarray it first"
@@ -158,6 +176,10 @@ class Trace:
             self._constants[key] = Tracer(self.builder.value(op), trace=self)
         return self._constants[key]
 
+    def evaluate(self, value: SSAValue) -> NDArray[Any] | None:
+        """The elements of one of its values, if they can be known while tracing."""
+        return None
+
 
 class _EagerTrace(Trace):
     """A trace that is run at once. The arrays that it meets become its arguments."""
@@ -169,6 +191,28 @@ class _EagerTrace(Trace):
     def constant(self, array: NDArray[Any]) -> Tracer:
         self.inputs.append(array.copy() if array.flags.writeable else array)
         return self.argument(array.shape, array.dtype)
+
+    def evaluate(self, value: SSAValue) -> NDArray[Any] | None:
+        """Runs a copy of the trace so far, so that code under `grad` can print and branch."""
+        if not self.is_open:
+            return None
+        block = Block(arg_types=self.block.arg_types)
+        copies: dict[SSAValue, SSAValue] = dict(zip(self.block.args, block.args))
+        for op in self.block.ops:
+            if value in copies:
+                break
+            block.add_op(op.clone(copies))
+        return self.run(block, [copies[value]])[0]
+
+    def run(self, block: Block, results: Sequence[SSAValue]) -> list[NDArray[Any]]:
+        from ..runtime.interpreter import interpret
+
+        module = _module(block, results, "main")
+        if not all(op.name.startswith(("ten.", "func.", "builtin.")) for op in module.walk()):
+            from ..passes.autodiff import Autodiff
+
+            Autodiff().apply(Context(), module)
+        return interpret(module, self.inputs)
 
 
 def is_tracing() -> bool:
@@ -244,30 +288,18 @@ def staged(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def _run_eagerly(fn: Callable[[], Any]) -> Any:
-    from ..runtime.interpreter import interpret
-
     with _EagerTrace() as trace:
         leaves, structure = optree.tree_flatten(fn())
-        traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tracer | Symbolic)]
-        module = _module(trace, [value_of(leaves[at]) for at in traced], "main")
-    if not all(op.name.startswith(("ten.", "func.", "builtin.")) for op in module.walk()):
-        _differentiate(module)
-    for at, result in zip(traced, interpret(module, trace.inputs)):
+        traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        results = [value_of(leaves[at]) for at in traced]
+    for at, result in zip(traced, trace.run(trace.block, results)):
         leaves[at] = Array.from_numpy(result)
     return structure.unflatten(leaves)
 
 
-def _differentiate(module: ModuleOp) -> None:
-    from ..dialects.parsing import new_context
-    from ..passes.pipelines import PASSES
-
-    PASSES["autodiff"]()().apply(new_context(), module)
-
-
-def _module(trace: Trace, results: Sequence[SSAValue], name: str) -> ModuleOp:
-    builder().insert(ReturnOp(*results))
-    signature = trace.block.arg_types, [result.type for result in results]
-    function = FuncOp(name, signature, Region(trace.block))
+def _module(block: Block, results: Sequence[SSAValue], name: str) -> ModuleOp:
+    Builder(block, location()).insert(ReturnOp(*results))
+    function = FuncOp(name, (block.arg_types, [result.type for result in results]), Region(block))
     function.location = location()
     return ModuleOp([function])
 
@@ -287,6 +319,6 @@ def trace_module(
     try:
         with Trace(root=True) as trace:
             leaves, structure = optree.tree_flatten(fn(*(trace.argument(*a) for a in arguments)))
-            return _module(trace, [value_of(leaf) for leaf in leaves], name), structure
+            return _module(trace.block, [value_of(leaf) for leaf in leaves], name), structure
     except VerifyException as failure:
         raise error(str(failure)) from None
