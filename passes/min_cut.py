@@ -73,7 +73,7 @@ class _Network:
         return distance
 
     def saturate(self, distance: dict[int, int]) -> None:
-        """Sends flow along paths that come a step nearer the sink with every edge."""
+        """Sends flow along paths that come a step nearer the sink with every edge but the first."""
         tried = [0] * len(self.edges)
         path: list[int] = []
         while True:
@@ -86,8 +86,9 @@ class _Network:
                 path.clear()
             elif tried[vertex] < len(self.edges[vertex]):
                 edge = self.edges[vertex][tried[vertex]]
-                nearer = vertex == _SOURCE or distance.get(self.head[edge]) == distance[vertex] - 1
-                if self.room[edge] and nearer and self.head[edge] in distance:
+                head = self.head[edge]
+                nearer = vertex == _SOURCE or distance.get(head) == distance[vertex] - 1
+                if self.room[edge] and nearer and head in distance and head != _SOURCE:
                     path.append(edge)
                 else:
                     tried[vertex] += 1
