@@ -1,0 +1,1 @@
+"""Differential testing with random programs, and fuzzing of the parsers. See docs/fuzzing.md."""

@@ -1,0 +1,241 @@
+"""Runs random programs on the targets, several to a compile, and shrinks those that fail."""
+
+import random
+import re
+import traceback
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+import backlit as bl
+from backlit.dialects import kern
+
+from .composites import MOVES
+from .oracle import Oracle
+from .program import F32, F64, Program, kind_of
+
+
+@dataclass(frozen=True)
+class Case:
+    """The program of a seed, or what shrinking has left of it."""
+
+    seed: int
+    outputs: tuple[int, ...]
+    order: int
+    """How many times it is differentiated."""
+    cuts: frozenset[int] = frozenset()
+    """The steps that have become inputs."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What is compiled at once."""
+
+    cases: tuple[Case, ...]
+    donate: bool = False
+    budget: bool = False
+    """Whether it gets the least memory that it fits."""
+
+
+@lru_cache(maxsize=16)
+def program_of(seed):
+    rng = random.Random(seed)
+    size, (wild, smooth) = rng.choices(range(3), [5, 4, 1])[0], rng.choices(_MANNERS, [6, 2, 2])[0]
+    program = Program(rng, size, wild, smooth)
+    favoured = {move: weight * rng.choice([0.2, 1, 1, 4]) for move, weight in MOVES.items()}
+    with np.errstate(all="ignore"):
+        program.grow(round(5 * 9 ** rng.random()), favoured)
+    return program
+
+
+_MANNERS = [(False, False), (True, False), (False, True)]
+
+
+def case_of(seed):
+    program, rng = program_of(seed), random.Random(-seed)
+    extra = [each for each in range(len(program.values)) if rng.random() < 0.05]
+    orders = [0] if program.wild else [1, 1, 2] if program.smooth else [0, 0, 1, 1]
+    return Case(seed, (*program.ends(), *extra), rng.choice(orders))
+
+
+def trial_of(seeds):
+    rng = random.Random(seeds[0])
+    return Trial(tuple(map(case_of, seeds)), rng.random() < 0.5, rng.random() < 0.3)
+
+
+def loss_of(results):
+    """A sum of the float results, each element with its own weight."""
+    total = 0.0
+    for each in (bl.asarray(each) for each in results if kind_of(each) == "f"):
+        wide = F64 if each.dtype == F64 else F32
+        weights = bl.astype(bl.arange(each.size, dtype=bl.int32) * 7 % 11, wide) / 8 - 0.55
+        total = total + bl.sum(bl.reshape(bl.astype(each, wide), (-1,)) * weights)
+    return bl.asarray(total)
+
+
+def with_gradients(function, floats):
+    """The function that also gives the gradients of `loss_of`, for the arguments in `floats`."""
+
+    def both(arguments):
+        def loss(varied):
+            given = dict(zip(floats, varied))
+            results = function([given.get(n, each) for n, each in enumerate(arguments)])
+            return loss_of(results), results
+
+        gradients, results = bl.grad(loss, has_aux=True)([arguments[n] for n in floats])
+        return [*results, *gradients]
+
+    return both
+
+
+def function_of(case, order=None):
+    """The arguments of a case, and its function from a list of them to a list of results."""
+    program = program_of(case.seed)
+    inputs, function = program.function(case.outputs, case.cuts)
+    arguments = [program[each] for each in inputs]
+    floats = [n for n, each in enumerate(arguments) if kind_of(each) == "f"]
+    for _ in range((case.order if order is None else order) if floats else 0):
+        function = with_gradients(function, floats)
+    return arguments, function
+
+
+def joined(trial):
+    arguments, functions = zip(*map(function_of, trial.cases))
+    return list(arguments), lambda groups: [f(each) for f, each in zip(functions, groups)]
+
+
+def finite_difference_fault(case):
+    """Compares the gradient with the slope along one direction, unless a kink is near."""
+    arguments, function = function_of(case, case.order - 1)
+    floats = [n for n, each in enumerate(arguments) if kind_of(each) == "f"]
+    if not floats:
+        return None
+    rng = np.random.default_rng(case.seed)
+    direction = {n: rng.normal(size=arguments[n].shape) for n in floats}
+    results = bl.jit(with_gradients(function, floats), target="numpy")(arguments)
+    terms = [np.asarray(g) * direction[n] for n, g in zip(floats, results[-len(floats) :])]
+    slope, size = sum(map(np.sum, terms)), sum(np.abs(each).sum() for each in terms)
+    loss = bl.jit(lambda xs: loss_of(function(xs)), target="numpy")
+    moved = lambda h: [x + h * direction[n] if n in direction else x for n, x in enumerate(arguments)]
+    at = {h: float(loss(list(map(np.asarray, moved(h * 1e-6))))) for h in (-2, -1, 0, 1, 2)}
+    slopes = [(at[h + 1] - at[h]) / 1e-6 for h in (-2, -1, 0, 1)]
+    tolerance = 1e-5 * size + 1e-7 * (1 + abs(at[0])) + 4 * np.ptp(slopes)
+    if abs(slope - np.mean(slopes)) > tolerance:
+        return f"wrong gradient: the slope is {slope}, but differences give {np.mean(slopes)}"
+    return None
+
+
+def compiled(trial, function, arguments, target):
+    options = {"target": target, "donate_argnums": (0,) if trial.donate else ()}
+    if trial.budget:
+        try:
+            return bl.jit(function, memory_budget=1, **options).compile(arguments)
+        except bl.BudgetError as error:
+            options["memory_budget"] = error.minimum_bytes
+    executable = bl.jit(function, **options).compile(arguments)
+    assert executable.stats.arena_bytes <= options.get("memory_budget", np.inf), "over budget"
+    return executable
+
+
+def faults(trial, targets, coverage=None):
+    """What goes wrong, by target. The target `numpy` is checked by finite differences."""
+    found, oracle = {}, None
+    for target in targets:
+        try:
+            arguments, function = joined(trial)
+            if target == "numpy":
+                smooth = (c for c in trial.cases if c.order and program_of(c.seed).smooth)
+                with np.errstate(all="ignore"):
+                    fault = next(filter(None, map(finite_difference_fault, smooth)), None)
+            else:
+                reference = bl.jit(function, target="numpy")
+                oracle = oracle or Oracle(reference.compile(arguments), bl.tree.leaves(arguments))
+                executable = compiled(trial, function, arguments, target)
+                executable.fill_arena()
+                given = bl.device_put(arguments, target) if trial.donate else arguments
+                fault = oracle.fault(bl.tree.leaves(executable(given)))
+                if coverage is not None:
+                    coverage.update(reached(oracle.function, executable, target))
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            fault = f"{type(error).__name__} in {place.name}: {str(error)[:600]}\n"
+            fault += "".join(traceback.format_tb(error.__traceback__)[-4:])
+        if fault:
+            found[target] = fault
+    return found
+
+
+def reached(function, executable, target):
+    ops = Counter({op.name for op in function.walk() if op.name.startswith("ten.")})
+    nests = (op for op in executable.module("kern").walk() if isinstance(op, kern.NestOp))
+    return ops + Counter(f"{target} {op.schedule.data.strategy}" for op in nests if op.schedule)
+
+
+def smaller(trial):
+    """Trials that are a little simpler, the boldest first."""
+    if trial.budget:
+        yield replace(trial, budget=False)
+    if len(trial.cases) > 1:
+        yield from (replace(trial, cases=(case,)) for case in trial.cases)
+    if trial.donate:
+        yield replace(trial, donate=False)
+    for n, case in enumerate(trial.cases):
+        for other in [None] * (len(trial.cases) > 2) + list(_smaller_cases(case)):
+            cases = (*trial.cases[:n], *([other] if other else []), *trial.cases[n + 1 :])
+            yield replace(trial, cases=cases)
+
+
+def _smaller_cases(case):
+    program, outputs = program_of(case.seed), case.outputs
+    if case.order:
+        yield replace(case, order=case.order - 1)
+    if len(outputs) > 1:
+        half = len(outputs) // 2
+        yield from (replace(case, outputs=part) for part in (outputs[:half], outputs[half:]))
+        yield from (replace(case, outputs=outputs[:n] + outputs[n + 1 :]) for n in range(2 * half))
+    steps = program.slice(outputs, case.cuts)[1]
+    numbers = [program.steps.index(step) for step in steps]
+    if len(outputs) == 1 and steps:
+        yield from (replace(case, outputs=(each,)) for each in steps[-1].operands)
+    if len(numbers) > 3:
+        yield replace(case, cuts=case.cuts | set(numbers[: len(numbers) // 2]))
+    yield from (replace(case, cuts=case.cuts | {number}) for number in numbers[::-1])
+
+
+def kind_of_fault(fault):
+    return re.match(r"[^:]*", fault).group()
+
+
+def shrink(trial, fault, check, most=80):
+    """The smallest trial found in which `check` gives a fault of the same kind, and that fault."""
+    tried = set()
+    while len(tried) < most:
+        for candidate in (each for each in smaller(trial) if each not in tried):
+            tried.add(candidate)
+            if (found := check(candidate)) and kind_of_fault(found) == kind_of_fault(fault):
+                trial, fault = candidate, found
+                break
+            if len(tried) >= most:
+                break
+        else:
+            break
+    return trial, fault
+
+
+def save(trial, target, fault, stem: Path):
+    """Writes a trial as IR and inputs, for `backlit-run --check`."""
+    arguments, function = joined(trial)
+    options = {"target": "numpy", "donate_argnums": (0,) if trial.donate else ()}
+    notes = [f"{target}: {fault}", str(trial)]
+    try:
+        text = bl.jit(function, **options).compile(arguments).ir("grad")
+    except Exception:  # the fault is in tracing or in autodiff
+        steps = (program_of(c.seed).slice(c.outputs, c.cuts)[1] for c in trial.cases)
+        notes, text = [*notes, str([[step.name for step in each] for each in steps])], ""
+    comments = "".join(f"// {line}\n" for note in notes for line in note.splitlines())
+    stem.with_suffix(".mlir").write_text(comments + text + "\n")
+    leaves = bl.tree.leaves(arguments)
+    bl.save(stem.with_suffix(".safetensors"), {f"arg{n}": x for n, x in enumerate(leaves)})

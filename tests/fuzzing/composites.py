@@ -1,0 +1,189 @@
+"""Moves that add a region or a layer: what fusion, the loop passes and remat look for."""
+
+import numpy as np
+
+import backlit as bl
+
+from .primitives import MOVES, move
+from .program import BOOL, Rejected, kind_of
+
+
+def body_of(p, arrays):
+    """A short random program whose first values are like `arrays`."""
+    if p.depth >= 2:
+        raise Rejected
+    body = p.inner()
+    for array in arrays:
+        body.input(array)
+    body.grow(p.rng.randint(1, 7), MOVES)
+    return body
+
+
+def closed(p, body, outputs, given):
+    """The body as `function(its first values, its other inputs)`, and those inputs in `p`."""
+    inputs, run = body.function(outputs)
+    others = [p.input(body[each]) for each in inputs if each >= given]
+    return lambda first, rest: run([first[each] for each in inputs if each < given] + [*rest]), others
+
+
+@move(2.5)
+def scan(p):
+    sequence = p.pick("f" if p.chance(0.8) else "biuf", rank=1)
+    length, backward = len(p[sequence]), p.chance(0.3)
+    if length > 40:
+        raise Rejected
+    sliced = p[sequence][0] if length else p.data(p[sequence].shape[1:], p[sequence].dtype)
+    carries = [p.like(np.shape(sliced), sliced.dtype)] + [p.pick() for _ in range(p.chance(0.5))]
+    count = len(carries)
+    body = body_of(p, [*(p[each] for each in carries), sliced])
+    if body[0].ndim and kind_of(body[0]) == "f" and p.chance(0.6):  # a recurrent cell
+        n = body[0].shape[-1]
+        weights = [body.fresh((n, n), body[0].dtype) for _ in range(2)]
+        body.add("cell", lambda h, x, u, w: bl.tanh((bl.matmul(h, u) + bl.matmul(x, w)) * 0.2), 0, count, *weights)
+    nexts = [body.like(p[each].shape, p[each].dtype) for each in carries]
+    if kind_of(body[0]) == "f" and p.chance(0.7):
+        nexts[0] = body.add("mix", lambda h, x, y: bl.tanh(h * y + x), 0, count, nexts[0])
+    stacked = [body.pick() for _ in range(p.rng.randint(0, 2))]
+    function, others = closed(p, body, nexts + stacked, count + 1)
+
+    def loop(xs, *rest):
+        def step(carry, x):
+            results = function([*carry, x], rest[count:])
+            return results[:count], results[count:]
+
+        last, stacks = bl.scan(step, list(rest[:count]), xs, reverse=backward)
+        return [*last, *stacks]
+
+    p.add(f"scan {[each.name for each in body.steps]}", loop, sequence, *carries, *others)
+
+
+@move(1.5)
+def checkpoint(p):
+    operands = [p.pick() for _ in range(p.rng.randint(1, 2))]
+    body, count = body_of(p, [p[each] for each in operands]), len(operands)
+    function, others = closed(p, body, body.ends()[-2:], count)
+    region = bl.checkpoint(lambda *xs: function(xs[:count], xs[count:]))
+    p.add(f"checkpoint {[each.name for each in body.steps]}", region, *operands, *others)
+
+
+@bl.custom_vjp
+def _sine_times(x, y):
+    return bl.sin(x) * y
+
+
+_sine_times.defvjp(
+    lambda x, y: (bl.sin(x) * y, (x, y)),
+    lambda saved, g: (g * saved[1] * bl.cos(saved[0]), g * bl.sin(saved[0])),
+)
+
+
+@move(0.5)
+def custom_rule(p):
+    x = p.pick("f")
+    if not p.smooth and p.chance(0.5):
+        p.add("stop_gradient", bl.stop_gradient, x)
+    else:
+        p.add("custom_vjp", _sine_times, x, p.like(p[x].shape, p[x].dtype))
+
+
+@move(4)
+def row_layer(p):
+    x = p.pick("f", rank=1)
+    axis = -1 if p.chance(0.7) else p.rng.randrange(p[x].ndim)
+    if not p[x].size:
+        raise Rejected
+    name = p.rng.choice(["softmax", "log_softmax", "logsumexp", "var", "mean", "norm", "gelu"])
+    if name == "norm":
+        weights = [p.like(p[x].shape[-1:], p[x].dtype) for _ in range(2)]
+        p.add("layer_norm", bl.nn.layer_norm, x, *weights)
+    elif name == "gelu":
+        p.add(name, p.rng.choice([bl.nn.gelu, bl.nn.relu, bl.nn.silu]), x)
+    else:
+        p.add(name, lambda x: getattr(bl if hasattr(bl, name) else bl.nn, name)(x, axis=axis), x)
+
+
+@move(0.7)
+def cross_entropy(p):
+    x = p.pick("f", rank=2)
+    if not p[x].size or p.smooth:
+        raise Rejected
+    labels = np.random.default_rng(0).integers(-1, p[x].shape[-1], p[x].shape[:-1])
+    p.add("cross_entropy", bl.nn.cross_entropy, x, p.input(np.where(labels < 0, -100, labels)))
+
+
+@move(0.7)
+def dropout(p):
+    seed = p.input(np.int32(p.rng.randrange(99)))
+    p.add("dropout", lambda x, seed: bl.nn.dropout(bl.random.key(seed), x, 0.5), p.pick("f"), seed)
+
+
+@move(1.5)
+def attention(p):
+    q = p.pick("f", rank=2)
+    (*batch, length, width), dtype = p[q].shape, p[q].dtype
+    keys, causal = length if p.chance(0.5) else p.extent(), p.chance(0.4)
+    if not p[q].size or not keys or p[q].size // width * keys > p.most or p.wild:
+        raise Rejected
+    k, v = (p.like((*batch, keys, n), dtype) for n in (width, p.rng.choice([width, p.extent()])))
+    if p.chance(0.3):
+        plain = lambda q, k, v: bl.nn.softmax(bl.matmul(q, bl.matrix_transpose(k)) * 0.3) @ v
+        p.add("plain attention", lambda *xs: plain(*map(bl.asarray, xs)), q, k, v)
+        return
+    types = {"mask": BOOL, "bias": dtype}
+    names = [name for name in types if p.chance(0.3)]
+    extras = [p.like((*batch, length, keys), types[name], broadcasts=True) for name in names]
+    function = lambda q, k, v, *rest: bl.nn.attention(q, k, v, causal=causal, **dict(zip(names, rest)))
+    p.add(f"attention {causal=} {names}", function, q, k, v, *extras)
+
+
+@move(1.5)
+def window(p):
+    x = p.pick("f", rank=3)
+    size, stride, dilation = (p.rng.randint(1, most) for most in (3, 2, 2))
+    padding = p.rng.randint(0, size // 2)
+    if p[x].ndim > 4 or not p[x].size or min(p[x].shape[-2:]) < dilation * size:
+        raise Rejected
+    channels, kind = p[x].shape[-3], p.rng.choice(["conv2d", "conv2d", "max_pool2d", "avg_pool2d"])
+    if kind != "conv2d":
+        p.add(kind, lambda x: getattr(bl.nn, kind)(x, size, stride, padding), x)
+        return
+    groups = p.rng.choice([n for n in (1, 1, 2, channels) if channels % n == 0])
+    w = p.like((groups * p.rng.choice([1, 2, 5, 17]), channels // groups, size, size), p[x].dtype)
+    if p[x].size * len(p[w]) // channels > 4 * p.most:
+        raise Rejected
+    p.add(kind, lambda x, w: bl.nn.conv2d(x, w, None, stride, padding, dilation, groups), x, w)
+
+
+@move(2)
+def expression(p):
+    """result[..., i] = reduce over k of x[..., a i + b k + c] * w[k], where that is in range."""
+    x = p.pick("f", rank=1)
+    *outer, n = p[x].shape
+    a, b, c = p.rng.choice([1, 1, 2, -1, 0]), p.rng.choice([1, 2, -1]), p.rng.randint(-2, 3)
+    count, taps = p.extent(), p.rng.randint(1, 5)
+    combine = p.rng.choice([bl.sum, bl.sum, bl.max])
+    if not n or p[x].size // n * count > p.most:
+        raise Rejected
+
+    def function(x, w):
+        x, w, k = bl.asarray(x), bl.asarray(w), bl.reduce_axis(taps)
+
+        def element(*indices):
+            at = a * indices[-1] + b * k + c + (n - 1) * (a < 0)
+            read = bl.where((at >= 0) & (at < n), x[(*indices[:-1], at)], 0)
+            return combine(read * w[k], axis=k)
+
+        return bl.compute((*outer, count), element)
+
+    p.add(f"compute {a, b, c}", function, x, p.like((taps,), p[x].dtype))
+
+
+@move(0.7)
+def foreach(p):
+    def update(w, g):
+        return w - g / bl.sqrt(bl.sum(g * g) + 1), bl.max(bl.abs(w)) if w.size else bl.sum(w)
+
+    weights = [p.pick("f") for _ in range(p.rng.randint(1, 5))]
+    others, count = [p.like(p[w].shape, p[w].dtype) for w in weights], len(weights)
+    function = lambda *xs: bl.tree.leaves(bl.foreach(update, list(xs[:count]), list(xs[count:])))
+    p.add("foreach", function, *weights, *others)
