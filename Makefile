@@ -8,7 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all lint format pytest lit stablehlo clean
-.PHONY: bench bench-odd bench-matmul bench-memory bench-gpu
+.PHONY: bench bench-odd bench-matmul bench-memory bench-distributed bench-gpu
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -50,6 +50,9 @@ bench-matmul: $(VENV)/.bench ## matrix products of real models' shapes
 
 bench-memory: $(VENV)/.bench ## step time against memory, under budgets
 	$(VENV)/bin/python benchmarks/memory.py --chart docs/memory.svg $(BENCH_FLAGS)
+
+bench-distributed: $(VENV)/.bench ## two ranks beside DistributedDataParallel
+	$(VENV)/bin/python benchmarks/distributed.py $(BENCH_FLAGS)
 
 bench-gpu: $(VENV)/.bench ## the workloads on a GPU
 	$(VENV)/bin/python benchmarks/run.py --sizes gpu $(BENCH_FLAGS)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
@@ -142,6 +145,19 @@ def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Ta
     return target
 
 
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """IR is many small objects that stay alive, which Python's collector would scan repeatedly."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collection()
 def _build(source: ModuleOp, device: Device, kind: str) -> dict[str, bytes]:
     """Runs the passes and the back end's compiler. The result is a cache entry."""
     from ..runtime.read_plan import kernel_work, read_plan

@@ -14,7 +14,14 @@ from ..dialects.types import layout_of
 from ..runtime.array import Array
 from ..runtime.executable import Convention
 
-Statics = tuple[tuple[int | str, type, Any], ...]  # the position or keyword, type and value
+Statics = tuple[tuple[int | str, object, Any], ...]  # position or keyword, kind and value
+
+
+def _kind(value: object) -> object:
+    """Tells apart values that are equal but trace differently: 1 and 1.0, or 0.0 and -0.0."""
+    if isinstance(value, tuple):
+        return type(value), *map(_kind, value)
+    return repr(value) if isinstance(value, float) else type(value)
 
 
 class Parameters:
@@ -50,13 +57,13 @@ class Parameters:
         if not self.static:
             return (args, kwargs), ()
         given = (*enumerate(args), *sorted(kwargs.items()))
-        statics = tuple((at, type(value), value) for at, value in given if at in self.static)
-        for at, kind, value in statics:
+        statics = tuple((at, _kind(value), value) for at, value in given if at in self.static)
+        for at, _, value in statics:
             try:
                 hash(value)
             except TypeError:
                 problem = f"static argument {self.name(at)} must be hashable, unlike this"
-                raise TypeError(f"{problem} {kind.__name__}") from None
+                raise TypeError(f"{problem} {type(value).__name__}") from None
         args = tuple(None if at in self.static else value for at, value in enumerate(args))
         return (args, {k: None if k in self.static else v for k, v in kwargs.items()}), statics
 
@@ -121,8 +128,8 @@ def describe_change(
     new: tuple[Statics, optree.PyTreeSpec],
 ) -> str:
     """The first difference between two calls' static arguments and structures."""
-    for (at, _, before), (where, _, after) in zip(old[0], new[0]):
-        if at == where and (type(before), before) != (type(after), after):
+    for (at, was, before), (where, now, after) in zip(old[0], new[0]):
+        if at == where and (was, before) != (now, after):
             return f"static argument {parameters.name(at)} was {before!r}, and is now {after!r}"
     for structure, other, verb in ((old[1], new[1], "missing"), (new[1], old[1], "new")):
         others = set(other.paths())

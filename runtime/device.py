@@ -52,7 +52,10 @@ class Executor(ABC):
 
     @abstractmethod
     def profile(self, operands: Sequence[Buffer | bytes]) -> dict[str, dict[str, float]]:
-        """Runs once, and gives each kernel's counters over all its launches, such as "seconds"."""
+        """Runs once, and gives each kernel's counters over all its launches, such as "seconds".
+
+        Other work may be given under a name in parentheses.
+        """
 
 
 class Device(ABC):

@@ -42,13 +42,14 @@ class Profile:
     """The kernels of one call, slowest first. Printing it gives a table."""
 
     kernels: tuple[KernelProfile, ...]
+    other_seconds: dict[str, float]  # of copies and exchanges
 
     def __iter__(self) -> Iterator[KernelProfile]:
         return iter(self.kernels)
 
     @property
     def seconds(self) -> float:
-        return sum(kernel.seconds for kernel in self.kernels)
+        return sum(kernel.seconds for kernel in self.kernels) + sum(self.other_seconds.values())
 
     def __str__(self) -> str:
         counters = sorted({name for kernel in self.kernels for name in kernel.counters})
@@ -65,8 +66,9 @@ class Profile:
                 ]
             )
         launches = sum(kernel.launches for kernel in self.kernels)
-        total = ["total", str(launches), f"{self.seconds * 1e3:.3f}"]
-        rows.append(total + [""] * (len(rows[0]) - len(total)))
+        sums = [(name, "", seconds) for name, seconds in self.other_seconds.items()]
+        for name, count, seconds in (*sums, ("total", str(launches), self.seconds)):
+            rows.append([name, count, f"{seconds * 1e3:.3f}", *[""] * (len(rows[0]) - 3)])
         widths = [max(map(len, column)) for column in zip(*rows)]
         return "\n".join(
             "  ".join(
@@ -103,4 +105,9 @@ def measure(program: Compiled, leaves: Sequence[Leaf]) -> Profile:
         kernels.append(
             KernelProfile(name, launches, kernel.tasks, seconds, *work, kernel.locations, counters)
         )
-    return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)))
+    other = {
+        name: statistics.median(run[name]["seconds"] for run in runs[1:])
+        for name in runs[0]
+        if name not in plan.kernels and runs[0][name]["seconds"]
+    }
+    return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)), other)

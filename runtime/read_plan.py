@@ -32,7 +32,9 @@ _CONSTANT_ALIGNMENT = 64
 
 def read_plan(module: ModuleOp, work: Mapping[str, Kernel]) -> Plan:
     """`work` holds what is known of each kernel from before it was lowered."""
-    program = next(op for op in module.ops if isinstance(op, host.ProgramOp))
+    program = next((op for op in module.ops if isinstance(op, host.ProgramOp)), None)
+    if program is None:
+        raise CompileError(module, "the kernels are lowered, but there is no 'host.program'")
     reader = _Reader(len(program.arguments))
     steps = reader.read(program.body.block, 0)
     kernels: dict[str, Kernel] = {}

@@ -44,6 +44,7 @@ class CpuExecutor(Executor):
     def __init__(self, device: CpuDevice, plan: Plan, binary: Binary) -> None:
         self._plan = plan
         self._arenas = device.arenas
+        self._arenas.serve(self, plan.arena_bytes)
         self._constants = device.upload(np.frombuffer(plan.constants, np.uint8))
         self._run = _native_run()
         self._functions: dict[str, int] = {}
@@ -71,6 +72,8 @@ class CpuExecutor(Executor):
                     inner = self._encode(body, depth + 1)
                     words += [_LOOP, 6 + len(inner), count, 0, 0, 0, *inner]
                 case Launch(name, refs):
+                    if name not in self._functions:
+                        raise Error(f"@{name} is launched, but is not a 'simd.kernel'")
                     tasks = self._plan.kernels[name].tasks
                     words += _step(_LAUNCH, self._numbers[name], refs, tasks, self._functions[name])
                 case Copy(source, destination, nbytes):
@@ -127,7 +130,10 @@ class CpuExecutor(Executor):
     def profile(self, operands: Sequence[Buffer | bytes]) -> dict[str, dict[str, float]]:
         seconds = np.zeros(len(self._numbers) + 1 + len(self._host_steps))
         self.run(operands, seconds.ctypes.data)
-        return {name: {"seconds": float(seconds[n])} for name, n in self._numbers.items()}
+        copies = len(self._numbers)
+        times = dict(zip(self._numbers, seconds))
+        times |= {"(copies)": seconds[copies], "(exchanges)": seconds[copies + 1 :].sum()}
+        return {name: {"seconds": float(each)} for name, each in times.items()}
 
 
 def _step(

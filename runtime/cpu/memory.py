@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import mmap
+import weakref
 from typing import Any
 
 _HUGE_PAGE = 2 << 20
@@ -59,6 +60,24 @@ class Arenas:
 
     def __init__(self) -> None:
         self.idle: list[tuple[int, int]] = []  # address, size
+        self._needs: dict[int, int] = {}  # of each live executor
+
+    def serve(self, executor: object, nbytes: int) -> None:
+        """Keeps arenas of `nbytes` for as long as `executor` lives."""
+        self._needs[id(executor)] = nbytes
+        weakref.finalize(executor, self._dismiss, id(executor)).atexit = False
+
+    def _dismiss(self, executor: int) -> None:
+        if self._needs.pop(executor) < _HUGE_PAGE:
+            return
+        needed = max([0, *self._needs.values()])
+        with contextlib.suppress(IndexError):  # another thread took it
+            for _ in range(len(self.idle)):
+                arena = self.idle.pop(0)
+                if arena[1] > 2 * needed:
+                    release(*arena)
+                else:
+                    self.idle.append(arena)
 
     def take(self, nbytes: int) -> tuple[int, int]:
         """An arena of `nbytes` or more, which the caller appends to `idle` when it is done."""
