@@ -167,7 +167,11 @@ class CPrinter(Printer):
     @prints(simd.PrefetchOp)
     def print_prefetch(self, op: simd.PrefetchOp) -> None:
         pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
-        self.line(f"__builtin_prefetch({pointer});")
+        self.line(f"__builtin_prefetch({pointer}, 0, 2);")
+
+    @prints(simd.EvictOp)
+    def print_evict(self, op: simd.EvictOp) -> None:
+        self.line("bl_evict();")
 
     @prints(simd.StreamOp)
     def print_stream(self, op: simd.StreamOp) -> None:

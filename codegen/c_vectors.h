@@ -117,6 +117,17 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #endif
 
 /* Streaming stores are weakly ordered: a kernel that has some ends with this. */
+#define BL_EIGHT(n) n "0", n "1", n "2", n "3", n "4", n "5", n "6", n "7"
+#if defined(__AVX512F__)
+#define bl_evict() __asm__ volatile("" ::: BL_EIGHT("xmm"), "xmm8", "xmm9", BL_EIGHT("xmm1"), \
+    "xmm18", "xmm19", BL_EIGHT("xmm2"), "xmm28", "xmm29", "xmm30", "xmm31")
+#elif defined(__x86_64__)
+#define bl_evict() __asm__ volatile("" ::: BL_EIGHT("xmm"), "xmm8", "xmm9", "xmm10", "xmm11", \
+    "xmm12", "xmm13", "xmm14", "xmm15")
+#else
+#define bl_evict() (void)0
+#endif
+
 #define bl_stream_fence() BL_IF_X86(__asm__ volatile("sfence" ::: "memory"), (void)0)
 
 /* ---- Any vector ---- */

@@ -57,7 +57,7 @@ class WorkerOp(shared.PureOp):
 
 @irdl_op_definition
 class PrefetchOp(shared.Instruction):
-    """Asks for the cache line of an element, which may lie outside the buffer."""
+    """Asks for the cache line of an element in L2, which may lie outside the buffer."""
 
     name = "simd.prefetch"
     buffer = operand_def()
@@ -85,5 +85,12 @@ class StreamOp(shared.Instruction):
         require(lanes_of(self.value) > 1, "only vectors are streamed")
 
 
+@irdl_op_definition
+class EvictOp(shared.Instruction):
+    """Changes nothing, but leaves no vector in a register, so that the next loop has them all."""
+
+    name = "simd.evict"
+
+
 SHARED = shared.stamp("simd")
-Simd = Dialect("simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, *SHARED.values()])
+Simd = Dialect("simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, EvictOp, *SHARED.values()])

@@ -17,7 +17,7 @@ from ...dialects.target import target_of
 from ...dialects.types import I64, dtype_of, shape_of
 from ..editing import RECOMPUTED, inline, mark_recomputed
 
-_LOWERED: tuple[str, ...] = ()
+_LOWERED: tuple[str, ...] = ("cpu",)
 """The kinds of target that have a schedule for attention."""
 
 

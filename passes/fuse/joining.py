@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import cast
 
 from ...dialects.index import Index, Var
-from ..nests import Buffer, Dataflow, Load, Nest, Node, Store, ancestors, volume
+from ..nests import Buffer, Dataflow, Dot, Load, Nest, Node, Store, ancestors, volume
 from .alignment import Alignment
 
 NewAxis = Callable[[int], Var]
@@ -82,16 +82,27 @@ def in_slices(producer: Nest, loads: Sequence[Load], new_axis: NewAxis) -> Nest:
     """
     starts = sorted({load.offset.constant for load in loads})
     store = next(store for store in producer.stores if store.buffer is loads[0].buffer)
+
+    def a_slice(node: Node) -> Node:
+        if not isinstance(node, Dot):
+            return node
+        part = Dot(node.args[0], node.args[1], node.over, node.flops // len(starts), node.tf32)
+        part.location = node.location
+        return part
+
     for axis in producer.axes:
         width, rest = divmod(axis.extent, len(starts))
         step = width * (store.offset.stride(axis) or 0)
-        if rest or width < 2 or not step or starts != [n * step for n in range(len(starts))]:
+        is_shared = all(axis in arg.axes for dot in producer.of_type(Dot) for arg in dot.args)
+        if rest or is_shared or width < 2 or not step:
+            continue
+        if starts != [n * step for n in range(len(starts))]:
             continue
         flow, inner = Dataflow(), new_axis(width)
         stores: list[Store] = []
         for number in range(len(starts)):
             point: dict[Var, Index] = {axis: inner.index + number * width}
-            copies = flow.copy(producer.nodes, point)
+            copies = flow.copy(producer.nodes, point, a_slice)
             stores += (cast(Store, copies[each]) for each in producer.stores)
         return Nest(tuple(inner if each == axis else each for each in producer.axes), tuple(stores))
     return producer

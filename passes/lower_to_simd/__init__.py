@@ -15,6 +15,7 @@ from ...dialects.index import Guard, Index
 from ..lowering import Code
 from ..lowering.points import Point, lower_kernels
 from ..nests import Kernel, Nest
+from .attention import lower_attention
 from .columns import lower_columns
 from .product import lower_product
 from .rows import lower_rows
@@ -23,6 +24,7 @@ STRATEGIES: dict[str, Callable[[Point, Nest, Index], None]] = {
     "rows": lower_rows,
     "columns": lower_columns,
     "product": lower_product,
+    "attention": lower_attention,
 }
 """Each writes the code of one task of a nest, from a point at which no axis is bound."""
 

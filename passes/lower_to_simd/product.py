@@ -11,7 +11,7 @@ A row of tiles keeps its strip of the left operand in L1, while the panels strea
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,8 +21,9 @@ from ...dialects import simd
 from ...dialects.index import ZERO, Guard, Index, unflatten
 from ..lowering import Code
 from ..lowering.points import Point
-from ..nests import Nest, Node, form_of, volume
+from ..nests import Nest, Node, ancestors, form_of, volume
 from ..nests.matrices import Matrices, Tiling, spread
+from .lookahead import Lookahead, Side, loads_of, lookaheads
 from .loops import ceil_div, dealt
 from .tiles import Packer, Span, multiply_tile, runs_along
 
@@ -36,26 +37,34 @@ def lower_product(start: Point, nest: Nest, task: Index) -> None:
     base, size = ZERO, tiling.scratch_layout(matrices)[-1]
     if nest.scratch is not None:
         base = code.identifier(simd.WorkerOp, nest.scratch.count // size) * size
-    start.hoist(nest.stores)
-    with dealt(code, matrices.count * down * across, task, tiling.tasks) as block:
+    steps = ceil_div(matrices.length, tiling.depth)
+
+    def step_at(block: Index, step: Index) -> _Step:
         # Blocks next to each other in a thread share their rows, or else their panels.
         if down >= across:
             number, row, column = unflatten(block, (matrices.count, down, across))
         else:
             number, column, row = unflatten(block, (matrices.count, across, down))
         point = start.at(spread([*matrices.batch, *([nest.share] if nest.share else [])], number))
-        point.hoist(nest.stores)
         first_row, first_column = row * tiling.rows, column * tiling.columns
         height = code.minimum(tiling.rows, matrices.height - first_row)
         width = code.minimum(tiling.columns, matrices.width - first_column)
-        rows = Span(matrices.rows, first_row, height)
-        columns = Span(matrices.columns, first_column, width)
-        first = number % matrices.shares * matrices.length
+        first, done = number % matrices.shares * matrices.length, step * tiling.depth
         length = code.minimum(matrices.length, volume(matrices.summed) - first)
-        with code.loop(matrices.length, step=tiling.depth) as step:
-            depth = code.minimum(tiling.depth, length - step.index)
-            summed = Span(matrices.summed, first + step.index, depth)
-            _Step(code, point, matrices, tiling, base, rows, columns, summed, step.index).run()
+        spans = (
+            Span(matrices.rows, first_row, height),
+            Span(matrices.columns, first_column, width),
+            Span(matrices.summed, first + done, code.minimum(tiling.depth, length - done)),
+        )
+        return _Step(code, point, matrices, tiling, base, *spans, done)
+
+    start.hoist(nest.stores)
+    with (
+        dealt(code, matrices.count * down * across, task, tiling.tasks) as block,
+        code.loop(steps) as step,
+    ):
+        following = block * steps + step.index + 1
+        step_at(block, step.index).run(step_at(following // steps, following % steps))
 
 
 @dataclass(frozen=True)
@@ -84,8 +93,9 @@ class _Step:
         """The columns of a tile."""
         return self.tiling.tile_vectors // len(self.matrices.dots) * self.tiling.lanes
 
-    def run(self) -> None:
+    def run(self, following: _Step) -> None:
         code, tiling, lanes = self.code, self.tiling, self.tiling.lanes
+        self.point.hoist(self.matrices.nest.stores)
         if tiling.packs_right:
             self._pack_right()
         left = self._pack_left() if tiling.packs_left else self._left_in_place
@@ -95,7 +105,8 @@ class _Step:
             code.loop(self.rows.count, step=tiling.tile_rows) as row,
             code.loop(self.columns.count, step=self.panel) as column,
         ):
-            multiply = partial(self._multiply, left, tile, row.index, column.index)
+            ahead = self._lookaheads(following, row.index, column.index)
+            multiply = partial(self._multiply, left, tile, row.index, column.index, ahead)
             if rest in (0, whole):
                 multiply(whole)
             else:
@@ -104,6 +115,37 @@ class _Step:
             last = (self.matrices.length - 1) // tiling.depth * tiling.depth
             with code.when(code.holds([Guard(last, self.done, last + 1)])):
                 self._finish(tile, row.index, column.index)
+
+    def _lookaheads(self, following: _Step, row: Index, column: Index) -> list[Lookahead]:
+        """What to prefetch during one tile: for its epilogue, its next strip and the next step."""
+        tiling, matrices = self.tiling, self.matrices
+        strips, panels = tiling.rows // tiling.tile_rows, tiling.columns // self.panel
+        turn = row // tiling.tile_rows * panels + column // self.panel
+        block = (
+            Side(matrices.rows, following.rows.start, tiling.rows),
+            Side(matrices.columns, following.columns.start, tiling.columns),
+        )
+        summed = Side(matrices.summed, following.summed.start, tiling.depth)
+        left, rights, found = (
+            loads_of([matrices.left]),
+            loads_of(matrices.rights),
+            list[Lookahead](),
+        )
+        if tiling.packs_right:
+            found += lookaheads(following.point, rights, summed, block[1], turn, strips * panels)
+        if tiling.packs_left:
+            found += lookaheads(following.point, left, summed, block[0], turn, strips * panels)
+        else:
+            strip = Side(matrices.rows, self.rows.start + row + tiling.tile_rows, tiling.tile_rows)
+            summed = Side(matrices.summed, self.summed.start, tiling.depth)
+            found += lookaheads(self.point, left, summed, strip, column // self.panel, panels)
+        # The last step is turn 0, and the others are past the end.
+        after = ancestors(matrices.nest.stores, matrices.dots)
+        rows = Side(matrices.rows, self.rows.start + row, tiling.tile_rows)
+        columns = Side(matrices.columns, self.columns.start + column, self.panel)
+        last = (matrices.length - 1) // tiling.depth
+        found += lookaheads(self.point, after, rows, columns, last - self.done // tiling.depth, 1)
+        return found
 
     def _packed_right(self, dot: int, k: Index, column: Index) -> Index:
         width = self.tiling.tile_vectors * self.tiling.lanes
@@ -158,6 +200,7 @@ class _Step:
         tile: SSAValue,
         row: Index,
         column: Index,
+        ahead: Sequence[Lookahead],
         vectors: int,
     ) -> None:
         """Leaves the sums so far in `tile`. Each dot takes `vectors` vectors of the panel."""
@@ -176,6 +219,7 @@ class _Step:
             self.summed.count,
             [partial(left, each) for each in rows],
             [partial(self._right, dot, column + offset) for dot, offset in parts],
+            ahead=ahead,
         )
         width = tiling.tile_vectors * lanes
         places = [n * width + dot * self.panel + at for n in range(len(rows)) for dot, at in parts]

@@ -7,12 +7,18 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
+from ...dialects import simd
 from ...dialects.index import Guard, Index, Var
 from ...dialects.types import DType
 from ..lowering import Code
 from ..lowering.points import Point
 from ..nests import Load, Node, ancestors, volume
 from ..nests.matrices import spread
+from .lookahead import Lookahead
+from .loops import ceil_div
+
+STRETCH = 32
+"""Steps along K between two bursts of prefetches."""
 
 
 def multiply_tile(
@@ -23,16 +29,30 @@ def multiply_tile(
     lefts: Sequence[Callable[[Index], SSAValue]],
     rights: Sequence[Callable[[Index], SSAValue]],
     starts: Sequence[SSAValue] | None = None,
+    ahead: Sequence[Lookahead] = (),
 ) -> list[SSAValue]:
     """The sums over k of each scalar `left(k)` times each vector `right(k)`, row by row."""
-    zeros = [code.constant(0, dtype, lanes)] * (len(lefts) * len(rights))
-    with code.loop(depth, starts or zeros) as loop:
-        vectors, sums = [right(loop.index) for right in rights], iter(loop.values)
-        values: list[SSAValue] = []
-        for left in lefts:
-            scalar = left(loop.index)
-            values += [code.fma(scalar, vector, next(sums)) for vector in vectors]
-        loop.values = values
+    depth = Index.of(depth)
+
+    def run(first: Index, count: Index, sums: Sequence[SSAValue]) -> list[SSAValue]:
+        with code.loop(count, sums) as loop:
+            vectors, olds = [right(first + loop.index) for right in rights], iter(loop.values)
+            values: list[SSAValue] = []
+            for left in lefts:
+                scalar = left(first + loop.index)
+                values += [code.fma(scalar, vector, next(olds)) for vector in vectors]
+            loop.values = values
+        return list(loop.values)
+
+    code.effect(simd.EvictOp)
+    starts = starts or [code.constant(0, dtype, lanes)] * (len(lefts) * len(rights))
+    parts = ceil_div(max(depth.high, 1), STRETCH) if ahead else 1
+    stretch = ceil_div(max(depth.high, 1), parts)
+    with code.loop(parts, starts) as loop:
+        for each in ahead:
+            each.fetch(loop.index, parts)
+        first = loop.index * stretch
+        loop.values = run(first, code.minimum(stretch, depth - first), loop.values)
     return list(loop.values)
 
 

@@ -2,7 +2,8 @@
 
 rows     The last `inner` axes are a row. A task takes some rows, or one of a row's `pieces`.
 columns  The `inner` axes before the last go in order, with one column in each lane.
-product  See `cpu_product.py`.
+
+`product` and `attention` have files of their own.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from ...dialects.index import Var
 from ...dialects.target import Target
 from ..fuse.merging import LONG_ROW, MANY_ROWS
 from ..nests import Apply, Form, Nest, contiguous_axis, volume
+from .cpu_attention import schedule_attention
 from .cpu_product import schedule_product
 from .cpu_sizes import TASKS_PER_THREAD, by_stride, lanes_for
 from .splitting import Stages, is_terminal, split
@@ -29,6 +31,8 @@ def schedule(nest: Nest, form: Form, target: Target) -> Stages:
     if form.product is not None:
         first, finishing = schedule_product(nest, form.product, target)
         return _stages(first, finishing, target)
+    if form.attention is not None:
+        return [schedule_attention(nest, form.attention, target)]
     contiguous = contiguous_axis(nest)
     if form.kind == "cells":
         return [[_rows(nest, [contiguous] if contiguous else [], target)]]

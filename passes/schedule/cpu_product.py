@@ -69,7 +69,7 @@ def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int]:
         rows, vectors = tile
         covered = _ceil(height, rows) * _ceil(width, vectors // dots * lanes)
         # Each cycle takes two FMAs and two loads, and an FMA's result is ready after four.
-        return covered * max(rows * vectors + 0.3 * (rows + vectors), 1.5 * (rows + vectors), 8)
+        return covered * max(rows * vectors + 0.2 * rows + 0.6 * vectors, 1.5 * (rows + vectors), 8)
 
     tiles = [
         (rows, vectors)

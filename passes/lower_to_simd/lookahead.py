@@ -1,0 +1,88 @@
+"""Prefetches what a product needs next, a few lines at a time while it multiplies.
+
+The hardware does not foresee short runs that are each on another page, as a block's rows are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...dialects import simd
+from ...dialects.index import Index, Var
+from ..lowering.points import Point
+from ..nests import Load, Node, Store, ancestors, volume
+from ..nests.matrices import spread
+from .loops import ceil_div
+
+LINE = 64
+CACHED = 96 << 10
+"""Bytes of a buffer that is small enough to be left to the cache."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """`size` positions of some axes, from `start`."""
+
+    axes: Sequence[Var]
+    start: Index
+    size: int
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """The block of `access` that two sides span, to be fetched over `turns` turns, now at `turn`."""
+
+    point: Point
+    access: Load | Store
+    across: Side
+    along: Side
+    turn: Index
+    turns: int
+
+    def fetch(self, part: Index, parts: int) -> None:
+        """Fetches one of `parts` parts of this turn's lines."""
+        code, step = self.point.code, LINE // self.access.dtype.bytes
+        # A run that does not start on a line touches one more.
+        run = ceil_div(self.along.size, step) + bool(volume(self.along.axes) % step)
+        runs = ceil_div(self.across.size, self.turns * parts)
+        lines = ceil_div(self.across.size * run, self.turns * parts)
+        slot = self.turn * parts + part
+
+        def line(across: Index, along: Index) -> None:
+            indices = spread(self.across.axes, self.across.start + across)
+            indices |= spread(self.along.axes, self.along.start + along * step)
+            at, offset = code.address(self.access.offset.substitute(self.point.indices | indices))
+            code.effect(simd.PrefetchOp, (self.point.memory[self.access.buffer], at), offset=offset)
+
+        if lines >= run:
+            with code.when(code.below(slot * runs, self.across.size)), code.loop(runs) as outer:
+                with code.loop(run, unroll=4) as inner:
+                    line(slot * runs + outer.index, inner.index)
+        else:
+            with code.when(code.below(slot * lines, self.across.size * run)):
+                with code.loop(lines) as loop:
+                    line((slot * lines + loop.index) // run, (slot * lines + loop.index) % run)
+
+
+def lookaheads(
+    point: Point, accesses: Iterable[Node], first: Side, second: Side, turn: Index, turns: int
+) -> list[Lookahead]:
+    """One for each large load or store among `accesses` that is contiguous along either side."""
+    found: list[Lookahead] = []
+    for access in accesses:
+        if not isinstance(access, Load | Store) or access.symbols or access.buffer.bytes <= CACHED:
+            continue
+        if access.axes.isdisjoint(first.axes) or access.axes.isdisjoint(second.axes):
+            continue
+        if volume(access.axes) > 2 * access.buffer.count:  # windows that overlap
+            continue
+        for across, along in ((first, second), (second, first)):
+            if access.offset.stride(along.axes[-1]) == 1:
+                found.append(Lookahead(point, access, across, along, turn, turns))
+                break
+    return found
+
+
+def loads_of(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in ancestors(nodes) if isinstance(node, Load)]
