@@ -63,6 +63,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "bucket-exchanges": _lazy(".bucket_exchanges", "BucketExchanges"),
     "plan-memory": _lazy(".plan_memory", "PlanMemory"),
     "lower-to-simd": _lazy(".lower_to_simd", "LowerToSimd"),
+    "lower-to-simt": _lazy(".lower_to_simt", "LowerToSimt"),
     "to-cpu": lambda: ToCpu,
     "to-cuda": lambda: ToCuda,
 }

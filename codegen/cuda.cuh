@@ -1,0 +1,126 @@
+// Types and intrinsics for backlit's CUDA kernels. Compile with --std=c++17 --fmad=false.
+// It includes no CUDA header, so NVRTC needs none.
+
+typedef bool i1;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef u16 f16, bf16;  // bits: nothing is computed in these types
+typedef float f32;
+typedef double f64;
+
+template <class T, int N> struct Vector { T at[N]; };
+
+#ifndef __CUDACC__
+#include "intrinsics.h"  // the same functions on the simulator, which checks each use
+#else
+
+#define BL_INLINE __device__ __forceinline__
+#ifndef INFINITY
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+#endif
+
+template <class To, class From> BL_INLINE To bl_bits(From x) {
+  To y;
+  memcpy(&y, &x, sizeof y);
+  return y;
+}
+
+// A launch operand is a slot of the call's table, and a byte offset.
+template <class T> BL_INLINE T *bl_global(const u64 *table, u64 ref, i64 count) {
+  return (T *)__cvta_global_to_generic(table[ref >> 44] + (ref & ((1ULL << 44) - 1)));
+}
+template <class T> BL_INLINE T *bl_shared(i32 offset, i32 count) {
+  extern __shared__ uint4 bl_shared_memory[];
+  return (T *)((char *)bl_shared_memory + offset);
+}
+BL_INLINE u32 bl_shared_address(const void *p) { return (u32)__cvta_generic_to_shared(p); }
+
+// A vector moves in the widest words that it fills.
+template <int Bytes> struct Words { uint4 at[Bytes / 16]; };
+template <> struct Words<8> { uint2 at; };
+template <> struct Words<4> { u32 at; };
+template <> struct Words<2> { u16 at; };
+
+template <class T> BL_INLINE T load(T *p, i64 i) { return p[i]; }
+template <int N, class T> BL_INLINE Vector<T, N> load(T *p, i64 i) {
+  return bl_bits<Vector<T, N>>(*(const Words<N * sizeof(T)> *)(p + i));
+}
+template <class T, class U> BL_INLINE void store(T *p, i64 i, U x) { p[i] = x; }
+template <class T, int N> BL_INLINE void store(T *p, i64 i, Vector<T, N> x) {
+  *(Words<sizeof x> *)(p + i) = bl_bits<Words<sizeof x>>(x);
+}
+
+
+template <int N, class T> BL_INLINE void async_copy(T *to, i32 j, T *from, i64 i, i1 mask) {
+  constexpr int BYTES = N * sizeof(T);
+  u32 target = bl_shared_address(to + j);
+  u64 source = __cvta_generic_to_global(mask ? from + i : from);
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(target), "l"(source), "r"(mask ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(target), "l"(source), "n"(BYTES), "r"(mask ? BYTES : 0) : "memory");
+}
+BL_INLINE void async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> BL_INLINE void async_wait() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
+}
+
+#define BL_LDMATRIX(name, order) \
+  template <class T> BL_INLINE Vector<i32, 4> name(T *p, i32 i) { \
+    Vector<i32, 4> r; \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(r.at[0]), "=r"(r.at[1]), "=r"(r.at[2]), "=r"(r.at[3]) \
+                 : "r"(bl_shared_address(p + i)) : "memory"); \
+    return r; \
+  }
+BL_LDMATRIX(load_matrices, "")
+BL_LDMATRIX(load_transposed_matrices, ".trans")
+
+BL_INLINE i32 bl_tf32(i32 bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__int_as_float(bits)));
+  return bits;
+}
+#define BL_MMA(T, shape, operand) \
+  BL_INLINE Vector<f32, 4> mma_##T(Vector<i32, 4> a, Vector<i32, 2> b, Vector<f32, 4> c) { \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." #T "." #T ".f32 " \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3]) \
+                 : "r"(operand(a.at[0])), "r"(operand(a.at[1])), "r"(operand(a.at[2])), \
+                   "r"(operand(a.at[3])), "r"(operand(b.at[0])), "r"(operand(b.at[1]))); \
+    return c; \
+  }
+BL_MMA(f16, "m16n8k16", )
+BL_MMA(bf16, "m16n8k16", )
+BL_MMA(tf32, "m16n8k8", bl_tf32)
+
+BL_INLINE f32 widen_f16(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+BL_INLINE f16 narrow_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+BL_INLINE bf16 narrow_bf16(f32 x) { bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+BL_INLINE f32 max_f32(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+BL_INLINE f32 min_f32(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
+#endif
+
+#define bl_bitcast(T, x) bl_bits<T>(x)
+BL_INLINE f32 widen_bf16(bf16 x) { return bl_bits<f32>((u32)x << 16); }
+BL_INLINE f32 round_f16(f32 x) { return widen_f16(narrow_f16(x)); }
+BL_INLINE f32 round_bf16(f32 x) { return widen_bf16(narrow_bf16(x)); }
+BL_INLINE f64 max_f64(f64 a, f64 b) { return a != a || a > b ? a : b; }
+BL_INLINE f64 min_f64(f64 a, f64 b) { return a != a || a < b ? a : b; }
+BL_INLINE f32 sigmoid_f32(f32 x) { f32 e = expf(-fabsf(x)); return (x < 0 ? e : 1) / (1 + e); }
+BL_INLINE f64 sigmoid_f64(f64 x) { f64 e = exp(-fabs(x)); return (x < 0 ? e : 1) / (1 + e); }
+
+// Slot 0 points into the host's memory: at the code of a failed check, and at the running kernel.
+BL_INLINE void bl_fail(const u64 *table, u32 code) { ((volatile u32 *)table[0])[0] = code; }
+BL_INLINE void bl_announce(const u64 *table, u32 kernel) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) ((volatile u32 *)table[0])[1] = kernel;
+}

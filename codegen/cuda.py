@@ -1,0 +1,179 @@
+"""Prints `simt` kernels as CUDA C++, on the types and intrinsics of `cuda.cuh`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, SSAValue
+
+from ..dialects import shared, simt
+from ..dialects.registers import element_of, register_of
+from ..dialects.types import count_of
+from .printer import Printer, prints
+from .source import Source
+
+_WHOLE_WARP = "0xffffffff"
+_SHUFFLES = {"from": "__shfl_sync", "xor": "__shfl_xor_sync", "up": "__shfl_up_sync"}
+
+
+def print_cuda(module: ModuleOp) -> Source:
+    """The CUDA source of a module's `simt` kernels."""
+    printer = CudaPrinter()
+    kernels = printer.kernels(module, simt.KernelOp)
+    aliases = (f"typedef Vector<{t}, {n}> {t}x{n};\n" for t, n in sorted(printer.vectors))
+    return Source("".join((_header(), "\n", *aliases)), kernels)
+
+
+@cache
+def _header() -> str:
+    return Path(__file__).with_name("cuda.cuh").read_text()
+
+
+def _is_local(buffer: SSAValue) -> bool:
+    return isinstance(buffer.owner, shared.LocalOp)
+
+
+def _uniform(mask: SSAValue | None) -> SSAValue | None:
+    """The condition, if a mask has one for all of its lanes."""
+    return mask.owner.input if mask and isinstance(mask.owner, shared.SplatOp) else None
+
+
+class CudaPrinter(Printer):
+    LANGUAGE = "CUDA"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.vectors: set[tuple[str, int]] = set()
+
+    def kernel(self, op: simt.KernelOp) -> None:
+        buffers = op.body.block.args
+        parameters = ", ".join(["const u64 *table", *(f"u64 ref{n}" for n in range(len(buffers)))])
+        self.line(f"// grid {op.grid.data}, shared memory {op.room} bytes")
+        self.line(f'extern "C" __global__ void __launch_bounds__({op.block.data})')
+        with self.braces(f"{op.sym_name.data}({parameters})"):
+            for place, buffer in enumerate(buffers):
+                address = (
+                    f"bl_global<{self.element_name(buffer)}>(table, ref{place}, {count_of(buffer)})"
+                )
+                self.line(f"auto {self.name(buffer, 'p')} = {address};")
+            self.block(op.body.block)
+
+    def type_name(self, type: Attribute) -> str:
+        element, lanes = register_of(type)
+        if lanes > 1:
+            self.vectors.add((element.name, lanes))
+        return super().type_name(type)
+
+    def lane(self, vector: SSAValue, lane: int) -> str:
+        return f"{self[vector]}.at[{lane}]"
+
+    def pack(self, type: Attribute, lanes: Sequence[str]) -> str:
+        element = register_of(type)[0]
+        if not element.is_float and element.bits < 32:  # braces allow no narrowing from int
+            lanes = [f"({element})({lane})" for lane in lanes]
+        elif element.is_float and element.bits == 16:
+            lanes = [lane if "?" not in lane else f"({element})({lane})" for lane in lanes]
+        return super().pack(type, lanes)
+
+    # Memory.
+
+    def read(self, type: Attribute, buffer: SSAValue, at: str) -> str:
+        lanes = register_of(type)[1]
+        if not _is_local(buffer):
+            return f"load{f'<{lanes}>' if lanes > 1 else ''}({self[buffer]}, {at})"
+        if lanes == 1:
+            return f"{self[buffer]}[{at}]"
+        return self.type_name(type) + self.pack(type, self._elements(buffer, at, lanes))
+
+    def write(self, type: Attribute, buffer: SSAValue, at: str, value: str) -> str:
+        lanes = register_of(type)[1]
+        if not _is_local(buffer):
+            return f"store({self[buffer]}, {at}, {value})"
+        if lanes == 1:
+            return f"{self[buffer]}[{at}] = {value}"
+        elements = self._elements(buffer, at, lanes)
+        return ", ".join(f"{each} = {value}.at[{n}]" for n, each in enumerate(elements))
+
+    def _elements(self, local: SSAValue, at: str, lanes: int) -> list[str]:
+        return [f"{self[local]}[{at}{f' + {n}' if n else ''}]" for n in range(lanes)]
+
+    def print_local(self, op: shared.LocalOp) -> None:
+        name = self.name(op.result, "local")
+        self.line(f"{self.element_name(op.result)} {name}[{count_of(op.result)}];")
+
+    def print_load(self, op: shared.LoadOp) -> None:
+        if (condition := _uniform(op.mask)) is None:
+            return super().print_load(op)
+        read = self.read(op.result.type, op.buffer, self.position(op.index, op.offset))
+        self.define(op.result, f"{self[condition]} ? {read} : {self.type_name(op.result.type)}{{}}")
+
+    def print_store(self, op: shared.StoreOp) -> None:
+        if (condition := _uniform(op.mask)) is None:
+            return super().print_store(op)
+        at = self.position(op.index, op.offset)
+        self.line(
+            f"if ({self[condition]}) {self.write(op.value.type, op.buffer, at, self[op.value])};"
+        )
+
+    @prints(simt.SharedOp)
+    def print_shared(self, op: simt.SharedOp) -> None:
+        address = (
+            f"bl_shared<{self.element_name(op.result)}>({op.offset.data}, {count_of(op.result)})"
+        )
+        self.line(f"auto {self.name(op.result, 'shared')} = {address};")
+
+    @prints(simt.AsyncCopyOp)
+    def print_async_copy(self, op: simt.AsyncCopyOp) -> None:
+        places = (op.destination, op.destination_index, op.source, op.source_index)
+        operands = ", ".join(
+            (*(self[each] for each in places), self[op.mask] if op.mask else "true")
+        )
+        self.line(f"async_copy<{op.count.data}>({operands});")
+
+    @prints(simt.AsyncCommitOp)
+    def print_async_commit(self, op: simt.AsyncCommitOp) -> None:
+        self.line("async_commit();")
+
+    @prints(simt.AsyncWaitOp)
+    def print_async_wait(self, op: simt.AsyncWaitOp) -> None:
+        self.line(f"async_wait<{op.pending.data}>();")
+
+    # Threads and warps.
+
+    @prints(simt.ThreadOp, simt.BlockOp)
+    def print_identifier(self, op: simt.ThreadOp | simt.BlockOp) -> None:
+        stem = op.name.removeprefix("simt.")
+        self.line(f"i32 {self.name(op.result, stem)} = {stem}Idx.x;")
+
+    @prints(simt.AnnounceOp)
+    def print_announce(self, op: simt.AnnounceOp) -> None:
+        self.line(f"bl_announce(table, {op.number.data});")
+
+    @prints(simt.BarrierOp)
+    def print_barrier(self, op: simt.BarrierOp) -> None:
+        self.line("__syncthreads();")
+
+    @prints(simt.ExchangeOp)
+    def print_exchange(self, op: simt.ExchangeOp) -> None:
+        element = element_of(op.input)
+        word = f"({'i32' if element.bits < 32 else element}){self[op.input]}"
+        self.define(
+            op.result, f"{_SHUFFLES[op.mode.data]}({_WHOLE_WARP}, {word}, {self[op.amount]})"
+        )
+
+    @prints(simt.BallotOp)
+    def print_ballot(self, op: simt.BallotOp) -> None:
+        self.define(op.result, f"__ballot_sync({_WHOLE_WARP}, {self[op.condition]})")
+
+    @prints(simt.LoadMatricesOp)
+    def print_load_matrices(self, op: simt.LoadMatricesOp) -> None:
+        name = "load_transposed_matrices" if op.transposed else "load_matrices"
+        self.define(op.result, f"{name}({self[op.buffer]}, {self[op.index]})")
+
+    @prints(simt.MmaOp)
+    def print_mma(self, op: simt.MmaOp) -> None:
+        operands = ", ".join(self[each] for each in op.operands)
+        self.define(op.result, f"mma_{op.precision.data}({operands})")

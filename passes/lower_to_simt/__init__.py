@@ -1,0 +1,109 @@
+"""The `lower-to-simt` pass: scheduled nests as the code of one GPU thread."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import partial
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ...dialects import host, kern, simt
+from ...dialects.base import Int
+from ...dialects.diagnostics import CompileError
+from ...dialects.index import Guard, Index, Var
+from ...dialects.types import I8, I32, bytes_of
+from ..lowering.points import Point, lower_kernels
+from ..nests import Buffer, Dataflow, Kernel, KernelTable, Nest
+from ..schedule.cuda import BLOCK, schedule_cells
+from .cells import lower_cells, lower_transpose
+from .ordered import lower_cumulate, lower_owners, lower_serial
+from .product import lower_product
+from .rows import lower_rows
+from .threads import Threads
+
+STRATEGIES: dict[str, Callable[[Threads, Point, Nest, Index], None]] = {
+    "cells": lower_cells,
+    "transpose": lower_transpose,
+    "rows": lower_rows,
+    "cumulate": lower_cumulate,
+    "serial": lower_serial,
+    "owners": lower_owners,
+    "product": lower_product,
+}
+"""Each writes the code of one block of a nest, from a point at which no axis is bound."""
+
+
+@dataclass(frozen=True)
+class LowerToSimt(ModulePass):
+    """Turns each scheduled kernel into blocks of threads, for CUDA.
+
+    Copies become kernels too, since only a kernel can find its addresses in the call's table.
+    """
+
+    name = "lower-to-simt"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _launch_copies(op)
+        sliced = {
+            (launch.kernel.root_reference.data, position)
+            for program in op.ops
+            if isinstance(program, host.ProgramOp)
+            for launch in program.walk()
+            if isinstance(launch, host.LaunchOp)
+            for position, buffer in enumerate(launch.buffers)
+            if isinstance(buffer.owner, host.SliceOp)
+        }
+        lower_kernels(op, partial(_lower, sliced=sliced))
+        kernels = (each for each in op.ops if isinstance(each, simt.KernelOp))
+        for number, kernel in enumerate(kernels, 1):
+            if isinstance(first := kernel.body.block.first_op, simt.AnnounceOp):
+                first.number = Int(number)
+
+
+def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]) -> simt.KernelOp:
+    name, arguments = op.sym_name.data, op.body.block.args
+    schedules = [nest.schedule for nest in kernel.nests if nest.schedule]
+    if any(each.strategy not in STRATEGIES or "blocks" not in each.numbers for each in schedules):
+        raise CompileError(op, "the kernel has no schedule for CUDA", hint="schedule it for CUDA")
+    slices = [(name, position) in sliced for position in range(len(arguments))]
+    code = Threads(op.body.block.arg_types, BLOCK, slices, op.location)
+    for new, old in zip(code.buffers, arguments, strict=True):
+        new.name_hint = old.name_hint
+    memory = dict(zip(kernel.buffers, code.buffers, strict=True))
+
+    # Nests side by side take consecutive ranges of the grid.
+    ends = list(itertools.accumulate((each["blocks"] for each in schedules), initial=0))
+    block = code.identifier(simt.BlockOp, ends[-1], I32)
+    for nest, schedule, (first, last) in zip(kernel.nests, schedules, itertools.pairwise(ends)):
+        with code.when(code.holds([Guard(first, block, last)])), code.shared_scope():
+            own = code.within(block - first, last - first)
+            STRATEGIES[schedule.strategy](code, Point(code, memory), nest, own)
+    return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes)
+
+
+def _launch_copies(module: ModuleOp) -> None:
+    programs = [op for op in module.ops if isinstance(op, host.ProgramOp)]
+    table = KernelTable(module)
+    names: dict[int, str] = {}
+    for copy in [op for each in programs for op in each.walk() if isinstance(op, host.CopyOp)]:
+        if nbytes := bytes_of(copy.source):
+            if nbytes not in names:
+                names[nbytes] = table.name_of(_copy_kernel(nbytes))
+            launch = host.LaunchOp(names[nbytes], [copy.source], [copy.destination])
+            launch.location = copy.location
+            assert copy.parent is not None
+            copy.parent.insert_op_before(launch, copy)
+        copy.detach()
+        copy.erase()
+
+
+def _copy_kernel(nbytes: int) -> Kernel:
+    dtype, flow = I8 if nbytes % 4 else I32, Dataflow()
+    i = Var("i", nbytes // dtype.bytes)
+    source, destination = Buffer(i.extent, dtype), Buffer(i.extent, dtype)
+    store = flow.store(destination, i.index, flow.load(source, i.index))
+    return Kernel.around([schedule_cells(Nest((i,) if i.extent > 1 else (), (store,)))])

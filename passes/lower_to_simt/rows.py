@@ -1,0 +1,188 @@
+"""The `rows` strategy: a team of threads takes a row, which is the nest's last `inner` axes.
+
+    thread:   0  1  2  3 | 0  1  2  3 | 0  1  .  .      a team of 4, and 3 chunks
+    block:    as many teams as fit, each on a row of its own, `steps` times over
+
+With `along`, a team's threads and their lanes run along the row. Otherwise they run across rows,
+for memory in which that is the contiguous way. A row that is `resident` is read once and stays in
+registers through all the passes that its reductions need; a longer one is read in every pass.
+A block takes one of a row's `pieces`.
+
+A reduction across rows gathers in registers over all of a block's rows, and is stored at the end
+as that block's share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import SSAValue
+
+from ...dialects.index import Index
+from ..lowering.points import Point
+from ..nests import Folding, Nest, Node, Store, volume
+from ..nests.passes import Pass, plan_passes
+from .cells import at_position
+from .teams import Team, Term, across_lanes
+from .threads import Threads
+
+Sums = dict[tuple[Store, int], SSAValue]
+"""What each partial has gathered so far; a column's, for each chunk."""
+
+
+def lower_rows(code: Threads, start: Point, nest: Nest, block: Index) -> None:
+    _Rows(code, nest, block).lower(start)
+
+
+def _folding(partial: Store) -> Folding:
+    assert isinstance(partial.value, Folding)
+    return partial.value
+
+
+class _Rows:
+    def __init__(self, code: Threads, nest: Nest, block: Index) -> None:
+        assert nest.schedule is not None
+        numbers, cut = nest.schedule.numbers, len(nest.axes) - nest.schedule["inner"]
+        self.code, self.nest, self.numbers = code, nest, numbers
+        self.others = [axis for axis in nest.axes[:cut] if axis != nest.share]
+        self.row = nest.axes[cut:]
+        self.passes = plan_passes(nest.stores, frozenset(self.row))
+        self.columns = [store for each in self.passes for store in each.column_partials]
+        self.group, self.piece = block // numbers["pieces"], block % numbers["pieces"]
+        self.along, self.lanes = bool(numbers["along"]), numbers["lanes"]
+        self.chunks, self.resident = numbers["chunks"], bool(numbers["resident"])
+        size, teams = numbers["team"], code.size // numbers["team"]
+        self.team = Team(code, size, 1 if self.along else teams)
+        self.peers = Team(code, teams, size if self.along else 1)  # those of one rank
+
+    def position(self, team: Team, step: Index, has_lanes: bool) -> Index:
+        lanes = self.lanes if has_lanes else 1
+        return (step * team.size + team.rank) * lanes + self.code.lane(lanes)
+
+    def at_chunk(self, point: Point, chunk: Index | int) -> Point:
+        step = self.piece * self.chunks + chunk
+        return at_position(point, self.row, self.position(self.team, step, self.along))
+
+    def nothing(self, node: Folding, lanes: int) -> SSAValue:
+        return self.code.identity(node.kind, node.dtype, lanes)
+
+    def add(self, node: Folding, total: SSAValue, point: Point) -> SSAValue:
+        """`total` with the term of `node` at `point`."""
+        term = self.code.select(point.mask, point.value(node.args[0]), self.nothing(node, 1))
+        return self.code.combine(node.kind, node.dtype, total, term)
+
+    def lower(self, start: Point) -> None:
+        code, nest = self.code, self.nest
+        partials = [store for each in self.passes for store in each.partials]
+        if nest.share:
+            start = start.at({nest.share: self.group if partials else self.piece})
+        start.hoist(nest.stores)
+        # What all rows have in common, such as a norm's weights, is loaded once.
+        fixed = [self.at_chunk(start, chunk) for chunk in range(self.chunks * self.resident)]
+        for point in fixed:
+            point.hoist(nest.stores)
+        sums: Sums = {}
+        for store in partials:
+            wide = store in self.columns
+            for chunk in range(len(fixed) if wide else 1):
+                sums[store, chunk] = self.nothing(_folding(store), self.lanes if wide else 1)
+        if self.columns and not self.resident:
+            self.clear_columns(start)
+
+        with code.loop(self.numbers["steps"], list(sums.values()), unroll=1) as loop:
+            sums = dict(zip(sums, loop.values, strict=True))
+            step = self.group * self.numbers["steps"] + loop.index
+            row = at_position(start, self.others, self.position(self.peers, step, not self.along))
+            self.take_row(row, fixed, sums)
+            loop.values = list(sums.values())
+        self.store_sums(start, fixed, dict(zip(sums, loop.values, strict=True)))
+
+    def take_row(self, row: Point, fixed: Sequence[Point], sums: Sums) -> None:
+        code, barriers = self.code, 0
+        row.hoist(self.nest.stores)
+        chunks = [point.at(row.indices, row.mask) for point in fixed]
+        for point in chunks:  # all of the row's loads are in flight before the first is needed
+            point.known |= row.known
+            point.hoist(self.nest.loads)
+        for each in self.passes:
+            row.hoist(self.nest.stores)
+            for store in each.row_partials:
+                sums[store, 0] = self.add(_folding(store), sums[store, 0], row)
+            if not each.roots:
+                continue
+            for point in chunks:
+                point.known |= row.known
+                point.indices |= row.indices
+            terms = dict(zip(each.reductions, self.walk(each, row, chunks, sums), strict=True))
+            for store in each.total_partials:
+                node = _folding(store)
+                part = terms.pop(node).value
+                sums[store, 0] = code.combine(node.kind, node.dtype, sums[store, 0], part)
+            row.known |= zip(terms, self.team.reduce(list(terms.values())), strict=True)
+            barriers += bool(terms) and self.team.squads > 1
+
+        # Of two barriers, each keeps the next row from overwriting what the other one posted.
+        # And a result may take the place of an input that the rest of the team has yet to read.
+        stores = [store for each in self.passes for store in each.row_stores]
+        met = any(node in row.known for each in self.passes for node in each.reductions)
+        if (barriers == 1 and self.numbers["steps"] > 1) or (stores and not met):
+            code.barrier()
+        row.at({}, self.team.is_leader()).store(stores)
+
+    def walk(self, each: Pass, row: Point, chunks: Sequence[Point], sums: Sums) -> list[Term]:
+        """One pass over the row. Gives this thread's terms of its reductions."""
+        code = self.code
+
+        def visit(point: Point, totals: Sequence[SSAValue]) -> list[SSAValue]:
+            point.values(each.roots)
+            point.store(each.stores)
+            return [self.add(node, total, point) for node, total in zip(each.reductions, totals)]
+
+        totals = [self.nothing(node, self.lanes) for node in each.reductions]
+        for chunk, point in enumerate(chunks):
+            totals = visit(point, totals)
+            for store in each.column_partials:
+                sums[store, chunk] = self.add(_folding(store), sums[store, chunk], point)
+        if not self.resident:
+            with code.loop(self.chunks, totals, unroll=self.numbers["unroll"]) as loop:
+                point = self.at_chunk(row, loop.index)
+                loop.values = visit(point, loop.values)
+                for store in each.column_partials:
+                    self.write(point, store, lambda node, old, at=point: self.add(node, old(), at))
+            totals = loop.values
+        terms = [Term(x.kind, x.dtype, total) for x, total in zip(each.reductions, totals)]
+        return [across_lanes(code, term) for term in terms] if self.along else terms
+
+    def write(
+        self,
+        point: Point,
+        partial: Store,
+        new: Callable[[Folding, Callable[[], SSAValue]], SSAValue],
+    ) -> None:
+        """Sets a share to `new(its reduction, a function that loads it)`."""
+        memory, offset, mask = point.memory[partial.buffer], point.offset(partial), point.mask
+        value = new(_folding(partial), lambda: self.code.load(memory, offset, mask=mask))
+        self.code.store(value, memory, offset, mask)
+
+    def clear_columns(self, start: Point) -> None:
+        """Columns too many for registers gather in memory, where each has one thread."""
+        assert self.peers.size == 1
+        with self.code.loop(self.chunks) as loop:
+            for store in self.columns:
+                point = self.at_chunk(start, loop.index)
+                self.write(point, store, lambda node, _: self.nothing(node, 1))
+
+    def store_sums(self, start: Point, fixed: Sequence[Point], sums: Sums) -> None:
+        totals = {store for each in self.passes for store in each.total_partials}
+        block = Team(self.code, self.code.size)
+        for (store, chunk), value in sums.items():
+            team, node = block if store in totals else self.peers, _folding(store)
+            with self.code.shared_scope():
+                (result,) = team.reduce([Term(node.kind, node.dtype, value)])
+            known: dict[Node, SSAValue] = {node: result}
+            if store in self.columns:
+                fixed[chunk].at({}, team.is_leader(), known).store([store])
+            else:
+                start.at({}, block.is_leader(), known).store([store])
+            if team.squads > 1:
+                self.code.barrier()

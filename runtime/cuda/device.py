@@ -1,0 +1,185 @@
+"""Arrays and programs on a GPU, real or simulated. All work goes on one stream, in order."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import cache
+from ..cpu.toolchain import split_into_units
+from ..device import DLPACK_CUDA, Binary, Buffer, Device, Executor, view
+from ..plan import Plan, Spec
+from ..recycler import Recycler
+from .driver import LEGACY_STREAM, Bytes, Driver, DriverError, OutOfMemoryError
+from .executor import INLINE_BYTES, CudaExecutor, HostArgument
+from .ring import Ring
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from ...dialects.target import Target
+
+_NO_STREAM = -1  # a DLPack consumer that orders its own work
+
+
+def _bytes_of(array: np.ndarray[Any, Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _unit(text: str, kernels: dict[str, str], names: list[str]) -> str:
+    """`text` with all other kernels blanked out, so that its lines keep their numbers."""
+    parts: list[str] = []
+    position = 0
+    for name, kernel in kernels.items():
+        start = text.index(kernel, position)
+        parts += [text[position:start], kernel if name in names else "\n" * kernel.count("\n")]
+        position = start + len(kernel)
+    return "".join(parts) + text[position:]
+
+
+class CudaDevice(Device):
+    def __init__(self, name: str, driver: Driver) -> None:
+        self.name = name
+        self.driver = driver
+        self.ring = Ring(driver)
+        if driver.gpu is not None:
+            self.dlpack_device = (DLPACK_CUDA, driver.gpu)
+        # A dropped buffer can be used again at once, since the stream keeps the order.
+        self._recycler = Recycler(self, driver.reserve, lambda address, _: driver.release(address))
+        self._exported: list[tuple[Buffer, int]] = []  # with the stream of each one's consumer
+
+    @property
+    def stream(self) -> int | None:
+        return self.driver.stream
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[Driver]:
+        """Makes the driver current, and names the kernel in any error that one has caused."""
+        try:
+            with self.driver.current():
+                if self._exported:
+                    self._reclaim()
+                yield self.driver
+        except DriverError as error:
+            raise self.ring.blame(error) from None
+
+    def _reclaim(self) -> None:
+        """Before buffers that others have dropped are overwritten, waits for their last reads."""
+        exported, self._exported = self._exported, []
+        streams: set[int] = set()
+        for buffer, stream in exported:
+            if buffer.views:
+                self._exported.append((buffer, stream))
+            else:
+                streams.add(stream)
+        for stream in streams:
+            self.driver.order(stream, self.stream or 0)
+
+    def target(self) -> Target:
+        from ...dialects.target import CUDA
+
+        return dataclasses.replace(CUDA, threads=self.driver.multiprocessors)
+
+    def fingerprint(self) -> str:
+        return self.driver.fingerprint()
+
+    def build(self, module: ModuleOp) -> Binary:
+        from ...codegen.cuda import print_cuda
+
+        source = print_cuda(module)
+        groups = split_into_units(source.kernels)
+        texts = [_unit(source.text, source.kernels, names) for names in groups]
+        with ThreadPoolExecutor(len(texts) or 1) as threads:
+            images = list(threads.map(self._compile, texts))
+        files = {f"unit{i}": image for i, image in enumerate(images)}
+        return Binary(source.text, files | {"manifest": json.dumps(groups).encode()})
+
+    def _compile(self, text: str) -> bytes:
+        def build() -> dict[str, bytes]:
+            return {"kernels.cu": text.encode(), "image": self.driver.compile(text)}
+
+        return cache.get_or_build(cache.key_of(self.name, self.fingerprint(), text), build)["image"]
+
+    def load(self, plan: Plan, binary: Binary) -> Executor:
+        functions: dict[str, Any] = {}
+        with self.working() as driver:
+            for i, names in enumerate(json.loads(binary.files["manifest"])):
+                shared_bytes = {name: plan.kernels[name].shared_bytes for name in names}
+                functions |= driver.load(binary.files[f"unit{i}"], binary.source, shared_bytes)
+            return CudaExecutor(self, plan, functions)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self.working():
+            return self.take(nbytes)
+
+    def take(self, nbytes: int, purpose: str = "an array") -> Buffer:
+        """`allocate`, for callers that are `working`."""
+        try:
+            return self._recycler.allocate(nbytes)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"out of device memory: {purpose} needs {nbytes:,} bytes, and {error}; "
+                "pass a smaller memory_budget to jit, donate arguments, or use a smaller batch"
+            ) from None
+
+    def upload(self, array: np.ndarray[Any, Any]) -> Buffer:
+        with self.working() as driver:
+            buffer = self.take(array.nbytes)
+            if array.size:
+                driver.upload(buffer.address, _bytes_of(array))
+            return buffer
+
+    def borrow(self, array: np.ndarray[Any, Any]) -> Buffer:
+        if array.nbytes <= INLINE_BYTES:
+            return HostArgument(self, 0, _bytes_of(array))
+        return self.upload(array)
+
+    def duplicate(self, buffer: Buffer, nbytes: int) -> Buffer:
+        if isinstance(buffer, HostArgument):
+            return self.upload(buffer.owner)
+        with self.working() as driver:
+            copy = self.take(nbytes)
+            copy.pending = buffer.pending
+            if nbytes:
+                driver.copy(copy.address, buffer.address, nbytes)
+            if buffer.views:  # it may be another library's, which must not reuse it yet
+                self.ring.hold(buffer)
+            return copy
+
+    def download(self, buffer: Buffer, spec: Spec) -> np.ndarray[Any, Any]:
+        if self.driver.gpu is None:
+            self.wait(buffer)
+            return view(buffer, spec)
+        data = np.empty(spec.nbytes, np.uint8)
+        with self.working() as driver:
+            if spec.nbytes:
+                driver.download(buffer.address, data)
+            self.wait(buffer)
+        return data.view(spec.dtype).reshape(spec.shape)
+
+    def wait(self, buffer: Buffer) -> None:
+        if (call := buffer.pending) is not None:
+            with self.working():
+                self.ring.wait(call)
+            call.check()
+
+    def hand_over(self, buffer: Buffer, stream: int | None) -> None:
+        if buffer.pending is not None:
+            buffer.pending.check()
+        if self.stream is None or stream in (_NO_STREAM, self.stream):
+            return
+        consumer = stream or LEGACY_STREAM
+        with self.working() as driver:
+            driver.order(self.stream, consumer)
+            if consumer != LEGACY_STREAM:  # which our stream waits for in any case
+                self._exported.append((buffer, consumer))
+
+    def fill_arena(self, nbytes: int, byte: int) -> None:
+        with self.working() as driver:
+            driver.fill(self.take(nbytes).address, byte, nbytes)

@@ -1,0 +1,233 @@
+"""The driver of a real GPU: PyCUDA, with cuda-bindings for the graphs that PyCUDA lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...dialects.diagnostics import Error
+from ..launcher import rank_on_this_machine
+from ..plan import Plan
+from .compilers import FLAGS, INSTALL_HINT, choose_compiler
+from .driver import Bytes, Driver, DriverError, Event, KernelLaunch
+
+_NO_GPU = 'use target="cpu", or "cuda-sim" to check CUDA kernels without a GPU'
+_DEFAULT_SHARED_BYTES = 48 * 1024
+_NON_BLOCKING = 1
+
+
+def _import_apis() -> tuple[Any, Any]:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise Error(
+            f"the target 'cuda' needs a GPU, and no NVIDIA driver is installed; {_NO_GPU}"
+        ) from None
+    try:
+        import pycuda.driver
+        from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
+    except ModuleNotFoundError as error:
+        raise Error(f"the target 'cuda' needs the package {error.name}; {INSTALL_HINT}") from None
+    except ImportError as error:
+        raise Error(f"the NVIDIA driver is too old for this PyCUDA ({error}); update it") from None
+    return pycuda.driver, driver
+
+
+def _checked(result: Sequence[Any]) -> Any:
+    """The value, if any, of a call to cuda-bindings."""
+    status, *values = result
+    if status:
+        raise DriverError(f"CUDA error: {status.name}")
+    return values[0] if values else None
+
+
+class _Event:
+    def __init__(self, event: Any, stream: Any) -> None:
+        self._event, self._stream = event, stream
+
+    def record(self) -> None:
+        self._event.record(self._stream)
+
+    def is_done(self) -> bool:
+        return self._event.query()
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+
+class _Function:
+    """PyCUDA can unload a module only where its context is current, so a dropped one waits."""
+
+    def __init__(self, function: Any, dropped: list[Any]) -> None:
+        self.function, self._dropped = function, dropped
+
+    def __del__(self) -> None:
+        self._dropped.append(self.function)
+
+
+class HardwareDriver(Driver):
+    """Uses a GPU's primary context, which it shares with PyTorch and others.
+
+    That is the first visible GPU; under `mpiexec`, a machine's ranks take its GPUs in turn.
+    """
+
+    def __init__(self) -> None:
+        self._cuda, self._bindings = cuda, _ = _import_apis()
+        try:
+            cuda.init()
+            self.gpu = rank_on_this_machine() % max(cuda.Device.count(), 1)
+            device = cuda.Device(self.gpu)
+        except cuda.Error as error:
+            raise Error(f"the target 'cuda' found no usable GPU ({error}); {_NO_GPU}") from None
+        major, minor = device.compute_capability()
+        self.capability = 10 * major + minor
+        if self.capability < 80:
+            raise Error(
+                f"the GPU {device.name()} is sm_{self.capability}, and backlit needs sm_80 "
+                f'(Ampere) or later; use target="cpu"'
+            )
+        self.multiprocessors = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        version = cuda.get_driver_version()
+        self._compiler = choose_compiler((version // 1000, version % 1000 // 10))
+
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._allocations: dict[int, Any] = {}
+        self._dropped: list[Any] = []
+        try:
+            self._context = device.retain_primary_context()
+        except cuda.Error as error:
+            raise Error(f"the GPU {device.name()} cannot be used ({error}); {_NO_GPU}") from None
+        with self.current():
+            # The legacy default stream, which is PyTorch's, waits for a blocking stream and is
+            # waited for by it. So a tensor that we are reading is not overwritten from there.
+            self._stream = cuda.Stream()
+            # But a blocking stream cannot capture while another thread uses the legacy one.
+            self._capturing = cuda.Stream(_NON_BLOCKING)
+            # PyCUDA's events cannot be used with a stream that it did not make.
+            self._fence = _checked(self._bindings.cuEventCreate(cuda.event_flags.DISABLE_TIMING))
+        self.stream = self._stream.handle
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise Error(
+                "CUDA cannot be used in a process forked after it was; "
+                "start processes with the 'spawn' method"
+            )
+        with self._lock:
+            try:
+                self._context.push()
+                try:
+                    yield
+                finally:
+                    self._context.pop()
+            except self._cuda.MemoryError as error:
+                raise MemoryError(str(error)) from None
+            except self._cuda.Error as error:
+                raise DriverError(f"CUDA error: {error}") from None
+
+    def fingerprint(self) -> str:
+        return f"{self._compiler.name} {self._compiler.version} sm_{self.capability} {FLAGS}"
+
+    def compile(self, source: str) -> bytes:
+        return self._compiler.compile(source, self.capability)
+
+    def load(self, image: bytes, source: str, shared_bytes: dict[str, int]) -> dict[str, Any]:
+        self._dropped.clear()
+        module = self._cuda.module_from_buffer(image)
+        functions = {name: module.get_function(name) for name in shared_bytes}
+        limit = self._cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for name, nbytes in shared_bytes.items():
+            if nbytes > _DEFAULT_SHARED_BYTES:
+                functions[name].set_attribute(limit, nbytes)
+        return {name: _Function(function, self._dropped) for name, function in functions.items()}
+
+    def reserve(self, nbytes: int) -> int:
+        try:
+            allocation = self._cuda.mem_alloc(nbytes)
+        except self._cuda.MemoryError:
+            free, total = self._cuda.mem_get_info()
+            raise MemoryError(f"{free:,} of its {total:,} bytes are free") from None
+        self._allocations[int(allocation)] = allocation
+        return int(allocation)
+
+    def release(self, address: int) -> None:
+        self._stream.synchronize()
+        self._allocations.pop(address).free()
+
+    def pinned(self, nbytes: int) -> Bytes:
+        flags = self._cuda.host_alloc_flags.DEVICEMAP
+        return self._cuda.pagelocked_empty(nbytes, np.uint8, mem_flags=flags)
+
+    def upload(self, address: int, data: Bytes) -> None:
+        self._cuda.memcpy_htod_async(address, data, self._stream)
+
+    def download(self, address: int, data: Bytes) -> None:
+        self._cuda.memcpy_dtoh_async(data, address, self._stream)
+        self._stream.synchronize()
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        self._cuda.memcpy_dtod_async(destination, source, nbytes, self._stream)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        self._cuda.memset_d8_async(address, byte, nbytes, self._stream)
+
+    def event(self) -> Event:
+        return _Event(self._cuda.Event(self._cuda.event_flags.DISABLE_TIMING), self._stream)
+
+    def order(self, first: int, then: int) -> None:
+        _checked(self._bindings.cuEventRecord(self._fence, first))
+        _checked(self._bindings.cuStreamWaitEvent(then, self._fence, 0))
+
+    def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
+        api, capturing = self._bindings, self._capturing
+        mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _checked(api.cuStreamBeginCapture(capturing.handle, mode))
+        try:
+            for launch in launches:
+                _launch(launch, capturing)
+        finally:
+            captured = api.cuStreamEndCapture(capturing.handle)
+        graph = _checked(captured)
+        try:
+            executable = _checked(api.cuGraphInstantiate(graph, 0))
+        finally:
+            api.cuGraphDestroy(graph)
+        stream = api.CUstream(self.stream)
+
+        def replay() -> None:
+            _checked(api.cuGraphLaunch(executable, stream))
+
+        weakref.finalize(replay, api.cuGraphExecDestroy, executable).atexit = False
+        return replay
+
+    def exchanges(self, plan: Plan) -> contextlib.AbstractContextManager[Any]:
+        from ..nccl import NcclExchanges
+
+        return NcclExchanges(plan, self._stream.handle)
+
+    def measure(self, launch: KernelLaunch) -> dict[str, float]:
+        start, end = self._cuda.Event(), self._cuda.Event()
+        start.record(self._stream)
+        _launch(launch, self._stream)
+        end.record(self._stream)
+        end.synchronize()
+        return {"seconds": end.time_since(start) / 1000}
+
+
+def _launch(launch: KernelLaunch, stream: Any) -> None:
+    launch.function.function.prepare("P" * len(launch.arguments)).prepared_async_call(
+        (launch.blocks, 1, 1),
+        (launch.threads, 1, 1),
+        stream,
+        *launch.arguments,
+        shared_size=launch.shared_bytes,
+    )

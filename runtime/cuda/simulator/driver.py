@@ -1,0 +1,98 @@
+"""The driver of the simulated GPU, which does all work as soon as it is queued."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from ...collectives import Exchanges
+from ...plan import Plan
+from ..driver import Bytes, Driver, Event, KernelLaunch
+from . import machine
+
+
+class _Finished:
+    def record(self) -> None:
+        pass
+
+    def is_done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        pass
+
+
+class SimulatedDriver(Driver):
+    multiprocessors = 132  # so that kernels are scheduled as for an H100
+
+    def __init__(self) -> None:
+        self._core = machine.core()
+        self._lock = lock = threading.RLock()
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+
+    def current(self) -> AbstractContextManager[object]:
+        return self._lock
+
+    def fingerprint(self) -> str:
+        return machine.fingerprint()
+
+    def compile(self, source: str) -> bytes:
+        return machine.build(source)
+
+    def load(self, image: bytes, source: str, shared_bytes: dict[str, int]) -> dict[str, Any]:
+        module = machine.Module(image, source)
+        return {name: machine.Function(module, name) for name in shared_bytes}
+
+    def reserve(self, nbytes: int) -> int:
+        address = self._core.sim_allocate(nbytes) if nbytes < 1 << 63 else None
+        if address is None:
+            raise MemoryError("the host has no more")
+        return address
+
+    def release(self, address: int) -> None:
+        self._core.sim_free(address)
+
+    def pinned(self, nbytes: int) -> Bytes:
+        return np.empty(nbytes, np.uint8)
+
+    def upload(self, address: int, data: Bytes) -> None:
+        ctypes.memmove(address, data.ctypes.data, data.nbytes)
+
+    def download(self, address: int, data: Bytes) -> None:
+        ctypes.memmove(data.ctypes.data, address, data.nbytes)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(destination, source, nbytes)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        ctypes.memset(address, byte, nbytes)
+
+    def event(self) -> Event:
+        return _Finished()
+
+    def order(self, first: int, then: int) -> None:
+        pass
+
+    def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
+        def replay() -> None:
+            for function, *configuration in launches:
+                function.launch(*configuration)
+
+        return replay
+
+    def exchanges(self, plan: Plan) -> Exchanges:
+        return Exchanges(plan)
+
+    def measure(self, launch: KernelLaunch) -> dict[str, float]:
+        """Gives no time, since simulated time says nothing about a GPU's."""
+        counts = launch.function.new_counts()
+        launch.function.launch(*launch[1:], counts)
+        return dict(zip(machine.COUNTERS, map(float, counts.sum(axis=0))))

@@ -1,0 +1,46 @@
+// What a kernel built for the host may ask of the simulated GPU.
+//
+// Every request carries the line of the CUDA source that made it, which is how faults and counts
+// find their way back there. This file includes nothing: it is parsed once for each program.
+#pragma once
+#pragma GCC visibility push(default)
+
+extern "C" {
+struct SimPosition {
+  unsigned thread, block, threads, blocks;
+};
+extern SimPosition sim_position;
+
+// `lanes` consecutive elements of `element` bytes, at `index` in a buffer of `count` elements.
+// Each returns the address, after checking that the access is allowed.
+#define SIM_ACCESS(name) \
+  void *name(const void *base, long count, long index, int element, int lanes, int line)
+SIM_ACCESS(sim_global_read);
+SIM_ACCESS(sim_global_write);
+SIM_ACCESS(sim_shared_read);
+SIM_ACCESS(sim_shared_write);
+
+// The start of a buffer, after checking that all of it is in device or shared memory.
+void *sim_global_buffer(unsigned long long address, long bytes, int line);
+void *sim_shared_buffer(long offset, long count, int element, int line);
+
+// cp.async: `from` is null to fill with zeros. Nothing moves before `sim_async_wait` needs it to.
+void sim_async_copy(void *base, long count, long index, int element, int lanes, int line,
+                    const void *from);
+void sim_async_commit();
+void sim_async_wait(int pending_groups);
+
+void sim_barrier(int line);
+unsigned sim_ballot(bool vote, int line);
+unsigned long long sim_shuffle(unsigned long long bits, int source_lane, int line);
+void sim_load_matrices(const void *row, bool transposed, void *fragment, int line);
+
+enum SimMmaType { SIM_MMA_F16, SIM_MMA_BF16, SIM_MMA_TF32 };
+void sim_mma(SimMmaType type, const void *a, const void *b, float *accumulator, int line);
+
+float sim_from_f16(unsigned short bits);
+unsigned short sim_to_f16(float value);
+unsigned short sim_to_bf16(float value);
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,430 @@
+"""A stand-in for libcuda.so.1, on which unmodified PyCUDA and cuda-bindings run without a GPU.
+
+It is given real cubins, finds each one's source in the compile cache, and runs that source on the
+simulator. Asynchronous work is done as late as CUDA allows, which is when something waits for it,
+so a missing wait gives a wrong result. It counts the calls that it gets.
+
+`install()` must come before PyCUDA is imported, and cannot be undone: use a process of its own.
+"""
+
+import atexit
+import ctypes
+import importlib.util
+import inspect
+import re
+import struct
+import subprocess
+import tempfile
+import threading
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from backlit.runtime import cache
+from backlit.runtime.cuda.simulator import machine
+
+INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 100, 200, 201
+NO_BINARY_FOR_GPU, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS = 209, 500, 600, 700
+NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 801, 900, 999
+LEGACY = 1
+CONTEXT = 0xC0DE
+NEED_NO_CONTEXT = re.compile(r"cu(Init|Get|Driver|Device|CtxPush|Graph(Exec)?Destroy)")
+
+# Each exported function passes its arguments, all integers and pointers, to one Python callback.
+# PyCUDA's destructors can call while an exception is pending, or after Python has shut down.
+SHIM = """
+typedef unsigned long word;
+int PyGILState_Ensure(void);
+void PyGILState_Release(int), PyErr_Fetch(void **, void **, void **);
+void PyErr_Restore(void *, void *, void *);
+int (*stand_in)(const char *, word *);
+static int forward(const char *name, word *arguments) {
+  if (!stand_in) return 0;
+  void *type, *value, *trace;
+  int state = PyGILState_Ensure();
+  PyErr_Fetch(&type, &value, &trace);
+  int status = stand_in(name, arguments);
+  PyErr_Restore(type, value, trace);
+  PyGILState_Release(state);
+  return status;
+}
+#define EXPORT(name) \\
+  int name(word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, \\
+           word k) { return forward(#name, (word[]){a, b, c, d, e, f, g, h, i, j, k}); }
+"""
+
+
+class u32(int):
+    """Marks a parameter whose upper 32 bits are not set by the caller."""
+
+
+class Failure(Exception):
+    def __init__(self, status):
+        self.status = status
+
+
+def need(condition, status=INVALID_VALUE):
+    if not condition:
+        raise Failure(status)
+
+
+def put(address, value, kind=ctypes.c_uint64):
+    kind.from_address(address).value = value
+
+
+def word_at(address):
+    return ctypes.c_uint64.from_address(address).value
+
+
+class Work:
+    """Something queued on a stream, which may run once all that it comes `after` has."""
+
+    def __init__(self, action, after):
+        self.action, self.after, self.done = action, [work for work in after if work], False
+
+
+class Stream:
+    def __init__(self, blocking):
+        self.blocking, self.last, self.capture = blocking, None, None
+
+
+class Event:
+    work = None
+
+
+class Module:
+    def __init__(self, source):
+        key = cache.key_of("stand-in", machine.fingerprint(), source)
+        built = cache.get_or_build(key, lambda: {"library": machine.build(source)})
+        self.simulated = machine.Module(built["library"], source)
+        self.loaded = True
+
+
+class Function:
+    def __init__(self, module, name):
+        self.module, self.simulated = module, machine.Function(module.simulated, name)
+        self.arity = module.simulated.arities[name]
+        self.shared_limit = 48 * 1024
+
+
+class StandIn:
+    """The methods that start with `cu` are the driver API."""
+
+    def __init__(self):
+        self.capability, self.version, self.devices = (9, 0), 13000, 1
+        self.memory_limit = 1 << 30
+        self.calls = Counter()
+        self.graphs_run = 0
+        self.fault = None  # the simulator's report, once a kernel has failed
+        self._core = machine.core()
+        self._legacy = Stream(blocking=False)
+        self._handles = {0: self._legacy, LEGACY: self._legacy}
+        self._streams = []
+        self._device, self._pinned = {}, {}
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+        self._error_text = {}
+
+    def dispatch(self, name, arguments):
+        name = re.sub(r"_v\d$", "", name.decode())
+        self.calls[name] += 1
+        try:
+            with self._lock:
+                method = getattr(self, name, None)
+                need(method, NOT_SUPPORTED)
+                need(NEED_NO_CONTEXT.match(name) or self._contexts(), INVALID_CONTEXT)
+                parameters = inspect.signature(method).parameters.values()
+                masks = [2**32 - 1 if p.annotation is u32 else 2**64 - 1 for p in parameters]
+                return method(*(arguments[i] & mask for i, mask in enumerate(masks))) or 0
+        except Failure as failure:
+            return failure.status
+        except BaseException:
+            traceback.print_exc()
+            return UNKNOWN
+
+    def _contexts(self):
+        return vars(self._thread).setdefault("contexts", [])
+
+    def _new_handle(self, out, thing):
+        self._handles[id(thing)] = thing
+        put(out, id(thing))
+
+    def _get(self, handle, kind):
+        need(isinstance(self._handles.get(handle), kind))
+        return self._handles[handle]
+
+    def _queue(self, handle, action, *after):
+        need(self.fault is None, ILLEGAL_ADDRESS)
+        stream = self._get(handle, Stream)
+        if stream.capture is not None:
+            stream.capture.append(action)
+            return None
+        # The legacy stream and the blocking streams wait for each other.
+        others = [self._legacy] if stream.blocking else []
+        if stream is self._legacy:
+            others = [other for other in self._streams if other.blocking]
+        stream.last = Work(action, [stream.last, *after, *(other.last for other in others)])
+        return stream.last
+
+    def _finish(self, goal):
+        stack = [goal] if goal else []
+        while stack and self.fault is None:
+            work = stack[-1]
+            if waiting := [earlier for earlier in work.after if not earlier.done]:
+                stack += waiting
+                continue
+            stack.pop()
+            if not work.done:
+                action, work.action, work.after, work.done = work.action, None, [], True
+                try:
+                    action()
+                except machine.KernelFault as fault:
+                    self.fault = fault
+        need(self.fault is None, ILLEGAL_ADDRESS)
+
+    def _is_pinned(self, address):
+        return any(0 <= address - start < size for start, size in self._pinned.items())
+
+    def _move(self, destination, source, nbytes, *on_device):
+        for address in on_device:
+            need(self._core.sim_is_allocated(address, nbytes))
+
+        def move():
+            if not all(self._core.sim_is_allocated(address, nbytes) for address in on_device):
+                raise machine.KernelFault("a copy ran after its memory was freed")
+            ctypes.memmove(destination, source, nbytes)
+
+        return move
+
+    # The device and its context
+
+    def cuInit(self):
+        need(self.devices, NO_DEVICE)
+
+    def cuGetExportTable(self, out):  # NVRTC asks, and carries on without
+        put(out, 0)
+        return NOT_SUPPORTED
+
+    def cuGetProcAddress(self, name, out, version, flags, found):
+        name = ctypes.string_at(name).decode()
+        known = hasattr(self, name)
+        put(out, ctypes.cast(self.library[name], ctypes.c_void_p).value if known else 0)
+        if found:
+            put(found, 0 if known else 1, ctypes.c_int)
+
+    def cuGetErrorString(self, status: u32, out):
+        names = {ILLEGAL_ADDRESS: "an illegal memory access was encountered"}
+        text = names.get(status, f"status {status}").encode()
+        put(
+            out,
+            ctypes.addressof(
+                self._error_text.setdefault(status, ctypes.create_string_buffer(text))
+            ),
+        )
+
+    def cuDriverGetVersion(self, out):
+        put(out, self.version, ctypes.c_int)
+
+    def cuDeviceGet(self, out, number: u32):
+        need(number < self.devices)
+        put(out, number, ctypes.c_int)
+
+    def cuDeviceGetName(self, out):
+        ctypes.memmove(out, b"Stand-in\0", 9)
+
+    def cuDeviceComputeCapability(self, major, minor):
+        for out, value in zip((major, minor), self.capability):
+            put(out, value, ctypes.c_int)
+
+    def cuDeviceGetAttribute(self, out, attribute: u32):
+        multiprocessor_count = 16
+        need(attribute == multiprocessor_count, NOT_SUPPORTED)
+        put(out, 108, ctypes.c_int)
+
+    def cuDevicePrimaryCtxRetain(self, out):
+        put(out, CONTEXT)
+
+    def cuDevicePrimaryCtxRelease(self):
+        pass
+
+    def cuCtxPushCurrent(self, context):
+        need(context == CONTEXT, INVALID_CONTEXT)
+        self._contexts().append(context)
+
+    def cuCtxPopCurrent(self, out):
+        put(out, self._contexts().pop())
+
+    # Memory
+
+    def _allocate(self, out, nbytes, sizes):
+        need(nbytes)
+        address = self._core.sim_allocate(nbytes)
+        need(address, OUT_OF_MEMORY)
+        sizes[address] = nbytes
+        put(out, address)
+
+    def cuMemAlloc(self, out, nbytes):
+        need(sum(self._device.values()) + nbytes <= self.memory_limit, OUT_OF_MEMORY)
+        self._allocate(out, nbytes, self._device)
+
+    def cuMemHostAlloc(self, out, nbytes):
+        self._allocate(out, nbytes, self._pinned)
+
+    def cuMemFree(self, address):
+        need(self._device.pop(address, None))
+        self._core.sim_free(address)
+
+    def cuMemFreeHost(self, address):
+        need(self._pinned.pop(address, None))
+        self._core.sim_free(address)
+
+    def cuMemGetInfo(self, free, total):
+        put(free, self.memory_limit - sum(self._device.values()))
+        put(total, self.memory_limit)
+
+    def cuMemcpyHtoDAsync(self, destination, source, nbytes, stream):
+        if not self._is_pinned(source):
+            source = ctypes.string_at(source, nbytes)  # staged before the call returns
+        self._queue(stream, self._move(destination, source, nbytes, destination))
+
+    def cuMemcpyDtoHAsync(self, destination, source, nbytes, stream):
+        self._queue(stream, self._move(destination, source, nbytes, source))
+
+    def cuMemcpyDtoDAsync(self, destination, source, nbytes, stream):
+        self._queue(stream, self._move(destination, source, nbytes, destination, source))
+
+    def cuMemsetD8Async(self, address, byte: u32, nbytes, stream):
+        need(self._core.sim_is_allocated(address, nbytes))
+        self._queue(stream, lambda: ctypes.memset(address, byte & 0xFF, nbytes))
+
+    # Streams and events
+
+    def cuStreamCreate(self, out, flags: u32):
+        self._streams.append(Stream(blocking=not flags & 1))
+        self._new_handle(out, self._streams[-1])
+
+    def cuStreamDestroy(self, handle):
+        need(self._handles.pop(handle, None))
+
+    def cuStreamSynchronize(self, handle):
+        need(self._get(handle, Stream).capture is None, CAPTURE_UNSUPPORTED)
+        self._finish(self._queue(handle, lambda: None))
+
+    def cuStreamWaitEvent(self, stream, event):
+        self._queue(stream, lambda: None, self._get(event, Event).work)
+
+    def cuEventCreate(self, out):
+        self._new_handle(out, Event())
+
+    cuEventDestroy = cuStreamDestroy
+
+    def cuEventRecord(self, event, stream):
+        self._get(event, Event).work = self._queue(stream, lambda: None)
+
+    def cuEventQuery(self, event):
+        need(self.fault is None, ILLEGAL_ADDRESS)
+        work = self._get(event, Event).work
+        need(work is None or work.done, NOT_READY)
+
+    def cuEventSynchronize(self, event):
+        self._finish(self._get(event, Event).work)
+
+    def cuEventElapsedTime(self, out, start, end):
+        need(all(self._get(event, Event).work.done for event in (start, end)), NOT_READY)
+        put(out, 1.0, ctypes.c_float)  # simulated time says nothing
+
+    # Kernels
+
+    def cuModuleLoadDataEx(self, out, image, count: u32, options, values):
+        for i in range(count):
+            if ctypes.c_int.from_address(options + 4 * i).value in (4, 6):  # the logs' sizes
+                put(values + 8 * i, 0)
+        header = ctypes.string_at(image, 64)
+        kind, _, _, _, sections, flags = struct.unpack_from("<HIQQQI", header, 18)
+        need(header[:4] == b"\x7fELF" and kind == 190, INVALID_IMAGE)
+        major, minor = self.capability
+        need(10 * major + minor in (flags & 0xFF, flags >> 8 & 0xFF), NO_BINARY_FOR_GPU)
+        cubin = ctypes.string_at(image, sections)  # all but the tables at its end
+        for files in filter(None, map(cache.read, cache.entries())):
+            if "kernels.cu" in files and files["image"].startswith(cubin):
+                return self._new_handle(out, Module(files["kernels.cu"].decode()))
+        return INVALID_IMAGE
+
+    def cuModuleUnload(self, handle):
+        self._handles.pop(handle).loaded = False
+
+    def cuModuleGetFunction(self, out, module, name):
+        module, name = self._get(module, Module), ctypes.string_at(name).decode()
+        need(name in module.simulated.arities, NOT_FOUND)
+        self._new_handle(out, Function(module, name))
+
+    def cuFuncSetAttribute(self, function, attribute: u32, value: u32):
+        max_dynamic_shared_size_bytes = 8
+        need(attribute == max_dynamic_shared_size_bytes, NOT_SUPPORTED)
+        self._get(function, Function).shared_limit = value
+
+    def cuFuncSetBlockShape(self):
+        pass
+
+    def cuLaunchKernel(
+        self, handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
+        stream, parameters, extra,
+    ):  # fmt: skip
+        function = self._get(handle, Function)
+        need((gy, gz, by, bz) == (1, 1, 1, 1) and not parameters, NOT_SUPPORTED)
+        need(0 < gx < 2**31 and 0 < bx <= 1024 and shared <= function.shared_limit)
+        packed = ctypes.string_at(word_at(extra + 8), word_at(word_at(extra + 24)))
+        need(len(packed) == 8 * function.arity)
+        arguments = struct.unpack(f"{function.arity}Q", packed)
+
+        def run():
+            if not function.module.loaded:
+                raise machine.KernelFault("a kernel ran after its module was unloaded")
+            function.simulated.launch(gx, bx, shared, arguments)
+
+        self._queue(stream, run)
+
+    # Graphs
+
+    def cuStreamBeginCapture(self, stream):
+        self._get(stream, Stream).capture = []
+
+    def cuStreamEndCapture(self, handle, out):
+        stream = self._get(handle, Stream)
+        self._new_handle(out, stream.capture)
+        stream.capture = None
+
+    def cuGraphInstantiateWithFlags(self, out, graph):
+        self._new_handle(out, tuple(self._get(graph, list)))
+
+    def cuGraphLaunch(self, graph, stream):
+        actions = self._get(graph, tuple)
+
+        def run():
+            self.graphs_run += 1
+            for action in actions:
+                action()
+
+        self._queue(stream, run)
+
+    cuGraphDestroy = cuGraphExecDestroy = cuStreamDestroy
+
+
+def install():
+    """Loads the stand-in as this process's libcuda.so.1, and returns it."""
+    driver = StandIn()
+    pycuda = Path(importlib.util.find_spec("pycuda").origin).parent
+    imported = re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", next(pycuda.glob("_driver*.so")).read_bytes())
+    names = {name.decode() for name in imported} | {n for n in dir(driver) if n.startswith("cu")}
+    source = SHIM + "".join(f"EXPORT({name})\n" for name in sorted(names | {"cuGetProcAddress_v2"}))
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/libcuda.so.1"
+        command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", path]
+        subprocess.run(command, input=source.encode(), check=True)
+        driver.library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
+    driver.callback = signature(driver.dispatch)
+    slot = ctypes.c_void_p.in_dll(driver.library, "stand_in")
+    slot.value = ctypes.cast(driver.callback, ctypes.c_void_p).value
+    atexit.register(setattr, slot, "value", None)
+    return driver
