@@ -20,7 +20,9 @@ TRIALS_A_MACHINE = 10
 
 def machine(number):
     """The environment of a worker. The vector width and the thread count take turns."""
-    widths = ["", "", " -march=haswell", " -march=x86-64"] if platform.machine() == "x86_64" else [""]
+    widths = (
+        ["", "", " -march=haswell", " -march=x86-64"] if platform.machine() == "x86_64" else [""]
+    )
     compiler = os.environ.get("CC", "cc") + widths[number % len(widths)]
     return {"CC": compiler, "OMP_NUM_THREADS": str([2, 1, 3, 64, 7][number % 5])}
 
@@ -43,7 +45,9 @@ class Worker:
         if self.process is None:
             context = multiprocessing.get_context("fork")
             self.pipe, other = context.Pipe()
-            self.process = context.Process(target=serve, args=(other, self.environment), daemon=True)
+            self.process = context.Process(
+                target=serve, args=(other, self.environment), daemon=True
+            )
             self.process.start()
             other.close()
         self.pipe.send((trial, targets, coverage is not None))
@@ -81,11 +85,17 @@ def report(state):
 def main():
     parser = argparse.ArgumentParser(prog="fuzzing", description="Runs random programs.")
     parser.add_argument("--programs", type=int, default=5000, help="how many to run")
-    parser.add_argument("--seed", type=int, help="the first; by default, where the last run stopped")
+    parser.add_argument(
+        "--seed", type=int, help="the first; by default, where the last run stopped"
+    )
     parser.add_argument("--targets", default="numpy,cpu,cuda-sim")
     parser.add_argument("--together", type=int, default=4, help="programs to a compile")
-    parser.add_argument("--shrinks", type=int, default=80, help="the most tries to shrink a failure")
-    parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="state and failures")
+    parser.add_argument(
+        "--shrinks", type=int, default=80, help="the most tries to shrink a failure"
+    )
+    parser.add_argument(
+        "--folder", type=Path, default=Path("build/fuzz"), help="state and failures"
+    )
     options = parser.parse_args()
 
     options.folder.mkdir(parents=True, exist_ok=True)

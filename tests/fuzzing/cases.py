@@ -3,7 +3,6 @@
 import random
 import re
 import traceback
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -71,7 +70,7 @@ def loss_of(results):
     total = 0.0
     for each in (bl.asarray(each) for each in results if kind_of(each) == "f"):
         wide = F64 if each.dtype == F64 else F32
-        weights = bl.astype(bl.arange(each.size, dtype=bl.int32) * 7 % 11, wide) / 8 - 0.55
+        weights = bl.astype(bl.arange(each.size, dtype=bl.int32) * 7 & 15, wide) / 8 - 0.8
         total = total + bl.sum(bl.reshape(bl.astype(each, wide), (-1,)) * weights)
     return bl.asarray(total)
 
@@ -119,7 +118,9 @@ def finite_difference_fault(case):
     terms = [np.asarray(g) * direction[n] for n, g in zip(floats, results[-len(floats) :])]
     slope, size = sum(map(np.sum, terms)), sum(np.abs(each).sum() for each in terms)
     loss = bl.jit(lambda xs: loss_of(function(xs)), target="numpy")
-    moved = lambda h: [x + h * direction[n] if n in direction else x for n, x in enumerate(arguments)]
+    moved = lambda h: [
+        x + h * direction[n] if n in direction else x for n, x in enumerate(arguments)
+    ]
     at = {h: float(loss(list(map(np.asarray, moved(h * 1e-6))))) for h in (-2, -1, 0, 1, 2)}
     slopes = [(at[h + 1] - at[h]) / 1e-6 for h in (-2, -1, 0, 1)]
     tolerance = 1e-5 * size + 1e-7 * (1 + abs(at[0])) + 4 * np.ptp(slopes)
@@ -158,7 +159,9 @@ def faults(trial, targets, coverage=None):
                 given = bl.device_put(arguments, target) if trial.donate else arguments
                 fault = oracle.fault(bl.tree.leaves(executable(given)))
                 if coverage is not None:
-                    coverage.update(reached(oracle.function, executable, target))
+                    coverage.update(op.name for op in oracle.function.walk())
+                    if trial.cases[0].seed % 5 == 0:  # it takes the passes a second time
+                        coverage.update(f"{target} {each}" for each in strategies(executable))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             fault = f"{type(error).__name__} in {place.name}: {str(error)[:600]}\n"
@@ -168,10 +171,9 @@ def faults(trial, targets, coverage=None):
     return found
 
 
-def reached(function, executable, target):
-    ops = Counter({op.name for op in function.walk() if op.name.startswith("ten.")})
+def strategies(executable):
     nests = (op for op in executable.module("kern").walk() if isinstance(op, kern.NestOp))
-    return ops + Counter(f"{target} {op.schedule.data.strategy}" for op in nests if op.schedule)
+    return [op.schedule.data.strategy for op in nests if op.schedule]
 
 
 def smaller(trial):

@@ -23,7 +23,9 @@ def closed(p, body, outputs, given):
     """The body as `function(its first values, its other inputs)`, and those inputs in `p`."""
     inputs, run = body.function(outputs)
     others = [p.input(body[each]) for each in inputs if each >= given]
-    return lambda first, rest: run([first[each] for each in inputs if each < given] + [*rest]), others
+    return lambda first, rest: run(
+        [first[each] for each in inputs if each < given] + [*rest]
+    ), others
 
 
 @move(2.5)
@@ -39,7 +41,13 @@ def scan(p):
     if body[0].ndim and kind_of(body[0]) == "f" and p.chance(0.6):  # a recurrent cell
         n = body[0].shape[-1]
         weights = [body.fresh((n, n), body[0].dtype) for _ in range(2)]
-        body.add("cell", lambda h, x, u, w: bl.tanh((bl.matmul(h, u) + bl.matmul(x, w)) * 0.2), 0, count, *weights)
+        body.add(
+            "cell",
+            lambda h, x, u, w: bl.tanh((bl.matmul(h, u) + bl.matmul(x, w)) * 0.2),
+            0,
+            count,
+            *weights,
+        )
     nexts = [body.like(p[each].shape, p[each].dtype) for each in carries]
     if kind_of(body[0]) == "f" and p.chance(0.7):
         nexts[0] = body.add("mix", lambda h, x, y: bl.tanh(h * y + x), 0, count, nexts[0])
@@ -132,7 +140,9 @@ def attention(p):
     types = {"mask": BOOL, "bias": dtype}
     names = [name for name in types if p.chance(0.3)]
     extras = [p.like((*batch, length, keys), types[name], broadcasts=True) for name in names]
-    function = lambda q, k, v, *rest: bl.nn.attention(q, k, v, causal=causal, **dict(zip(names, rest)))
+    function = lambda q, k, v, *rest: bl.nn.attention(
+        q, k, v, causal=causal, **dict(zip(names, rest))
+    )
     p.add(f"attention {causal=} {names}", function, q, k, v, *extras)
 
 

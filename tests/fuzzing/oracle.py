@@ -46,7 +46,8 @@ class Noisy:
             return results
         return [
             self.disturb(y, size, dtype_of(result))
-            if dtype_of(result).is_float and (size := self.error_scale(op, inputs, n, y)) is not None
+            if dtype_of(result).is_float
+            and (size := self.error_scale(op, inputs, n, y)) is not None
             else y
             for n, (y, result) in enumerate(zip(results, op.results))
         ]
@@ -102,7 +103,9 @@ class Oracle:
         self.runs += 1
         for n, (noisy, wanted) in enumerate(zip(results, self.wanted)):
             gap = np.abs(noisy.astype(F64) - wanted.astype(F64))
-            gap = np.nan_to_num(gap, nan=np.inf, posinf=np.inf) if kind_of(wanted) == "f" else np.inf
+            gap = (
+                np.nan_to_num(gap, nan=np.inf, posinf=np.inf) if kind_of(wanted) == "f" else np.inf
+            )
             self.spreads[n] = np.maximum(self.spreads[n], np.where(_same(noisy, wanted), 0, gap))
 
     def _wrong(self, n, got):

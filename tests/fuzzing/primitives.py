@@ -236,7 +236,9 @@ def addresses(p, x):
         elif mode in ("clamp", "drop"):
             indices.append(p.like(common, dtype))
         else:
-            indices.append(p.add("in range", lambda i, n=n: bl.remainder(i, n), p.like(common, dtype)))
+            indices.append(
+                p.add("in range", lambda i, n=n: bl.remainder(i, n), p.like(common, dtype))
+            )
     return indices, (axes, batch, mode), moved
 
 

@@ -125,7 +125,11 @@ class Program:
         if not fits or self.chance(0.25):
             return self.fresh(shape, dtype)
         x = self.rng.choice(fits[-6:])
-        if self[x].shape == shape[::-1] and len(shape) > 1 and (shape != shape[::-1] or self.chance(0.2)):
+        if (
+            self[x].shape == shape[::-1]
+            and len(shape) > 1
+            and (shape != shape[::-1] or self.chance(0.2))
+        ):
             x = self.add("transpose", lambda x: bl.permute_dims(x, range(x.ndim)[::-1]), x)
         if self[x].shape != shape:
             x = self.add("reshape", lambda x: bl.reshape(x, shape), x)
