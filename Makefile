@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: help demo test test-all lint format pytest lit stablehlo clean
+.PHONY: help demo test test-all lint format pytest lit fuzz stablehlo clean
 .PHONY: bench bench-odd bench-matmul bench-memory bench-distributed bench-gpu
 
 help: ## list the targets
@@ -35,6 +35,10 @@ pytest: $(VENV)/.dev ## the Python tests
 
 lit: $(VENV)/.dev ## the FileCheck tests
 	$(VENV)/bin/lit -sv -j $(JOBS) tests/filecheck
+
+fuzz: $(VENV)/.base ## random programs and damaged files, for an hour or two; FUZZ_FLAGS=--help
+	PYTHONPATH=tests $(VENV)/bin/python -m fuzzing $(FUZZ_FLAGS)
+	PYTHONPATH=tests $(VENV)/bin/python -m fuzzing.mutate $(DIR)
 
 stablehlo: $(VENV)/.base ## run StableHLO's test programs: make stablehlo DIR=path/to/testdata
 	$(VENV)/bin/python scripts/stablehlo_suite.py $(or $(DIR),$(error name the folder with DIR=...))

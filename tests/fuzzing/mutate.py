@@ -13,11 +13,10 @@ import signal
 import sys
 import traceback
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import backlit as bl
-from backlit.codegen.c import print_c
-from backlit.codegen.cuda import print_cuda
 from backlit.dialects.parsing import parse, to_text
 from backlit.dialects.target import target_of
 from backlit.passes.stages import lower
@@ -131,7 +130,8 @@ def outcome(text, kind):
         try:
             kind = target.kind if (target := target_of(module)) else kind
             lower(module, kind)
-            (print_c if kind == "cpu" else print_cuda)(module)
+            language = "c" if kind == "cpu" else kind
+            getattr(import_module(f"backlit.codegen.{language}"), f"print_{language}")(module)
         except bl.Error:
             return "parsed"
         return "compiled"
