@@ -17,6 +17,7 @@ def _lazy(module: str, name: str) -> Callable[[], type[ModulePass]]:
 
 _TENSOR_PASSES = [
     "import-stablehlo",
+    "recover-attention",
     "autodiff",
     "decompose-attention",
     "simplify",
@@ -55,6 +56,7 @@ class ToCuda(_Pipeline):
 PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "set-target": lambda: SetTarget,
     "import-stablehlo": _lazy(".import_stablehlo", "ImportStablehlo"),
+    "recover-attention": _lazy(".attention.recovery", "RecoverAttention"),
     "autodiff": _lazy(".autodiff", "Autodiff"),
     "decompose-attention": _lazy(".attention.decomposition", "DecomposeAttention"),
     "simplify": _lazy(".simplify", "Simplify"),

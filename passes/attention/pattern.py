@@ -1,0 +1,166 @@
+"""Follows a softmax back to the product that made its input, and on to the one that uses it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import ten
+from ...dialects.types import dtype_of, shape_of
+from .constants import is_variable, number_of
+from .labels import MOVES, Labels, numbered, of_operand, of_result, real
+from .softmax import Softmax
+
+D, E = -1, -2
+"""The labels of the two feature axes. All others are numbers of the softmax's axes."""
+MAX_STEPS = 16
+MAX_WIDTH = 512
+"""With more features, the scores are small beside the operands, and plain matmuls are faster."""
+
+
+@dataclass(frozen=True)
+class Labelled:
+    value: SSAValue
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Step:
+    """An op that the scores or the weights go through, as its operand number `position`."""
+
+    op: Operation
+    position: int
+    labels: Labels
+    """Of the op's result."""
+
+    @property
+    def others(self) -> list[Labelled]:
+        operands = enumerate(self.op.operands)
+        return [Labelled(x, self.labels) for n, x in operands if n != self.position]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """out = weighing(softmax(scoring(q @ k.mT))) @ v. Both lists of steps are in program order."""
+
+    q: Labelled
+    k: Labelled
+    v: Labelled
+    out: Labelled
+    i: int
+    first: ten.ContractOp
+    scoring: list[Step]
+    softmax: Softmax
+    weighing: list[Step]
+    second: ten.ContractOp
+
+
+def pattern_around(softmax: Softmax) -> Pattern | None:
+    labels, j = numbered(softmax.input), softmax.axis
+    if 0 in shape_of(softmax.input) or (after := _weighing(softmax.output, labels)) is None:
+        return None
+    weighing, second, v, out = after
+    if j not in v.labels or j in out.labels or len(real(out.labels)) != len(real(labels)):
+        return None
+    for scoring, product in _scorings(softmax.input, labels, MAX_STEPS):
+        first = product.value.owner
+        assert isinstance(first, ten.ContractOp)
+        if (sides := _sides(first, 2, product.labels, D)) is None:
+            continue
+        q, k = sorted(sides[:2], key=lambda side: j in side.labels)
+        rows = [x for x in real(labels) if x in q.labels and x not in (*k.labels, *v.labels)]
+        if j in q.labels or not rows:
+            continue
+        steps = [*scoring, *weighing]
+        inside = {first, *softmax.ops, *(step.op for step in steps)}
+        values = {result for op in inside for result in op.results}
+        users = {use.operation for value in values for use in value.uses}
+        sides = [v, *(other for step in steps for other in step.others)]
+        if users <= inside | {second} and values.isdisjoint(side.value for side in sides):
+            return Pattern(q, k, v, out, rows[-1], first, scoring, softmax, weighing, second)
+    return None
+
+
+def _scorings(value: SSAValue, labels: Labels, room: int) -> Iterator[tuple[list[Step], Labelled]]:
+    """The ways from a product to `value`."""
+    op = value.owner
+    if isinstance(op, ten.ContractOp):
+        yield [], Labelled(value, labels)
+    if not room or not isinstance(op, Operation):
+        return
+    before: Labels | None = labels
+    if isinstance(op, MOVES):
+        before, positions = of_operand(op, labels), (0,)
+    elif isinstance(op, ten.SelectOp):
+        positions = (1, 2)
+    elif isinstance(op, ten.AddOp | ten.MulOp):
+        positions = (0, 1)
+    else:
+        positions = (0,) if isinstance(op, ten.SubOp | ten.DivOp | ten.CastOp) else ()
+    if before is None or len(real(before)) != len(real(labels)):
+        return
+    for position in positions:
+        step, operand = Step(op, position, labels), op.operands[position]
+        if not (operand.has_one_use() and dtype_of(operand).is_float):
+            continue
+        for steps, product in _scorings(operand, before, room - 1):
+            yield [*steps, step], product
+
+
+def _weighing(
+    value: SSAValue, labels: Labels | None
+) -> tuple[list[Step], ten.ContractOp, Labelled, Labelled] | None:
+    """The steps from `value` to a product; that product, its other operand and its result."""
+    steps: list[Step] = []
+    while labels is not None and (use := value.first_use) and len(steps) < MAX_STEPS:
+        op, position = use.operation, use.index
+        if isinstance(op, ten.ContractOp):
+            sides = _sides(op, position, labels, E)
+            return sides and (steps, op, sides[1 - position], sides[2])
+        if isinstance(op, MOVES):
+            labels = of_result(op, labels)
+        elif not _weighs(op, position):
+            break
+        steps += [Step(op, position, labels)] if labels is not None else []
+        value = op.results[0]
+    return None
+
+
+def _weighs(op: Operation, position: int) -> bool:
+    """Whether `op` multiplies its operand number `position` by something."""
+    if isinstance(op, ten.SelectOp):
+        return number_of(op.operands[3 - position]) == 0
+    if isinstance(op, ten.CastOp):
+        return dtype_of(op.result).is_float
+    return isinstance(op, ten.MulOp) or (isinstance(op, ten.DivOp) and position == 0)
+
+
+def _sides(op: ten.ContractOp, known: int, labels: Labels, new: int) -> tuple[Labelled, ...] | None:
+    """Both operands and the result, given the labels of one. They must have one more axis."""
+    named = dict(zip(op.terms[known], labels, strict=True))
+    extra = [letter for letter, n in op.extents.items() if n != 1 and letter not in named]
+    if len(extra) != 1 or not 1 < op.extents[extra[0]] <= MAX_WIDTH:
+        return None
+    named[extra[0]] = new
+    pairs = zip((*op.operands, op.result), op.terms, strict=True)
+    return tuple(Labelled(x, tuple(map(named.get, term))) for x, term in pairs)
+
+
+def factor_of(op: Operation, position: int) -> float | None:
+    """The finite number by which a `mul` or `div` scales its operand, if it is known and not 0."""
+    number = number_of(op.operands[1 - position])
+    if not number or not math.isfinite(number) or not math.isfinite(1 / number):
+        return None
+    return number if isinstance(op, ten.MulOp) else 1 / number
+
+
+def unrepeated(x: Labelled) -> Labelled:
+    """`x` before it was broadcast."""
+    while isinstance(op := x.value.owner, MOVES) and not is_variable(x.value):
+        if (labels := of_operand(op, x.labels)) is None:
+            break
+        x = Labelled(op.input, labels)
+    return x
