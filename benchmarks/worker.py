@@ -22,12 +22,16 @@ def timed(library, step, calls=1):
     return (time.perf_counter() - start) / calls, result
 
 
+def norms(library, result):
+    return [float(np.linalg.norm(x.ravel())) for x in library.to_numpy(result)]
+
+
 def measure(library, step, seconds, queued):
     first, _ = timed(library, step)
     timed(library, step)
     # The third result has been through two updates, and so checks gradients and optimizer too.
     latest, result = timed(library, step)
-    norms = [float(np.linalg.norm(x.ravel())) for x in library.to_numpy(result)]
+    summary = norms(library, result)
     del result
     warm = time.perf_counter() + seconds / 4
     while time.perf_counter() + latest < warm:
@@ -35,7 +39,7 @@ def measure(library, step, seconds, queued):
     times, end = [], time.perf_counter() + seconds
     while len(times) < 5 or time.perf_counter() < end:
         times.append(timed(library, step, queued)[0])
-    return {"first": first, "median": statistics.median(times), "norms": norms}
+    return {"first": first, "median": statistics.median(times), "norms": summary}
 
 
 def main():

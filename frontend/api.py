@@ -29,8 +29,8 @@ from ..runtime.saving import load, save
 from ..runtime.world import world
 from . import random, tree
 from .checkpoint import checkpoint, checkpoint_sequential
-from .compute import compute
 from .collectives import all_reduce, broadcast_from_first
+from .compute import compute
 from .creation import (
     arange,
     asarray,

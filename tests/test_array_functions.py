@@ -1,0 +1,94 @@
+"""The array functions give NumPy's values, shapes and types."""
+
+import numpy as np
+import pytest
+from array_cases import GROUPS, X
+
+import backlit as bl
+
+
+def check(name, group, got):
+    function, *arguments = GROUPS[group][name]
+    with np.errstate(all="ignore"):
+        expected = bl.tree.leaves(function(np, *arguments))
+    atol = 1e-37 if group == "elementwise" else 2e-6
+    for actual, wanted in zip(bl.tree.leaves(got), expected, strict=True):
+        np.testing.assert_allclose(
+            np.asarray(actual), wanted, rtol=1e-5, atol=atol, strict=True, err_msg=name
+        )
+
+
+@pytest.mark.parametrize("group, name", [(g, name) for g in GROUPS for name in GROUPS[g]])
+def test_outside_jit(group, name):
+    function, *arguments = GROUPS[group][name]
+    check(name, group, function(bl, *map(bl.asarray, arguments)))
+
+
+@pytest.mark.parametrize(
+    "share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
+def test_compiled(compiled_target, share):
+    cases = [(group, name) for group in GROUPS for name in GROUPS[group]][share::6]
+    arguments = [GROUPS[group][name][1:] for group, name in cases]
+
+    def everything(arguments):
+        return [GROUPS[g][name][0](bl, *each) for (g, name), each in zip(cases, arguments)]
+
+    for (group, name), got in zip(cases, bl.jit(everything, target=compiled_target)(arguments)):
+        check(name, group, got)
+
+
+def test_sorting_is_stable_and_puts_nan_last(target):
+    x = np.random.default_rng(0).integers(9, size=(37, 3)).astype(np.float32)
+    x[[4, 20], 1] = np.nan
+    table, probes = np.float32([0, 2, 2, 2, 5, 7]), x[:, 0]
+
+    def everything(x):
+        searches = [bl.searchsorted(table, x[:, 0], side=side) for side in ("left", "right")]
+        down = bl.argsort(x[:, 0], descending=True)
+        return bl.sort(x, axis=0), bl.argsort(x, axis=0), down, *searches, bl.isin(x, table)
+
+    expected = (
+        np.sort(x, axis=0),
+        np.argsort(x, axis=0, stable=True),
+        np.argsort(-probes, stable=True),
+        np.searchsorted(table, probes),
+        np.searchsorted(table, probes, "right"),
+        np.isin(x, table),
+    )
+    for actual, wanted in zip(bl.jit(everything, target=target)(x), expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(actual), wanted, strict=True)
+
+
+def test_indexing_modes(target):
+    def modes(x, i):
+        reads = [x.at[i].get(mode=mode) for mode in ("clamp", "drop")]
+        return *reads, x.at[i].add(10, mode="drop"), x.at[7].set(0, mode="clamp")
+
+    results = bl.jit(modes, target=target)(np.float32([1, 2, 3]), np.int32([-1, 1, 3]))
+    assert [x.tolist() for x in results] == [[1, 2, 3], [0, 2, 0], [1, 12, 3], [1, 2, 0]]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_composites_of_16_bit_floats_round_once(dtype):
+    x = bl.astype(X, dtype)
+    for function in (bl.sinh, bl.asinh, bl.var, bl.mean, lambda x: x**5, lambda x: bl.hypot(x, 2)):
+        once = bl.astype(function(bl.astype(x, bl.float32)), dtype)
+        assert function(x).dtype == x.dtype and function(x).tolist() == once.tolist()
+
+
+def test_matmul_keeps_its_float32_sum_on_request():
+    x = bl.full(4096, 17.0, bl.float16)
+    assert float(x @ x) == np.inf
+    assert float(bl.matmul(x, x, dtype=bl.float32)) == 4096 * 17 * 17
+    tf32 = bl.jit(lambda x: bl.matmul(x, x.T, precision="tf32"), target="numpy")
+    assert "tf32" in tf32.compile(X).ir("ten")
+
+
+def test_numpy_functions_accept_results():
+    x = bl.asarray(X)
+    assert float(np.mean(x)) == pytest.approx(X.mean(), rel=1e-5)
+    assert float(np.std(x, ddof=1)) == pytest.approx(X.std(ddof=1), rel=1e-5)
+    assert float(np.max(x)) == X.max() and np.reshape(x, -1).shape == (15,)
+    np.testing.assert_array_equal(np.exp(x), np.exp(X))
+    assert x != None  # noqa: E711
