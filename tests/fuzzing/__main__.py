@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import platform
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -104,7 +105,7 @@ def main():
     state |= json.loads(path.read_text()) if path.exists() else {}
     state["coverage"] = Counter(state["coverage"])
     first, known = options.seed or state["next"], len(state["failed"])
-    worker = Worker({})
+    worker, symptoms = Worker({}), set()
     for start in range(first, first + options.programs, options.together):
         environment = machine(start // (options.together * TRIALS_A_MACHINE))
         if environment != worker.environment:
@@ -112,13 +113,19 @@ def main():
             worker = Worker(environment)
         trial = cases.trial_of(range(start, start + options.together))
         found = worker.faults(trial, options.targets.split(","), state["coverage"])
-        for target, fault in list(found.items())[:1]:
+        state["failed"] += [start] * bool(found)
+        for target, fault in found.items():
+            symptom = re.sub(r"\w*\d\w*", "", fault.splitlines()[0])[:120]
+            if symptom in symptoms:
+                continue
+            if not fault.startswith(("wrong", "crash", "hang")):  # these have many causes
+                symptoms.add(symptom)
             check = lambda each, t=target, worker=worker: worker.faults(each, [t]).get(t)
             small, fault = cases.shrink(trial, fault, check, options.shrinks)
             stem = options.folder / f"{small.cases[0].seed}-{target}"
             cases.save(small, target, f"{fault}\nwith {environment}", stem)
-            print(f"{stem}.mlir ({', '.join(found)}): {fault.splitlines()[0][:200]}", flush=True)
-            state["failed"].append(start)
+            print(f"{stem}.mlir (on {', '.join(found)}): {fault.splitlines()[0][:200]}", flush=True)
+            break
         state["next"] = start + options.together
         state["programs"] += options.together
         state["streak"] = 0 if found else state["streak"] + options.together
