@@ -104,6 +104,13 @@ class CudaPrinter(Printer):
         name = self.name(op.result, "local")
         self.line(f"{self.element_name(op.result)} {name}[{count_of(op.result)}];")
 
+    def print_splat(self, op: shared.SplatOp) -> None:
+        """A splat that only masks loads and stores is printed there, as their one condition."""
+        users = (use.operation for use in op.result.uses)
+        accesses = shared.LoadOp | shared.StoreOp
+        if not all(isinstance(user, accesses) and user.mask is op.result for user in users):
+            super().print_splat(op)
+
     def print_load(self, op: shared.LoadOp) -> None:
         if (condition := _uniform(op.mask)) is None:
             return super().print_load(op)

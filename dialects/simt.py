@@ -88,7 +88,7 @@ class BlockOp(shared.PureOp):
 
 @irdl_op_definition
 class AnnounceOp(shared.Instruction):
-    """Tells the host that the module's kernel `number`, from 1, runs, so that a fault can name it."""
+    """Tells the host which of the module's kernels runs, from 1, so that a fault can name it."""
 
     name = "simt.announce"
     number = prop_def(Int)

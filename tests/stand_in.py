@@ -225,6 +225,9 @@ class StandIn:
     def cuDriverGetVersion(self, out):
         put(out, self.version, ctypes.c_int)
 
+    def cuDeviceGetCount(self, out):
+        put(out, self.devices, ctypes.c_int)
+
     def cuDeviceGet(self, out, number: u32):
         need(number < self.devices)
         put(out, number, ctypes.c_int)
@@ -312,6 +315,9 @@ class StandIn:
 
     def cuStreamWaitEvent(self, stream, event):
         self._queue(stream, lambda: None, self._get(event, Event).work)
+
+    def cuLaunchHostFunc(self, stream, function, data):
+        self._queue(stream, lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data))
 
     def cuEventCreate(self, out):
         self._new_handle(out, Event())

@@ -20,7 +20,7 @@ from xdsl.ir import SSAValue
 
 from ...dialects.index import Index
 from ..lowering.points import Point
-from ..nests import Folding, Nest, Node, Store, volume
+from ..nests import Folding, Nest, Node, Store
 from ..nests.passes import Pass, plan_passes
 from .cells import at_position
 from .teams import Team, Term, across_lanes

@@ -12,7 +12,7 @@ from typing import Any
 from ...dialects.diagnostics import Error
 
 # Without contraction, a value that is computed twice has the same bits twice.
-FLAGS = ("--std=c++17", "--fmad=false")
+FLAGS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 INSTALL_HINT = "run pip install 'backlit[cuda]'"
 
 
