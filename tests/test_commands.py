@@ -1,0 +1,194 @@
+"""`backlit-opt` and `backlit-run`, called in this process."""
+
+import io
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from backlit.dialects import ten
+from backlit.dialects.diagnostics import CompileError
+from backlit.dialects.parsing import parse, verify
+from backlit.passes.pipelines import PASSES
+from backlit.runtime import interpreter
+from backlit.tools import opt, run
+
+MLP = str(Path(__file__).parents[1] / "examples" / "mlp.mlir")
+AFFINE = """// y = x w + 1, and the largest element of x
+func.func @main(%x: tensor<2x3xf32>, %w: tensor<3xf32>) -> (tensor<2xf32>, tensor<f32>) {
+  %p = ten.contract "ij,j->i" %x, %w : tensor<2xf32>
+  %one = ten.constant 1.0 : tensor<2xf32>
+  %y = ten.add %p, %one : tensor<2xf32>
+  %m = ten.reduce max %x over [0, 1] : tensor<f32>
+  return %y, %m : tensor<2xf32>, tensor<f32>
+}
+"""
+X, W = np.arange(6, dtype=np.float32).reshape(2, 3), np.float32([1, 10, 100])
+
+
+@pytest.fixture
+def call(capsys, tmp_path, monkeypatch):
+    """Runs a command in a folder that holds f.mlir, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BACKLIT_TARGET", "numpy")
+    Path("f.mlir").write_text(AFFINE)
+    return lambda command, *argv: (command.main(argv), *capsys.readouterr())
+
+
+def test_output_and_progress_go_apart(call, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path(MLP).read_bytes())))
+    flags = "--print-between-passes", "--time-passes", "-o", "out.c"
+    status, out, err = call(opt, "-", "-p", "to-cpu", "-t", "c", *flags)
+    assert (status, out) == (0, "") and "void " in Path("out.c").read_text()
+    assert "// IR after fuse" in err and "ms  plan-memory" in err
+
+
+def test_help_lists_each_pass_with_its_options(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        opt.main(["--help"])
+    text = capsys.readouterr().out
+    assert all(f"\n  {name} " in text for name in PASSES) and "explain=bool" in text
+
+
+@pytest.mark.parametrize(
+    ("command", "argv", "status", "message"),
+    [
+        (opt, "missing.mlir", 1, "cannot read missing.mlir: No such file"),
+        (opt, ".", 1, "Is a directory"),
+        (opt, "f.mlir -p fuze", 2, "no pass 'fuze'; did you mean 'fuse'?"),
+        (opt, "f.mlir -p fuse{loud=1}", 2, "takes the options {explain=bool"),
+        (opt, "f.mlir -p fuse{", 2, "cannot read the passes"),
+        (opt, "f.mlir -o nowhere/out", 1, "the folder nowhere does not exist"),
+        (opt, "f.mlir --fast", 2, "unrecognized arguments: --fast"),
+        (run, "f.mlir --target tpu", 2, "invalid choice"),
+        (run, "f.mlir --steps 0", 2, "not a count of 1 or more"),
+        (run, "f.mlir --budget lots", 2, "not a size"),
+        (run, "f.mlir --outputs out.csv", 2, ".npz or .safetensors"),
+        (run, "f.mlir --inputs f.mlir", 1, "neither .npz nor .safetensors"),
+    ],
+)
+def test_a_fault_is_one_line(call, command, argv, status, message):
+    actual, _, err = call(command, *argv.split())
+    assert actual == status and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "argv", "hint"),
+    [
+        (opt, "f.mlir -t cuda", "add -p to-cuda"),
+        (opt, "f.mlir -p to-cpu -t cuda", "add -p to-cuda"),
+        (run, "f.mlir --entry step", "choose the entry from @main"),
+        (run, "f.mlir --steps 2", "ten.replaced_by"),
+    ],
+)
+def test_a_fault_in_the_program_has_a_hint(call, command, argv, hint):
+    status, _, err = call(command, *argv.split())
+    assert status == 1 and hint in err.partition("hint: ")[2]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        AFFINE.replace("\n", "\r\n").encode(),
+        AFFINE.replace("\n", "\r").encode(),
+        AFFINE.replace("  ", "\t").rstrip().encode("utf-8-sig"),
+        AFFINE.encode("utf-16"),
+        f"// d\xe9j\xe0 vu\n{AFFINE}".encode("latin-1"),
+    ],
+    ids=["crlf", "cr", "bom-tabs-no-last-newline", "utf-16", "latin-1-comment"],
+)
+def test_text_as_people_save_it(call, data):
+    Path("saved.mlir").write_bytes(data)
+    assert call(opt, "saved.mlir") == call(opt, "f.mlir")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("module {" * 100 + "}" * 100, "nested past the limit of 64"),
+        ("module attributes {a = " + "[" * 5000, "nested too deeply"),
+        ("func.func private @f(tensor<" + "1x" * 25 + "f32>)", "the limit is 24"),
+        ("func.func private @f(tensor<9999999x9999999xf32>)", r"limit of 2\^40 elements"),
+        ('module attributes {a = "' + "x" * 100_000, "string is not closed"),
+        ("func.func @f() {\u00a0return }", r"U\+00A0"),
+        ("func.func @f() { return loc(#a) }", "location #a is not defined"),
+    ],
+    ids=range(7),
+)
+def test_limits_and_stray_text(text, message):
+    start = time.process_time()
+    with pytest.raises(CompileError, match=rf"<string>:1:\d+: error: .*{message}"):
+        parse(text)
+    assert time.process_time() - start < 2
+
+
+def test_the_verifier_finds_a_use_before_its_definition():
+    module = parse(AFFINE, "f.mlir")
+    add = next(op for op in module.walk() if isinstance(op, ten.AddOp))
+    one = add.prev_op
+    one.detach()
+    add.parent.insert_op_after(one, add)
+    with pytest.raises(CompileError, match=r"f\.mlir:5:3: .* uses %one before its definition"):
+        verify(module)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda: np.savez("in.npz", w=W, x=X),
+        lambda: np.savez_compressed("in.npz", X, W),
+        lambda: np.savez("in.npz", arg0=np.asfortranarray(X), arg1=W.astype(">f4")),
+        lambda: np.savez("in.npz", x=X.astype(np.float64), w=W.astype(np.int64), other=W),
+        lambda: save_file({"x": X, "w": W}, "in.npz"),
+    ],
+    ids=["named", "positional", "fortran-big-endian", "other-types", "safetensors"],
+)
+def test_arrays_as_people_save_them(call, write):
+    write()
+    status, out, _ = call(run, "f.mlir", "--inputs", "in.npz", "--outputs", "out.safetensors")
+    assert status == 0 and "result0: float32[2] = [211, 544]" in out
+    assert {k: v.tolist() for k, v in load_file("out.safetensors").items()} == {
+        "result0": [211, 544],
+        "result1": 5,
+    }
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": X}, "lacks the arguments 'w' (float32[3]); it holds 'x'"),
+        ({"x": X.T, "w": W}, "'x' is float32[3, 2], but the argument is float32[2, 3]"),
+        ({"x": X, "w": np.full(3, 1e300)}, "cannot hold its values"),
+        ({"x": X, "w": np.array([{}, {}, {}])}, "holds Python objects"),
+    ],
+)
+def test_arrays_that_do_not_fit(call, arrays, message):
+    np.savez("in.npz", **arrays)
+    status, _, err = call(run, "f.mlir", "--inputs", "in.npz")
+    assert status == 1 and message in err
+
+
+def test_a_file_that_is_cut_short(call):
+    np.savez("in.npz", x=X, w=W)
+    Path("in.npz").write_bytes(Path("in.npz").read_bytes()[:200])
+    assert "in.npz is damaged or cut short" in call(run, "f.mlir", "--inputs", "in.npz")[2]
+
+
+def test_the_example_trains(call, target):
+    status, out, _ = call(run, MLP, "--target", target, "--steps", "60", "--check")
+    losses = [float(line.split()[-1]) for line in out.splitlines() if line.startswith("step")]
+    assert status == 0 and "check passed" in out and losses[-1] < losses[0] / 2
+
+
+def test_a_failed_check(call, monkeypatch):
+    monkeypatch.setitem(interpreter.RULES, ten.AddOp, lambda op, x, y: x - y)
+    status, _, err = call(run, "f.mlir", "--target", "cpu", "--check")
+    assert status == 1 and "result0 differs from numpy's: 2 of 2 elements" in err
+
+
+def test_the_profile_names_source_lines(call):
+    status, out, _ = call(run, MLP, "--target", "cpu", "--profile", "--budget", "1.5 MiB")
+    assert status == 0 and "GFLOP/s" in out and "mlp.mlir:" in out
