@@ -28,6 +28,7 @@ MAX_STORES = 12
 NEAR = 160
 """How many ops earlier work may move, if that keeps its results alive for longer."""
 MAX_SLICES = 6
+SHORT_ROW = 10
 LONG_ROW = 1 << 15
 MANY_ROWS = 32
 """Fewer rows than this, if they are long, must be split among threads."""
@@ -162,6 +163,8 @@ def _unprofitable(nest: Nest, form: Form, shared: frozenset[object]) -> str | No
     rereads = any(node in feeding for node in along) or (along and form.across)
     if rereads and volume(form.row) > LONG_ROW and volume(nest.axes) < MANY_ROWS * volume(form.row):
         return "its few long rows must be split among threads"
+    if along and form.across and volume(form.row) < SHORT_ROW and volume(nest.axes) > LONG_ROW:
+        return "its rows are too short to be the lanes of a sum across them"
     if form.across and contiguous_axis(nest) not in form.row:
         return "its reductions run along different axes"
     return None

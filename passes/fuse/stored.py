@@ -21,6 +21,8 @@ CHEAP = 10
 """Instructions that may be repeated for each use, to save a trip through memory."""
 NEARLY_FREE = 2
 """Instructions that may be repeated for each element of a broadcast."""
+LARGE = 1 << 20
+"""Bytes that no longer stay in a fast cache."""
 MAX_DEPTH = 48
 MAX_SIZE = 96
 """Bounds on an expression, which keep long chains linear in time and off Python's stack."""
@@ -153,4 +155,6 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
 def _too_dear(value: SSAValue, expression: Expression, cost: int) -> bool:
     """Whether computing `value` again takes more work, or more bytes, than reading it."""
     own = count_of(value) * max(dtype_of(value).bytes, 4 * (dtype_of(value).kind == "b"))
-    return expression.cost > cost or sum(map(bytes_of, expression.reads)) > 1.3 * own
+    read = sum(map(bytes_of, expression.reads))
+    is_much_smaller = 0 < 4 * read <= own and bytes_of(value) > LARGE
+    return expression.cost > (CHEAP if is_much_smaller else cost) or read > 1.3 * own

@@ -19,10 +19,12 @@ from .attention import lower_attention
 from .columns import lower_columns
 from .product import lower_product
 from .rows import lower_rows
+from .squares import lower_squares
 
 STRATEGIES: dict[str, Callable[[Point, Nest, Index], None]] = {
     "rows": lower_rows,
     "columns": lower_columns,
+    "squares": lower_squares,
     "product": lower_product,
     "attention": lower_attention,
 }

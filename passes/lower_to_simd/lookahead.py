@@ -31,7 +31,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Lookahead:
-    """The block of `access` that two sides span, to be fetched over `turns` turns, now at `turn`."""
+    """The block of `access` that two sides span, fetched over `turns` turns, now at `turn`."""
 
     point: Point
     access: Load | Store
@@ -56,13 +56,13 @@ class Lookahead:
             code.effect(simd.PrefetchOp, (self.point.memory[self.access.buffer], at), offset=offset)
 
         if lines >= run:
-            with code.when(code.below(slot * runs, self.across.size)), code.loop(runs) as outer:
-                with code.loop(run, unroll=4) as inner:
-                    line(slot * runs + outer.index, inner.index)
+            is_due = code.below(slot * runs, self.across.size)
+            with code.when(is_due), code.loop(runs) as outer, code.loop(run) as inner:
+                line(slot * runs + outer.index, inner.index)
         else:
-            with code.when(code.below(slot * lines, self.across.size * run)):
-                with code.loop(lines) as loop:
-                    line((slot * lines + loop.index) // run, (slot * lines + loop.index) % run)
+            is_due = code.below(slot * lines, self.across.size * run)
+            with code.when(is_due), code.loop(lines) as loop:
+                line((slot * lines + loop.index) // run, (slot * lines + loop.index) % run)
 
 
 def lookaheads(

@@ -99,8 +99,12 @@ class Packer:
         """Calls `put(row, column, vector)`, maybe for rows up to a multiple of the lanes."""
         code, lanes = self.point.code, self.lanes
         if runs_along(self.node, rows.axes) <= runs_along(self.node, columns.axes):
-            with code.loop(rows.count) as row, code.loop(columns.count, step=lanes) as column:
-                put(row.index, column.index, self._vector(rows, row.index, columns, column.index))
+            # The lanes' indices along several axes are costly, and belong in the outer loop.
+            loops = [code.loop(rows.count), code.loop(columns.count, step=lanes)]
+            order = -1 if len(columns.axes) > 1 else 1
+            with loops[::order][0] as outer, loops[::order][1] as inner:
+                row, column = (outer.index, inner.index)[::order]
+                put(row, column, self._vector(rows, row, columns, column))
             return
         last = volume(columns.axes) - 1 - columns.start
         with (

@@ -25,6 +25,7 @@ from ..nests import (
     Store,
     ancestors,
 )
+from . import runs
 from .code import Code
 
 
@@ -103,7 +104,7 @@ class Point:
                 value = code.apply(
                     store.kind, store.dtype, code.load(memory, offset, mask=mask), value
                 )
-            code.store(value, memory, offset, mask)
+            runs.store(code, value, memory, offset, mask)
 
     def _mask_of(self, node: Node) -> SSAValue | None:
         """The point's mask, unless that only tells lanes apart and the node is the same in all."""
@@ -127,8 +128,8 @@ class Point:
             case Const():
                 value = code.constant(node.value, node.dtype)
             case Load():
-                value = code.load(
-                    self.memory[node.buffer], self.offset(node), mask=self.guard(node)
+                value = runs.load(
+                    code, self.memory[node.buffer], self.offset(node), self.guard(node)
                 )
             case Check():
                 (input,) = node.args

@@ -53,6 +53,9 @@ class Dataflow:
         op = ten.ELEMENTWISE[mnemonic]
         if op is ten.SelectOp and isinstance(args[0], Const):
             return args[1] if args[0].value else args[2]
+        picks = [each.value for each in args[1:] if isinstance(each, Const) and each.dtype is BOOL]
+        if op is ten.SelectOp and picks == [True, False]:
+            return args[0]
         dtype = BOOL if op.SIGNATURE == "compare" else dtype or args[-1].dtype
         return self.add(Apply(op, args, dtype))
 

@@ -1,6 +1,7 @@
 """The CPU's rules. In every strategy, the last axis is the one that vectors run along.
 
 rows     The last `inner` axes are a row. A task takes some rows, or one of a row's `pieces`.
+squares  Elementwise work in blocks of the last two axes, of which some loads are transposed.
 columns  The `inner` axes before the last go in order, with one column in each lane.
 
 `product` and `attention` have files of their own.
@@ -13,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from ...dialects.index import Var
 from ...dialects.target import Target
 from ..fuse.merging import LONG_ROW, MANY_ROWS
-from ..nests import Apply, Form, Nest, contiguous_axis, volume
+from ..nests import Apply, Form, Nest, contiguous_axis, crossing_loads, volume
 from .cpu_attention import schedule_attention
 from .cpu_product import schedule_product
 from .cpu_sizes import TASKS_PER_THREAD, by_stride, lanes_for
@@ -22,6 +23,9 @@ from .splitting import Stages, is_terminal, split
 TASK_WORK = 12_000
 """Instructions that are worth waking another thread for."""
 SHORT_ROW = 8
+GATHER, SCATTER = 40, 80
+"""What each is worth in plain instructions."""
+SQUARE, MAX_SQUARES = 64, 4
 ROWS_PER_SHARE = range(16, 2049)
 """Fewer would waste memory on partial sums, and more would lose accuracy."""
 POINTS_PER_SHARE = range(1 << 13, (1 << 20) + 1)
@@ -35,13 +39,13 @@ def schedule(nest: Nest, form: Form, target: Target) -> Stages:
         return [schedule_attention(nest, form.attention, target)]
     contiguous = contiguous_axis(nest)
     if form.kind == "cells":
-        return [[_rows(nest, [contiguous] if contiguous else [], target)]]
+        return [[_cells(nest, target)]]
     rows, length = volume(nest.axes) // volume(form.row), volume(form.row)
     if form.kind == "ordered":
         return [[_columns(nest, form.row, target)]]
     if form.across:
         first, finishing = split(nest, form.across, _shares(rows, ROWS_PER_SHARE, target))
-    elif rows > 1 and (contiguous not in form.row or length < SHORT_ROW):
+    elif rows > 1 and (contiguous not in form.row or _is_short(form.row)):
         return [[_columns(nest, form.row, target)]]
     elif length > LONG_ROW and rows < MANY_ROWS and is_terminal(nest):
         first, finishing = split(nest, nest.foldings, _shares(length, POINTS_PER_SHARE, target))
@@ -72,15 +76,49 @@ def _tasks(nest: Nest, lanes: int, target: Target) -> int:
     return tasks - tasks % target.threads if tasks > target.threads else tasks
 
 
-def _last(axes: Iterable[Var], nest: Nest) -> list[Var]:
-    """`axes` from the longest stride to the shortest, with the contiguous one at the end."""
+def _vector_cost(nest: Nest, axis: Var, target: Target) -> float:
+    """Instructions for each point, were the lanes along `axis`."""
+    cost = 2 + sum(node.op.COST for node in nest.of_type(Apply) if axis in node.axes)
+    for node in (*nest.loads, *nest.stores):
+        if axis in node.axes:
+            stride, is_store = node.offset.stride(axis), node in nest.stores
+            regular = {1: 2, -1: 3} if is_store else {1: 2, -1: 3, 2: 5}
+            cost += regular.get(stride or 0, SCATTER if is_store else GATHER)
+    lanes = target.vector_bytes // 4
+    return cost * -(-axis.extent // lanes) / axis.extent
+
+
+def _is_short(row: Sequence[Var]) -> bool:
+    """Whether a row is too short for vectors, as a pooling window is."""
+    return volume(row) < SHORT_ROW or max(axis.extent for axis in row) < SHORT_ROW // 2 + 1
+
+
+def _last(axes: Iterable[Var], nest: Nest, target: Target) -> list[Var]:
+    """`axes` from the longest stride to the shortest, with the best one for lanes at the end."""
     ordered = by_stride(axes, (*nest.stores, *nest.loads))
-    contiguous = contiguous_axis(nest, ordered)
-    return sorted(ordered, key=lambda axis: axis == contiguous)
+    best = min(reversed(ordered), key=lambda axis: _vector_cost(nest, axis, target), default=None)
+    return sorted(ordered, key=lambda axis: axis == best)
+
+
+def _cells(nest: Nest, target: Target) -> Nest:
+    axes = _last(nest.axes, nest, target)
+    along = next((a for a in axes if all(s.offset.stride(a) == 1 for s in nest.stores)), None)
+    if along is not None:
+        lanes = lanes_for(nest, along, target)
+        for down in axes:
+            if min(down.extent, along.extent) > lanes // 2 and crossing_loads(nest, down, along):
+                outer = [axis for axis in axes if axis not in (down, along)]
+                few = len(crossing_loads(nest, down, along)) <= MAX_SQUARES
+                side = SQUARE if few else lanes
+                blocks = volume(outer) * -(-down.extent // side) * -(-along.extent // side)
+                tasks = min(_tasks(nest, lanes, target), blocks)
+                order = [*outer, down, along]
+                return nest.scheduled(order, "squares", lanes=lanes, side=side, tasks=tasks)
+    return _rows(nest, axes[-1:], target)
 
 
 def _rows(nest: Nest, row: Sequence[Var], target: Target) -> Nest:
-    share, row = nest.share, _last(row, nest)
+    share, row = nest.share, _last(row, nest, target)
     outer = by_stride((a for a in nest.axes if a not in row and a != share), nest.stores)
     lanes = lanes_for(nest, row[-1], target) if row else 1
     tasks, pieces = _tasks(nest, lanes, target), 1
@@ -99,7 +137,7 @@ def _rows(nest: Nest, row: Sequence[Var], target: Target) -> Nest:
 
 
 def _columns(nest: Nest, ordered: Sequence[Var], target: Target) -> Nest:
-    free = _last((axis for axis in nest.axes if axis not in ordered), nest)
+    free = _last((axis for axis in nest.axes if axis not in ordered), nest, target)
     lanes = lanes_for(nest, free[-1], target) if free else 1
     if nest.is_ordered and free and any(s.offset.stride(free[-1]) != 1 for s in nest.stores):
         lanes = 1
