@@ -13,12 +13,8 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from ...dialects import ten
-from ...dialects.target import target_of
 from ...dialects.types import I64, dtype_of, shape_of
 from ..editing import RECOMPUTED, inline, mark_recomputed
-
-_LOWERED: tuple[str, ...] = ("cpu",)
-"""The kinds of target that have a schedule for attention."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +28,8 @@ class DecomposeAttention(ModulePass):
     all: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        target = target_of(op)
-        everywhere = self.all or (target is not None and target.kind not in _LOWERED)
         for each in [each for each in op.walk() if isinstance(each, ten.Attending)]:
-            if everywhere or each.is_degenerate:
+            if self.all or each.is_degenerate:
                 ops = inline(each, decomposed(each))
                 if RECOMPUTED in each.attributes:
                     mark_recomputed(ops)

@@ -19,6 +19,7 @@ from ...dialects.types import I8, I32, bytes_of
 from ..lowering.points import Point, lower_kernels
 from ..nests import Buffer, Dataflow, Kernel, KernelTable, Nest
 from ..schedule.cuda import BLOCK, schedule_cells
+from .attention import lower_attention
 from .cells import lower_cells, lower_transpose
 from .ordered import lower_cumulate, lower_owners, lower_serial
 from .product import lower_product
@@ -33,6 +34,7 @@ STRATEGIES: dict[str, Callable[[Threads, Point, Nest, Index], None]] = {
     "serial": lower_serial,
     "owners": lower_owners,
     "product": lower_product,
+    "attention": lower_attention,
 }
 """Each writes the code of one block of a nest, from a point at which no axis is bound."""
 

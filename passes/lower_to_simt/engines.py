@@ -18,6 +18,7 @@ from ...dialects.index import Index
 from ...dialects.registers import register
 from ...dialects.simt import WARP
 from ...dialects.types import F32, I32, DType
+from ..schedule.cuda_sizes import power_at_least
 from .teams import Team
 from .threads import WIDEST_ACCESS, Threads
 from .tiles import Tile
@@ -50,9 +51,12 @@ class Engine(ABC):
     @abstractmethod
     def multiply(self, sums: SSAValue, left: Tile, right: Tile, depth: int) -> None: ...
 
+    def array(self) -> SSAValue:
+        """Room for a thread's sums."""
+        return self.code.local(self.height * self.runs * self.lanes, self.dtype.accumulator)
+
     def zeros(self) -> SSAValue:
-        code, dtype = self.code, self.dtype.accumulator
-        sums = code.local(self.height * self.runs * self.lanes, dtype)
+        code, dtype, sums = self.code, self.dtype.accumulator, self.array()
         with code.unrolled(self.height * self.runs) as n:
             code.store(code.constant(0, dtype, self.lanes), sums, n * self.lanes)
         return sums
@@ -106,7 +110,7 @@ class Multipliers(Engine):
         return i * self.own[1] + run * self.lanes
 
     def operand(self, side: int, depth: int, transposed: bool, stages: int = 1) -> Tile:
-        layout = {"transposed": transposed, "period": self.group[side], "step": int(not transposed)}
+        layout = {"transposed": transposed, "period": self.group[side]}
         return Tile.new(self.code, (self.shape[side], depth), self.dtype, stages, **layout)
 
     def _fetch(self, side: int, tile: Tile, k: Index) -> SSAValue:
@@ -167,7 +171,9 @@ class TensorCores(Engine):
 
     def operand(self, side: int, depth: int, transposed: bool, stages: int = 1) -> Tile:
         layout = {"transposed": transposed, "step": 2 if transposed and self.dtype is F32 else 1}
-        return Tile.new(self.code, (self.shape[side], depth), self.dtype, stages, **layout)
+        return Tile.new(
+            self.code, (power_at_least(self.shape[side]), depth), self.dtype, stages, **layout
+        )
 
     def fragment(self, side: int, tile: Tile, n: Index, k: Index) -> SSAValue:
         """Four registers from 16 rows of a tile: one left operand, or two right ones."""

@@ -76,6 +76,8 @@ class _Rows:
         partials = [store for each in self.passes for store in each.partials]
         if nest.share:
             start = start.at({nest.share: self.group if partials else self.piece})
+        if not self.others:  # the other teams must not read what this one's results overwrite
+            start = start.at({}, self.peers.is_leader())
         start.hoist(nest.stores)
         # What all rows have in common, such as a norm's weights, is loaded once.
         fixed = [self.at_chunk(start, chunk) for chunk in range(self.chunks * self.resident)]
@@ -127,7 +129,10 @@ class _Rows:
         met = any(node in row.known for each in self.passes for node in each.reductions)
         if (barriers == 1 and self.numbers["steps"] > 1) or (stores and not met):
             code.barrier()
-        row.at({}, self.team.is_leader()).store(stores)
+        leader = row.at({}, self.team.is_leader())
+        leader.store([store for store in stores if self.nest.share in store.axes])
+        first = leader.at({}, code.below(self.piece, 1))
+        first.store([store for store in stores if self.nest.share not in store.axes])
 
     def walk(self, each: Pass, row: Point, chunks: Sequence[Point], sums: Sums) -> list[Term]:
         """One pass over the row. Gives this thread's terms of its reductions."""

@@ -4,6 +4,7 @@ cells      A thread takes `unroll` vectors of `lanes` points.
 transpose  A block takes a square of the last two axes, through shared memory.
 rows       See `cuda_rows.py`.
 product    See `cuda_product.py`.
+attention  See `cuda_attention.py`.
 cumulate   A `team` of threads goes along the last axis.
 serial     A scatter: each thread goes through the last `inner` axes in order.
 owners     A scatter whose destinations are dealt out among warps.
@@ -18,6 +19,7 @@ from ...dialects.index import Var
 from ...dialects.simt import WARP
 from ...dialects.target import Target
 from ..nests import Addressed, Cumulate, Form, Nest, Store, contiguous_axis, volume
+from .cuda_attention import schedule_attention
 from .cuda_product import schedule_product
 from .cuda_rows import schedule_finish, schedule_rows
 from .cuda_sizes import BLOCK, ceil_div, in_memory_order, lanes_for, power_at_least
@@ -36,7 +38,9 @@ UPDATES_PER_OWNER = 16
 
 
 def schedule(nest: Nest, form: Form, target: Target) -> Stages:
-    if form.product is not None:
+    if form.attention is not None:
+        first, finishing = schedule_attention(nest, form.attention), []
+    elif form.product is not None:
         first, finishing = schedule_product(nest, form.product, target)
     elif form.kind == "rows":
         first, finishing = schedule_rows(nest, form, target)
