@@ -63,7 +63,7 @@ def _one_sequence(arguments: tuple[Any, ...]) -> Any:
 
 
 class Tensor:
-    """What the array functions return: a traced array inside `jit`, and a `bl.Array` outside."""
+    """The annotation of what array functions give: a traced array in `jit`, else a `bl.Array`."""
 
     __slots__ = ()
     __array_priority__ = 100  # so that NumPy leaves `ndarray + tensor` to `__radd__`
