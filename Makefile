@@ -8,7 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all lint format pytest lit fuzz stablehlo clean
-.PHONY: bench bench-odd bench-matmul bench-memory bench-distributed bench-gpu
+.PHONY: bench bench-odd bench-matmul bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -57,6 +57,9 @@ bench-memory: $(VENV)/.bench ## step time against memory, under budgets
 
 bench-distributed: $(VENV)/.bench ## two ranks beside DistributedDataParallel
 	$(VENV)/bin/python benchmarks/distributed.py $(BENCH_FLAGS)
+
+bench-torch: $(VENV)/.bench ## distilgpt2 and ResNet-18 through torch.compile
+	$(VENV)/bin/python benchmarks/torch_compile.py $(BENCH_FLAGS)
 
 bench-gpu: $(VENV)/.bench ## the workloads on a GPU
 	$(VENV)/bin/python benchmarks/run.py --sizes gpu $(BENCH_FLAGS)

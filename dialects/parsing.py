@@ -4,7 +4,7 @@ from io import StringIO
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp, TensorType
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Attribute, BlockArgument, Operation
 from xdsl.printer import Printer
 
 from . import dense
@@ -31,6 +31,13 @@ def parse(source: str | SourceText, filename: str = "<string>") -> ModuleOp:
 
 
 class _Printer(Printer):
+    def print_block_argument(self, arg: BlockArgument, print_type: bool = True) -> None:
+        """Without its location, which no diagnostic uses."""
+        self.print_ssa_value(arg)
+        if print_type:
+            self.print_string(": ")
+            self.print_attribute(arg.type)
+
     def print_attribute(self, attribute: Attribute) -> None:
         if isinstance(attribute, DenseIntOrFPElementsAttr) and (text := dense.text(attribute)):
             self.print_string(text)

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
-from xdsl.dialects.builtin import LocationAttr, ModuleOp
+from xdsl.dialects.builtin import LocationAttr, ModuleOp, TensorType
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
+from .base import require
 from .diagnostics import CompileError
+from .registry import FOREIGN
+from .types import layout_of
 
 Locate = Callable[[Operation], LocationAttr]
 
@@ -17,14 +21,27 @@ def verify(op: Operation, locate: Locate = lambda op: op.location) -> None:
     before it is used, which xDSL does not. `locate` says where to report an op."""
     _verify_op(op, set(op.operands), locate)
     if isinstance(op, ModuleOp):
-        _verify_kernel_calls(op, locate)
+        functions = [each for each in op.ops if isinstance(each, FuncOp)]
+        ops = [inner for function in functions for inner in function.walk()]
+        if not any(each.name.startswith(FOREIGN) for each in ops):  # the import names them all
+            for function in functions:
+                _verify_signature(function, locate)
+        if calls := [each for each in ops if each.name == "kern.call"]:
+            _verify_kernel_calls(op, calls, locate)
 
 
-def _verify_kernel_calls(module: ModuleOp, locate: Locate) -> None:
+def _verify_signature(function: FuncOp, locate: Locate) -> None:
+    for type in (*function.function_type.inputs, *function.function_type.outputs):
+        try:
+            layout_of(type)
+            require(isinstance(type, TensorType), f"{type} is no tensor; write tensor<{type}>")
+        except VerifyException as error:
+            problem = f"in the signature of @{function.sym_name.data}, {error}"
+            raise CompileError(locate(function), problem) from None
+
+
+def _verify_kernel_calls(module: ModuleOp, calls: list[Operation], locate: Locate) -> None:
     """With one table of symbols, where each call alone would search the module."""
-    calls = [op for f in module.ops if f.name == "func.func" for op in f.walk()]
-    if not (calls := [op for op in calls if op.name == "kern.call"]):
-        return
     from .kern import CallOp, KernelOp
 
     kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, KernelOp)}

@@ -315,3 +315,10 @@ func.func @f(%x: tensor<2x3xf32>) {
   } : tensor<2x3xf32>
   return
 }
+
+// -----
+
+// expected-error @+1 {{in the signature of @f, tensor<2xi7> is not supported}}
+func.func @f(%unused: tensor<2xi7>) {
+  return
+}
