@@ -70,7 +70,9 @@ class Noisy:
             return growth * np.abs(self.exact(op, sizes)[n].astype(F64))
         if op.regions or "attention" in op.name:
             size = np.abs(np.nan_to_num(y.astype(F64), posinf=0, neginf=0))
-            return 4 * (size + size.max(initial=0))
+            # Attention may or may not round its weights to the type of its operands.
+            step = HALF_STEP.get(dtype_of(op.operands[0]).name, 0) if not op.regions else 0
+            return max(4, step / STEP[4] / 8) * (size + size.max(initial=0))
         return None
 
     def disturb(self, y, size, dtype):
