@@ -1,12 +1,12 @@
 """The `product` strategy: register tiles over packed panels, with the epilogue on each tile.
 
     for each block of the task, and each step along K:
-        pack the right operand into panels, and the left one if need be
-        for each row of tiles, for each panel:
+        pack the right operand into panels
+        for each strip of rows: pack it if need be; for each of its tiles:
             multiply, and add the tile to the block's partial sums
             in the last step, apply the epilogue to the tile and store it
 
-A row of tiles keeps its strip of the left operand in L1, while the panels stream from L2.
+The panels and the partial sums stay in L2, while the left operand passes through once.
 """
 
 from __future__ import annotations
@@ -26,6 +26,9 @@ from ..nests.matrices import Matrices, Tiling, spread
 from .lookahead import Lookahead, Side, loads_of, lookaheads
 from .loops import ceil_div, dealt
 from .tiles import Packer, Span, multiply_tile, runs_along
+
+LATE_TILES = 96
+"""The last tiles of a step, during which the next step's panels are prefetched."""
 
 
 def lower_product(start: Point, nest: Nest, task: Index) -> None:
@@ -63,8 +66,8 @@ def lower_product(start: Point, nest: Nest, task: Index) -> None:
         dealt(code, matrices.count * down * across, task, tiling.tasks) as block,
         code.loop(steps) as step,
     ):
-        following = block * steps + step.index + 1
-        step_at(block, step.index).run(step_at(following // steps, following % steps))
+        now = block * steps + step.index
+        step_at(block, step.index).run(lambda n: step_at((now + n) // steps, (now + n) % steps))
 
 
 @dataclass(frozen=True)
@@ -93,59 +96,70 @@ class _Step:
         """The columns of a tile."""
         return self.tiling.tile_vectors // len(self.matrices.dots) * self.tiling.lanes
 
-    def run(self, following: _Step) -> None:
+    def run(self, later: Callable[[Index], _Step]) -> None:
+        """`later` gives the step that is so many after this one."""
         code, tiling, lanes = self.code, self.tiling, self.tiling.lanes
         self.point.hoist(self.matrices.nest.stores)
         if tiling.packs_right:
             self._pack_right()
-        left = self._pack_left() if tiling.packs_left else self._left_in_place
         tile = code.local(tiling.tile_rows * tiling.tile_vectors * lanes, self.matrices.dtype)
         whole, rest = self.panel // lanes, ceil_div(self.matrices.width % self.panel, lanes)
-        with (
-            code.loop(self.rows.count, step=tiling.tile_rows) as row,
-            code.loop(self.columns.count, step=self.panel) as column,
-        ):
-            ahead = self._lookaheads(following, row.index, column.index)
-            multiply = partial(self._multiply, left, tile, row.index, column.index, ahead)
-            if rest in (0, whole):
-                multiply(whole)
-            else:
-                is_whole = code.below(column.index + rest * lanes, self.columns.count)
-                code.choose(is_whole, partial(multiply, whole), partial(multiply, rest))
-            last = (self.matrices.length - 1) // tiling.depth * tiling.depth
-            with code.when(code.holds([Guard(last, self.done, last + 1)])):
-                self._finish(tile, row.index, column.index)
+        with code.loop(self.rows.count, step=tiling.strip) as loop:
+            first = loop.index
+            height = code.minimum(tiling.strip, self.rows.count - first)
+            strip = Span(self.rows.axes, self.rows.start + first, height)
+            left = (self._packed_left if tiling.packs_left else self._left_in_place)(strip)
+            with (
+                code.loop(height, step=tiling.tile_rows) as row,
+                code.loop(self.columns.count, step=self.panel) as column,
+            ):
+                # A row past the end repeats the last one, and is not stored.
+                rows = [row.index + n for n in range(tiling.tile_rows)]
+                if self.matrices.height % tiling.tile_rows:
+                    rows[1:] = (code.minimum(each, height - 1) for each in rows[1:])
+                lefts, top = [partial(left, each) for each in rows], first + row.index
+                ahead = self._lookaheads(later, first, row.index, column.index)
+                multiply = partial(self._multiply, lefts, tile, top, column.index, ahead)
+                if rest in (0, whole):
+                    multiply(whole)
+                else:
+                    is_whole = code.below(column.index + rest * lanes, self.columns.count)
+                    code.choose(is_whole, partial(multiply, whole), partial(multiply, rest))
+                last = (self.matrices.length - 1) // tiling.depth * tiling.depth
+                with code.when(code.holds([Guard(last, self.done, last + 1)])):
+                    self._finish(tile, top, column.index)
 
-    def _lookaheads(self, following: _Step, row: Index, column: Index) -> list[Lookahead]:
-        """What to prefetch during one tile: for its epilogue, its next strip and the next step."""
+    def _lookaheads(
+        self, later: Callable[[Index], _Step], strip: Index, row: Index, column: Index
+    ) -> list[Lookahead]:
+        """What to prefetch during one tile: the next strip, the next panels, and its epilogue's."""
         tiling, matrices = self.tiling, self.matrices
-        strips, panels = tiling.rows // tiling.tile_rows, tiling.columns // self.panel
+        panels, strips = tiling.columns // self.panel, ceil_div(tiling.rows, tiling.strip)
         turn = row // tiling.tile_rows * panels + column // self.panel
-        block = (
-            Side(matrices.rows, following.rows.start, tiling.rows),
-            Side(matrices.columns, following.columns.start, tiling.columns),
-        )
-        summed = Side(matrices.summed, following.summed.start, tiling.depth)
-        left, rights, found = (
-            loads_of([matrices.left]),
-            loads_of(matrices.rights),
-            list[Lookahead](),
-        )
+        turns = tiling.strip // tiling.tile_rows * panels
+
+        number = strip // tiling.strip
+        step = later((number + 1) // strips)
+        summed = Side(matrices.summed, step.summed.start, tiling.depth)
+        top = step.rows.start + (number + 1) % strips * tiling.strip
+        rows = Side(matrices.rows, top, tiling.strip)
+        found = lookaheads(step.point, loads_of([matrices.left]), summed, rows, turn, turns)
+
         if tiling.packs_right:
-            found += lookaheads(following.point, rights, summed, block[1], turn, strips * panels)
-        if tiling.packs_left:
-            found += lookaheads(following.point, left, summed, block[0], turn, strips * panels)
-        else:
-            strip = Side(matrices.rows, self.rows.start + row + tiling.tile_rows, tiling.tile_rows)
-            summed = Side(matrices.summed, self.summed.start, tiling.depth)
-            found += lookaheads(self.point, left, summed, strip, column // self.panel, panels)
+            step = later(Index.of(1))
+            summed = Side(matrices.summed, step.summed.start, tiling.depth)
+            columns = Side(matrices.columns, step.columns.start, tiling.columns)
+            # Late in the block, so that they are still in the cache when their time comes.
+            every = tiling.rows // tiling.tile_rows * panels
+            turn, turns = every - 1 - (number * turns + turn), min(every, LATE_TILES)
+            found += lookaheads(step.point, loads_of(matrices.rights), summed, columns, turn, turns)
+
         # The last step is turn 0, and the others are past the end.
-        after = ancestors(matrices.nest.stores, matrices.dots)
-        rows = Side(matrices.rows, self.rows.start + row, tiling.tile_rows)
+        turn = (matrices.length - 1) // tiling.depth - self.done // tiling.depth
+        rows = Side(matrices.rows, self.rows.start + strip + row, tiling.tile_rows)
         columns = Side(matrices.columns, self.columns.start + column, self.panel)
-        last = (matrices.length - 1) // tiling.depth
-        found += lookaheads(self.point, after, rows, columns, last - self.done // tiling.depth, 1)
-        return found
+        after = ancestors(matrices.nest.stores, matrices.dots)
+        return found + lookaheads(self.point, after, rows, columns, turn, 1)
 
     def _packed_right(self, dot: int, k: Index, column: Index) -> Index:
         width = self.tiling.tile_vectors * self.tiling.lanes
@@ -168,35 +182,30 @@ class _Step:
         indices |= spread(self.summed.axes, self.summed.start + k)
         return self.point.at(indices).value(self.matrices.rights[dot])
 
-    def _pack_left(self) -> Callable[[Index, Index], SSAValue]:
-        """Packs the left operand the way round that it is in memory, and tells how to read it."""
+    def _packed_left(self, strip: Span) -> Callable[[Index, Index], SSAValue]:
+        """Packs a strip the way round that it is in memory, and tells how to read it."""
         code, tiling, left = self.code, self.tiling, self.matrices.left
         start = self.base + tiling.scratch_layout(self.matrices)[0]
-        packer = Packer(self.point, left, tiling.lanes)
-        if runs_along(left, self.rows.axes) > runs_along(left, self.summed.axes):
-            down, along = 1, tiling.padded(tiling.rows)
-            packer.copy(
-                self.summed,
-                self.rows,
-                lambda k, row, vector: code.store(vector, self.scratch, start + k * along + row),
-            )
-        else:
-            down, along = tiling.padded(tiling.depth), 1
-            packer.copy(
-                self.rows,
-                self.summed,
-                lambda row, k, vector: code.store(vector, self.scratch, start + row * down + k),
-            )
+        by_rows = runs_along(left, strip.axes) <= runs_along(left, self.summed.axes)
+        line = tiling.padded(tiling.depth if by_rows else tiling.strip)
+        Packer(self.point, left, tiling.lanes).copy(
+            *((strip, self.summed) if by_rows else (self.summed, strip)),
+            lambda outer, inner, x: code.store(x, self.scratch, start + outer * line + inner),
+        )
+        down, along = (line, 1) if by_rows else (1, line)
         return lambda row, k: code.load(self.scratch, start + row * down + k * along)
 
-    def _left_in_place(self, row: Index, k: Index) -> SSAValue:
-        indices = spread(self.rows.axes, self.rows.start + row)
-        indices |= spread(self.summed.axes, self.summed.start + k)
-        return self.point.at(indices).value(self.matrices.left)
+    def _left_in_place(self, strip: Span) -> Callable[[Index, Index], SSAValue]:
+        def read(row: Index, k: Index) -> SSAValue:
+            indices = spread(strip.axes, strip.start + row)
+            indices |= spread(self.summed.axes, self.summed.start + k)
+            return self.point.at(indices).value(self.matrices.left)
+
+        return read
 
     def _multiply(
         self,
-        left: Callable[[Index, Index], SSAValue],
+        lefts: Sequence[Callable[[Index], SSAValue]],
         tile: SSAValue,
         row: Index,
         column: Index,
@@ -205,24 +214,18 @@ class _Step:
     ) -> None:
         """Leaves the sums so far in `tile`. Each dot takes `vectors` vectors of the panel."""
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
-        # A row past the end repeats the last one, and is not stored.
-        last = self.rows.count - 1 if matrices.height % tiling.tile_rows else None
-        rows = [
-            row + n if last is None else code.minimum(row + n, last)
-            for n in range(tiling.tile_rows)
-        ]
         parts = [(dot, n * lanes) for dot in range(len(matrices.dots)) for n in range(vectors)]
         sums = multiply_tile(
             code,
             matrices.dtype,
             lanes,
             self.summed.count,
-            [partial(left, each) for each in rows],
+            lefts,
             [partial(self._right, dot, column + offset) for dot, offset in parts],
             ahead=ahead,
         )
         width = tiling.tile_vectors * lanes
-        places = [n * width + dot * self.panel + at for n in range(len(rows)) for dot, at in parts]
+        places = [n * width + dot * self.panel + at for n in range(len(lefts)) for dot, at in parts]
         if tiling.depth < matrices.length:
             start = self.base + tiling.scratch_layout(matrices)[1]
             start += (row * tiling.columns + column * tiling.tile_rows) * len(matrices.dots)

@@ -121,6 +121,7 @@ class Tiling:
     tile_vectors: int
     rows: int
     columns: int
+    strip: int
     depth: int
     packs_left: int
     packs_right: int
@@ -134,6 +135,6 @@ class Tiling:
         """Where, in a thread's scratch, the panels, the left operand and the partial sums end."""
         columns = self.columns * len(matrices.rights)
         right = self.packs_right * columns * (self.padded(self.depth))
-        left = self.packs_left * self.padded(self.rows) * self.padded(self.depth)
+        left = self.packs_left * self.padded(self.strip) * self.padded(self.depth)
         sums = self.rows * columns if self.depth < matrices.length else 0
         return right, right + left, right + left + sums

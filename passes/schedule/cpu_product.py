@@ -3,12 +3,13 @@
 The result is seen as `batch` matrices of M x N, where N holds the result's contiguous axis (with
 `swap`, that is the left operand's side). A task computes a block of `rows` x `columns`, in steps
 of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. For each step it packs the
-right operand into panels as wide as a tile, unless that is so already, and the left operand too,
-unless its rows can be read where they are.
+right operand into panels as wide as a tile, unless that is so already, and the left operand in a
+`strip` at a time, unless its rows can be read where they are.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -21,7 +22,10 @@ from .splitting import split
 MAX_DEPTH = 512
 DEPTH = 256
 PANEL_BYTES = 256 << 10
-"""The packed right operand, the packed left one and the partial results each get this of L2."""
+SUMS_BYTES = 530 << 10
+"""What the packed right operand and the partial sums may take of L2."""
+STRIP = 144
+"""Rows that are packed at once. A transposed operand is read in runs of this length."""
 TASK_CYCLES = 1500
 """The cost of handing out a task."""
 MIN_SHARE = 512
@@ -88,21 +92,19 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
     depth = length if length <= MAX_DEPTH else _ceil(_ceil(length, _ceil(length, DEPTH)), 16) * 16
     packs_left = not matrices.has_plain_rows
     packs_right = not matrices.has_panels(panel)
-    room = PANEL_BYTES // matrices.dtype.bytes
+    dots = len(matrices.rights)
+    room, sums_room = (size // matrices.dtype.bytes for size in (PANEL_BYTES, SUMS_BYTES))
     best = min(
         (
             _Blocks(rows, columns, matrices)
             for columns in _sizes(matrices.width, panel)
-            if columns == panel or columns * len(matrices.rights) * depth <= room
+            if columns == panel or columns * dots * depth <= room
             for rows in _sizes(matrices.height, tile_rows)
-            if rows == tile_rows
-            or (
-                (not packs_left or rows * depth <= 1.1 * room)
-                and (depth == length or rows * columns * len(matrices.rights) <= 1.1 * room)
-            )
+            if rows == tile_rows or depth == length or rows * columns * dots <= sums_room
         ),
         key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target.threads),
     )
+    unit = math.lcm(tile_rows, lanes)
     return Tiling(
         int(matrices.swapped),
         lanes,
@@ -110,6 +112,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         tile_vectors,
         best.rows,
         best.columns,
+        min(best.rows, _ceil(STRIP, unit) * unit) if packs_left else tile_rows,
         depth,
         int(packs_left),
         int(packs_right),
