@@ -35,21 +35,16 @@ from .creation import (
     arange,
     asarray,
     astype,
-    can_cast,
     empty,
     empty_like,
     eye,
-    finfo,
     from_dlpack,
     full,
     full_like,
-    iinfo,
-    isdtype,
     linspace,
     meshgrid,
     ones,
     ones_like,
-    result_type,
     tril,
     triu,
     zeros,
@@ -182,6 +177,7 @@ from .special import (
     sinh,
 )
 from .tensor import ArrayLike, Axes, DTypeLike, Tensor
+from .type_queries import can_cast, finfo, iinfo, isdtype, result_type
 
 bfloat16: _Any  # its package is slow to import, so `__getattr__` loads it on first use
 

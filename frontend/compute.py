@@ -148,8 +148,8 @@ class _Body:
 
     def scalar(self, value: SSAValue, guards: Guards) -> SSAValue:
         """`value` in this body, where only its elements within `guards` matter."""
-        stack = [((value, guards), self._steps(value, guards))]
-        answer: Any = None
+        stack: list[tuple[Request, Any]] = [((value, guards), self._steps(value, guards))]
+        answer = None
         while stack:  # in place of recursion, since a body may be a long chain
             request, steps = stack[-1]
             try:
@@ -160,7 +160,7 @@ class _Body:
             else:
                 if (answer := self.made.get(wanted)) is None:
                     stack.append((wanted, self._steps(*wanted)))
-        return answer
+        return self.made[value, guards]
 
     def _steps(self, value: SSAValue, guards: Guards) -> Generator[Request, SSAValue, SSAValue]:
         """Yields each operand that it needs, and is sent that operand's value in this body."""

@@ -6,6 +6,7 @@ import sys
 from itertools import islice
 from types import CodeType
 
+import numpy as np
 import optree
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 
@@ -14,7 +15,7 @@ from ..dialects.diagnostics import CompileError
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 _LIBRARY = (
     *(os.path.join(_ROOT, folder, "") for folder in ("frontend", "nn", "optim", "runtime")),
-    os.path.join(os.path.dirname(optree.__file__), ""),
+    *(os.path.join(package.__path__[0], "") for package in (np, optree)),
     contextlib.__file__,
     "<string>",  # the methods that a dataclass generates, but also `python -c`
 )

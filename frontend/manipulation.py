@@ -49,7 +49,7 @@ def _replaced(shape: Shape, axis: int, *extents: int) -> Shape:
 
 
 @staged
-def reshape(x: ArrayLike, /, shape: ShapeLike) -> Tensor:
+def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in row-major order. One size may be -1, to stand for the rest."""
     x, wanted = operand(x), integers("reshape", shape)
     known = math.prod(n for n in wanted if n != -1)

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ..dialects.types import F32, F64, I32, I64, U32, U64, DType, Shape
-from .creation import ShapeLike, astype, finfo, iinfo
+from .creation import ShapeLike, astype
 from .dtypes import element_type
 from .elementwise import apply, cos, log, maximum, sqrt, where
 from .locations import error
@@ -18,6 +18,7 @@ from .promotion import broadcast, described, sizes
 from .reductions import argmax
 from .tensor import ArrayLike, DTypeLike, Tensor
 from .tracing import Tracer, builder, operand, staged
+from .type_queries import finfo, iinfo
 
 __all__ = ["bernoulli", "categorical", "fold_in", "key", "normal", "randint", "split", "uniform"]
 

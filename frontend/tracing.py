@@ -282,7 +282,8 @@ def staged(fn: Callable[P, R]) -> Callable[P, R]:
                 return fn(*args, **options)
             return _run_eagerly(lambda: fn(*args, **options))
         except VerifyException as failure:
-            raise error(f"{fn.__name__}: {failure}") from None
+            name = "" if fn.__name__.startswith("_") else f"{fn.__name__}: "
+            raise error(f"{name}{failure}") from None
 
     return run
 

@@ -22,12 +22,12 @@ def silu(x: bl.ArrayLike) -> bl.Tensor:
     return round_like(wide * bl.logistic(wide), x)
 
 
-def gelu(x: bl.ArrayLike, approximate: str = "none") -> bl.Tensor:
+def gelu(x: bl.ArrayLike, approximate: str | bool = "none") -> bl.Tensor:
     """x times the normal distribution function of x; `approximate="tanh"` is GPT-2's form."""
     wide = widen(x)
-    if approximate == "none":
+    if approximate in ("none", False):
         gate = 0.5 + 0.5 * bl.erf(wide * math.sqrt(0.5))
-    elif approximate == "tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u), which does not cancel
+    elif approximate in ("tanh", True):  # (1 + tanh(u)) / 2 = sigmoid(2u), which does not cancel
         slope = math.sqrt(8 / math.pi)
         gate = bl.logistic(wide * (slope + slope * 0.044715 * (wide * wide)))
     else:

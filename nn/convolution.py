@@ -95,9 +95,9 @@ def conv2d(
             "width), where groups divides outputs",
         )
     batch, (outputs, channels) = len(x), weight.shape[:2]
-    if bias is not None and tuple(bias.shape) != (outputs,):
+    if bias is not None and (bias := bl.asarray(bias)).shape != (outputs,):
         raise bl.program_error(
-            f"conv2d got the weight {weight.type} and the bias {bl.asarray(bias).type}",
+            f"conv2d got the weight {weight.type} and the bias {bias.type}",
             hint=f"give the bias the shape {(outputs,)}",
         )
     rows, columns = _windows("conv2d", x, weight.shape[2:], stride, padding, dilation, False)

@@ -40,16 +40,18 @@ def _classes_last(
             hint=f"with classes on axis {axis}, pass integer labels of shape {moved.shape[:-1]}",
         )
     counted = labels != ignore_index
-    return widen(moved), bl.where(counted, labels, 0), counted
+    # A look-up that changes nothing, so that a gradient without the loss checks the range too.
+    classes = bl.arange(moved.shape[-1], dtype=bl.int32)
+    return widen(moved), bl.take(classes, bl.where(counted, labels, 0), mode="strict"), counted
 
 
 def _pick(scores: bl.Tensor, labels: bl.Tensor) -> bl.Tensor:
-    return bl.take_along_axis(scores, labels[..., None], axis=-1, mode="strict")[..., 0]
+    return bl.take_along_axis(scores, labels[..., None], axis=-1, mode="clamp")[..., 0]
 
 
 def _is_label(classes: int, labels: bl.Tensor) -> bl.Tensor:
     """True at each row's label. It is fused into its reader, and never stored."""
-    return bl.arange(classes, dtype=bl.int32) == bl.astype(labels, bl.int32)[..., None]
+    return bl.arange(classes, dtype=bl.int32) == labels[..., None]
 
 
 def _reduce(losses: bl.Tensor, counted: bl.Tensor, reduction: str) -> bl.Tensor:

@@ -8,7 +8,7 @@ from ._precision import round_like, widen
 
 def _trailing_axes(layer: str, x: bl.Tensor, *parameters: bl.ArrayLike) -> tuple[int, ...]:
     """The axes of `x` that the parameters cover; the last one if there are none."""
-    shapes = [tuple(p.shape) for p in parameters if p is not None] or [x.shape[-1:]]
+    shapes = [bl.asarray(p).shape for p in parameters if p is not None] or [x.shape[-1:]]
     count = max(len(shapes[0]), 1)
     for shape in shapes:
         if shape != x.shape[-count:] or not shape:
@@ -74,13 +74,13 @@ def batch_norm(
     def per_channel(name: str, value: bl.ArrayLike) -> Any:
         if value is None:
             return None
-        if tuple(value.shape) != (channels,):
+        if (value := widen(value)).shape != (channels,):
             raise bl.program_error(
-                f"batch_norm's {name} has shape {tuple(value.shape)}, "
+                f"batch_norm's {name} has shape {value.shape}, "
                 f"but the input of shape {wide.shape} has {channels} channels",
                 hint=f"give it the shape {(channels,)}",
             )
-        return bl.reshape(widen(value), (channels,) + (1,) * (wide.ndim - 2))
+        return bl.reshape(value, (channels,) + (1,) * (wide.ndim - 2))
 
     weight, bias = per_channel("weight", weight), per_channel("bias", bias)
     old_mean = per_channel("running_mean", running_mean)

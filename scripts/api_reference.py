@@ -15,7 +15,7 @@ SECTIONS = {
     "Arrays and files": "array tensor saving",
     "Transformations": "differentiate custom_vjp checkpoint scan compute positions foreach",
     "Several processes": "world collectives",
-    "Making arrays": "creation",
+    "Making arrays, and element types": "creation type_queries",
     "Elementwise functions": "elementwise special",
     "Shapes and indexing": "manipulation indexing",
     "Reductions, products and sorting": "reductions products sorting",

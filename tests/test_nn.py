@@ -158,12 +158,12 @@ def test_dropout_keeps_the_mean():
     assert nn.dropout(key, ones, 0).all() and not nn.dropout(key, ones, 1).any()
 
 
-@pytest.mark.parametrize("label", [-1, 19])
-def test_a_label_out_of_range_is_an_index_error(label):
-    labels = np.int32([0, 1, label, 3, 4])
-    for layer in (nn.cross_entropy, nn.nll_loss, lambda x, i: nn.embedding(i, x.T)):
-        with pytest.raises(IndexError, match=r"test_nn\.py"):
-            layer(X[0], labels)
+def test_a_label_out_of_range_is_an_index_error_even_for_a_gradient_alone(target):
+    for layer in (nn.cross_entropy, nn.nll_loss, lambda x, i: nn.embedding(i, x.T).sum()):
+        gradient = bl.jit(bl.grad(layer), target=target)
+        for label in (-1, 19):
+            with pytest.raises(IndexError, match=r"test_nn\.py"):
+                np.asarray(gradient(X[0], np.int32([0, 1, label, 3, 4])))
 
 
 @pytest.mark.parametrize(

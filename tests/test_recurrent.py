@@ -127,9 +127,10 @@ def test_a_faulty_weight_is_named(changes, message):
         bl.nn.lstm(params, X)
 
 
-def test_faulty_states_and_lengths():
+def test_faulty_states_and_lengths(target):
     with pytest.raises(bl.CompileError, match=re.escape("pass (4, 3, 4) and (4, 3, 4)")):
         bl.nn.lstm(PARAMS, X, np.zeros((4, 3, 4)))
+    lstm = bl.jit(bl.nn.lstm, target=target)
     for length in (-1, 5):
         with pytest.raises(IndexError, match=r"test_recurrent\.py"):
-            bl.nn.lstm(PARAMS, X, lengths=np.int32([1, length, 2]))
+            np.asarray(lstm(PARAMS, X, lengths=np.int32([1, length, 2]))[0])
