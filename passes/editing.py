@@ -10,10 +10,8 @@ from xdsl.traits import Pure
 from ..dialects import ten
 from ..dialects.ten.constants import Number
 from ..dialects.ten.movement import Movement
-from ..dialects.types import dtype_of
-
-RECOMPUTED = "ten.recomputed"
-"""Marks a contraction, or an op that may hold some, that repeats earlier work to save memory."""
+from ..dialects.types import DType, dtype_of
+from .flops import RECOMPUTED
 
 
 def function_bodies(module: ModuleOp) -> list[Block]:
@@ -61,9 +59,11 @@ def copy_body(
     return ops, [values[value] for value in terminator(block).operands]
 
 
-def respecified(op: ten.ContractOp, spec: str, lhs: SSAValue, rhs: SSAValue) -> ten.ContractOp:
+def respecified(
+    op: ten.ContractOp, spec: str, lhs: SSAValue, rhs: SSAValue, *, dtype: DType | None = None
+) -> ten.ContractOp:
     """A new contraction with the precision and the attributes of `op`."""
-    new = ten.ContractOp(spec, lhs, rhs, dtype_of(op.result), op.tf32 is not None)
+    new = ten.ContractOp(spec, lhs, rhs, dtype or dtype_of(op.result), op.tf32 is not None)
     new.attributes |= op.attributes
     return new
 

@@ -6,6 +6,9 @@ from typing import TypeVar
 
 Node = TypeVar("Node", bound=Hashable)
 
+NEVER = 1 << 70
+"""The cost of what must not be kept."""
+
 _SOURCE, _SINK = 0, 1
 _UNBOUNDED = 1 << 100
 
@@ -14,11 +17,13 @@ def cheapest_to_keep(
     needed: Iterable[Node],
     made_from: Callable[[Node], Sequence[Node] | None],
     cost: Callable[[Node], int],
+    redo: Callable[[Node], int] = lambda node: 0,
 ) -> list[Node]:
     """The set of least total cost from which all of `needed` can be had.
 
     `made_from(node)` lists what it takes to compute `node` again, or is None where that is not
-    allowed. Of several cheapest sets, this gives the one that leaves the least to compute.
+    allowed, and `redo(node)` is what that adds to the cost. Of several cheapest sets, this gives
+    the one that leaves the least to compute.
     """
     network = _Network()
     entry: dict[Node, int] = {}  # a node is the edge from vertex `entry` to vertex `entry + 1`
@@ -38,6 +43,8 @@ def cheapest_to_keep(
         inputs = made_from(node) if cost(node) else None
         for start in [_SOURCE] if inputs is None else map(exit_of, inputs):
             network.add_edge(start, entry[node], _UNBOUNDED)
+        if inputs is not None and (price := redo(node)):
+            network.add_edge(_SOURCE, entry[node], price)
 
     while _SOURCE in (distance := network.distances_to_sink()):
         network.saturate(distance)

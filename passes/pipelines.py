@@ -21,6 +21,7 @@ _TENSOR_PASSES = [
     "autodiff",
     "decompose-attention",
     "simplify",
+    "optimize-loops",
     "bucket-exchanges",
 ]
 """The passes before `fuse`, in order."""
@@ -60,6 +61,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "autodiff": _lazy(".autodiff", "Autodiff"),
     "decompose-attention": _lazy(".attention.decomposition", "DecomposeAttention"),
     "simplify": _lazy(".simplify", "Simplify"),
+    "optimize-loops": _lazy(".loops", "OptimizeLoops"),
     "fuse": _lazy(".fuse", "Fuse"),
     "schedule": _lazy(".schedule", "Schedule"),
     "bucket-exchanges": _lazy(".bucket_exchanges", "BucketExchanges"),

@@ -13,7 +13,6 @@ from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError
 from ...dialects.types import layout_of
 from ..editing import (
-    RECOMPUTED,
     barrier_ids,
     copy_body,
     erase,
@@ -23,6 +22,7 @@ from ..editing import (
     mark_recomputed,
     replace,
 )
+from ..flops import RECOMPUTED
 from .sweep import Backward
 
 MAX_INLINED_OPS = 1_000_000
@@ -49,7 +49,7 @@ class Program:
         """Leaves the public functions, holding `ten` ops alone."""
         for name in self._callees_first():
             if self.functions[name].body.blocks:
-                self._body(name, self.functions[name])
+                self.body(name, self.functions[name])
         private = [op for op in self.functions.values() if _is_private(op)]
         for function in self.functions.values():
             if not _is_private(function):
@@ -61,7 +61,7 @@ class Program:
         self, b: ten.Builder, name: str, arguments: Sequence[SSAValue], call: CallOp
     ) -> tuple[list[Operation], list[SSAValue]]:
         """Inserts a function's body, in which `grad.attribute` reads the attributes of `call`."""
-        ops, results = copy_body(b, self._body(name, call), arguments)
+        ops, results = copy_body(b, self.body(name, call), arguments)
         rule = self.rules.get(call.callee.string_value())
         if attributes := (rule.attributes if rule else {}) | call.attributes:
             constants = _fill_attributes(ops, attributes, call)
@@ -121,7 +121,7 @@ class Program:
                 )
         return order
 
-    def _body(self, name: str, user: Operation) -> Block:
+    def body(self, name: str, user: Operation) -> Block:
         """A function's body, with its requests expanded."""
         block = self._function(name, user).body.block
         if name not in self.expanded:

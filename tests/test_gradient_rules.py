@@ -1,0 +1,78 @@
+"""Every gradient rule, at first and second order, against PyTorch and finite differences."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from gradient_cases import CASES
+from staging import assert_trees_close, normal, staged_module
+
+import backlit as bl
+from backlit.dialects import grad, ten
+from backlit.passes.autodiff import PULLBACKS
+
+
+def objective(m, fn, constant):
+    """A scalar that is not linear in fn's result, so that every rule meets a varying cotangent."""
+
+    def loss(*xs):
+        y = fn(*xs)
+        return m.sum((y + constant(normal(*y.shape, seed=7))) ** 2)
+
+    return loss
+
+
+def directions(case):
+    return [normal(*x.shape, seed=20 + n) for n, x in enumerate(case.inputs)]
+
+
+def derivatives(case, *xs):
+    """The loss, its gradient, and its Hessian times a fixed direction."""
+    loss, argnums = objective(bl, case.ours, bl.asarray), tuple(range(len(xs)))
+
+    def slope(*xs):
+        value, first = bl.value_and_grad(loss, argnums)(*xs)
+        return sum(bl.sum(g * v) for g, v in zip(first, directions(case))), (value, first)
+
+    second, (value, first) = bl.grad(slope, argnums, has_aux=True)(*xs)
+    return value, first, second
+
+
+@cache
+def torch_derivatives(name):
+    case = CASES[name]
+    xs = [torch.tensor(x, requires_grad=True) for x in case.inputs]
+    value = objective(torch, case.theirs, torch.tensor)(*xs)
+    first = torch.autograd.grad(value, xs, create_graph=True, materialize_grads=True)
+    slope = sum((g * torch.tensor(v)).sum() + 0 * x.sum() for g, v, x in zip(first, directions(case), xs))
+    second = torch.autograd.grad(slope, xs, materialize_grads=True)
+    return [each.detach().numpy() for each in (value, *first, *second)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rule_agrees_with_pytorch_and_finite_differences(name):
+    case, step = CASES[name], 1e-6
+    run = bl.jit(lambda *xs: derivatives(case, *xs), target="numpy")
+    at = lambda t: run(*(np.asarray(x + t * v) for x, v in zip(case.inputs, directions(case))))
+    _, first, second = result = at(0)
+    assert_trees_close(result, torch_derivatives(name), 1e-11)
+
+    (above, first_above, _), (below, first_below, _) = at(step), at(-step)
+    difference = lambda high, low: (np.asarray(high) - np.asarray(low)) / (2 * step)
+    slope = sum(np.vdot(g, v) for g, v in zip(first, directions(case)))
+    assert_trees_close(slope, difference(above, below), 1e-6)
+    assert_trees_close(second, list(map(difference, first_above, first_below)), 1e-6)
+
+
+def test_every_differentiable_op_has_a_rule_and_a_case():
+    is_real = lambda op: "f" in op.KINDS and op.SIGNATURE != "compare"
+    exempt = {op for op in ten.ELEMENTWISE.values() if not is_real(op)}
+    exempt |= {ten.ConstantOp, ten.IotaOp, ten.YieldOp}  # no operand, or no result
+    exempt |= {ten.ExchangeOp}  # made after autodiff
+    exempt |= {grad.OfOp, grad.RuleOp, grad.AttributeOp}  # gone before anything is pulled back
+    differentiable = {*ten.Ten.operations, *grad.Grad.operations} - exempt
+    assert not differentiable - set(PULLBACKS)
+
+    modules = (staged_module(lambda *xs, c=c: derivatives(c, *xs), *c.inputs, passes="") for c in CASES.values())
+    assert not differentiable - {type(op) for module in modules for op in module.walk()}
