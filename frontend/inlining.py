@@ -47,7 +47,7 @@ def _body(executable: Executable) -> Block:
         hint = "compile it from the IR as it is before `fuse`"
         raise error("a function that is already fused cannot be traced", hint=hint) from None
     (function,) = ten.public_functions(module)
-    body = Program(module)._body(function.sym_name.data, function)
+    body = Program(module).body(function.sym_name.data, function)
     if any(isinstance(op, CallOp) for op in body.walk()):
         hint = "take the gradient in the IR with 'grad.of', or write the rule as 'grad.custom'"
         raise error("a function that uses 'grad.rule' cannot be traced", hint=hint)

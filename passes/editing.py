@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequen
 
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
 from xdsl.traits import Pure
 
 from ..dialects import ten
@@ -74,21 +74,36 @@ def mark_recomputed(ops: Iterable[Operation]) -> None:
             op.attributes[RECOMPUTED] = UnitAttr()
 
 
-def ancestors(values: Iterable[SSAValue], known: Callable[[SSAValue], bool]) -> list[Operation]:
+def operands_of(value: SSAValue) -> Sequence[SSAValue]:
+    assert isinstance(value.owner, Operation), "an argument has no operands"
+    return value.owner.operands
+
+
+def sources_of(value: SSAValue) -> Sequence[SSAValue]:
+    """What `value` is computed from. That leaves out what a barrier only waits for."""
+    if isinstance(value, OpResult) and isinstance(value.op, ten.BarrierOp):
+        return [value.op.operands[value.index]]
+    return operands_of(value)
+
+
+def ancestors(
+    values: Iterable[SSAValue],
+    known: Callable[[SSAValue], bool],
+    sources: Callable[[SSAValue], Sequence[SSAValue]] = operands_of,
+) -> list[Operation]:
     """The ops that compute `values` from known ones, each after those that it reads."""
     order: dict[Operation, None] = {}
+    seen: set[SSAValue] = set()
     stack = [(value, False) for value in reversed(list(values))]
     while stack:
         value, ready = stack.pop()
-        op = value.owner
-        if known(value) or op in order:
-            continue
-        assert isinstance(op, Operation), "an argument must be known"
         if ready:
-            order[op] = None
-        else:
+            assert isinstance(value.owner, Operation)
+            order[value.owner] = None
+        elif value not in seen and not known(value):
+            seen.add(value)
             stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(op.operands))
+            stack.extend((source, False) for source in reversed(sources(value)))
     return list(order)
 
 
@@ -137,7 +152,7 @@ def erase_dead(block: Block) -> None:
                 erase_dead(inner)
 
 
-def barrier_ids(root: Operation) -> Iterator[int]:
+def barrier_ids(root: Operation | Region) -> Iterator[int]:
     """Numbers that no barrier under `root` has."""
     id = max((op.id.data for op in root.walk() if isinstance(op, ten.BarrierOp)), default=-1)
     while True:

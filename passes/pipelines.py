@@ -23,6 +23,7 @@ _TENSOR_PASSES = [
     "simplify",
     "optimize-loops",
     "bucket-exchanges",
+    "remat",
 ]
 """The passes before `fuse`, in order."""
 
@@ -62,6 +63,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "decompose-attention": _lazy(".attention.decomposition", "DecomposeAttention"),
     "simplify": _lazy(".simplify", "Simplify"),
     "optimize-loops": _lazy(".loops", "OptimizeLoops"),
+    "remat": _lazy(".remat", "Remat"),
     "fuse": _lazy(".fuse", "Fuse"),
     "schedule": _lazy(".schedule", "Schedule"),
     "bucket-exchanges": _lazy(".bucket_exchanges", "BucketExchanges"),

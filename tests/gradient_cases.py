@@ -209,6 +209,12 @@ for name, ours, theirs, *shapes in [
     ("silu", bl.nn.silu, F.silu, (7,)),
     ("softmax", bl.nn.softmax, lambda x: x.softmax(-1), (3, 5)),
     ("log_softmax", bl.nn.log_softmax, lambda x: x.log_softmax(-1), (3, 5)),
+    (
+        "attention",
+        lambda *xs: bl.nn.attention(*xs, causal=True),
+        lambda q, k, v: (q @ k.mT / 2 + torch.full((5, 5), -torch.inf).triu(1)).softmax(-1) @ v,
+        *[(1, 2, 5, 4)] * 3,
+    ),
     ("logsumexp", lambda x: bl.nn.logsumexp(x, axis=0), lambda x: x.logsumexp(0), (3, 5)),
     ("layer_norm", bl.nn.layer_norm, lambda x, *p: F.layer_norm(x, (5,), *p), (3, 5), (5,), (5,)),
     (

@@ -74,5 +74,6 @@ def test_every_differentiable_op_has_a_rule_and_a_case():
     differentiable = {*ten.Ten.operations, *grad.Grad.operations} - exempt
     assert not differentiable - set(PULLBACKS)
 
+    differentiable.remove(ten.AttentionGradOp)  # only autodiff makes it: second order meets it
     modules = (staged_module(lambda *xs, c=c: derivatives(c, *xs), *c.inputs, passes="") for c in CASES.values())
     assert not differentiable - {type(op) for module in modules for op in module.walk()}

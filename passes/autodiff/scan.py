@@ -93,7 +93,11 @@ def _pass_residuals(op: ten.ScanOp, back: Block) -> tuple[list[SSAValue], list[S
         op = value.owner
         if not isinstance(op, Operation):
             return None
-        return op.operands if is_cheap(op) or isinstance(op, grad.Identity) or value in virtual else None
+        return (
+            op.operands
+            if is_cheap(op) or isinstance(op, grad.Identity) or value in virtual
+            else None
+        )
 
     def cost(value: SSAValue) -> int:
         if value in passed or value not in varying:

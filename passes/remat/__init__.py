@@ -1,0 +1,43 @@
+"""Trades computation for memory.
+
+1. `cheap` always runs: the backward pass computes again what costs less than storing it.
+2. Under a budget, `search` asks the real memory planner about ever leaner programs. They come
+   from `eviction`, which plays the kernels of `tasks` through a memory of limited size, and for
+   long loops from `tiling`, which keeps only some of their carries.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
+
+from ...dialects.budget import budget_of, parse_size, set_budget
+from ..editing import barrier_ids, body_ops
+from .cheap import recompute_cheap
+
+
+@dataclass(frozen=True)
+class Remat(ModulePass):
+    """Recomputes what is cheaper to recompute than to store, and more until `budget` is met.
+
+    `budget` is bytes, or text such as "64MiB". It defaults to the module's `host.budget`.
+    """
+
+    name = "remat"
+    budget: str | int | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.budget is not None:
+            set_budget(op, parse_size(self.budget))
+        budget = budget_of(op)
+        for function in [each for each in op.ops if isinstance(each, FuncOp) and each.body.blocks]:
+            if any(each.dialect_name() != "ten" for each in body_ops(function.body.block)):
+                continue  # it is before autodiff or after fuse; plan-memory checks the budget
+            if budget is None:
+                recompute_cheap(function.body.block, barrier_ids(function))
+            else:
+                from .search import fit  # it needs the back half of the compiler
+
+                fit(ctx, function, budget)

@@ -1,0 +1,146 @@
+"""Keeps the fewest bytes across the turn from the forward pass to the backward one.
+
+Between two matmuls, gelu(z) computes a polynomial, a tanh and a product, and its gradient reads
+all three. Keeping z alone, and computing them again inside the gradient's kernel, is faster.
+
+Time is counted in heavy ops, such as matmuls: nothing fuses across several of them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import ten
+from ...dialects.types import BOOL, bytes_of, dtype_of
+from ..attention.virtual import virtual_values
+from ..costs import is_cheap, is_heavy, is_view, viewed
+from ..editing import ancestors, copy, erase_dead, rewire, splat_of
+from ..min_cut import NEVER, cheapest_to_keep
+
+FAR = 2
+"""Heavy ops between a value and its use, from which on it is worth a thought."""
+LARGE = 256 << 20
+"""A heavy op's operand is written in any case, so computing it again takes a little longer than
+keeping it. That is done only when the program keeps more bytes than this."""
+
+
+def recompute_cheap(block: Block, ids: Iterator[int]) -> None:
+    for op in block.ops:
+        if isinstance(op, ten.ScanOp):
+            recompute_cheap(op.body.block, ids)
+    timeline = _Timeline(block)
+    if (turn := timeline.turn()) is not None:
+        timeline.recompute(turn, ids)
+        erase_dead(block)
+
+
+class _Timeline:
+    def __init__(self, block: Block) -> None:
+        self.ops = list(block.ops)
+        self.position = {op: at for at, op in enumerate(self.ops)}
+        self.heavy = [at for at, op in enumerate(self.ops) if is_heavy(op)]
+        self.free = {*block.args, *map(viewed, self.ops[-1].operands), *virtual_values(self.ops)}
+        """What takes no working memory."""
+        self.cheap: set[SSAValue] = set()
+        oldest: dict[SSAValue, int] = {}
+        for at, op in enumerate(self.ops):
+            if not is_cheap(op):
+                oldest |= dict.fromkeys(op.results, self.time(at + 1))
+                continue
+            # A running sum, such as a residual stream, must not be redone from its beginning.
+            now, value = self.time(at), op.results[0]
+            since = min((oldest[x] for x in op.operands if x in oldest), default=None)
+            if since is not None and now - since > FAR and not is_view(op):
+                oldest[value] = now
+                continue
+            self.cheap.add(value)
+            if since is not None:
+                oldest[value] = since
+
+    def time(self, position: int) -> int:
+        return bisect_left(self.heavy, position)
+
+    def made_at(self, value: SSAValue) -> int:
+        return self.position[value.owner] if isinstance(value.owner, Operation) else -1
+
+    def turn(self) -> int | None:
+        """The position at which the most bytes of cheap values wait for a far use."""
+        last_use = {viewed(x): at for at, op in enumerate(self.ops) for x in op.operands}
+        changes = [0] * (len(self.ops) + 1)
+        for value, end in last_use.items():
+            start = self.made_at(value) + 1
+            is_candidate = value in self.cheap and value not in self.free and value.owner.operands
+            if is_candidate and self.time(end) - self.time(start) >= FAR:
+                changes[start] += bytes_of(value)
+                changes[end + 1] -= bytes_of(value)
+        waiting = list(accumulate(changes))
+        return waiting.index(max(waiting)) if max(waiting) else None
+
+    def recompute(self, turn: int, ids: Iterator[int]) -> None:
+        first_use: dict[SSAValue, int] = {}
+        for at, op in enumerate(self.ops[turn:], turn):
+            for x in op.operands:
+                if self.made_at(x) < turn:
+                    first_use.setdefault(x, at)
+        free = self.free | {
+            viewed(x)
+            for x, at in first_use.items()
+            if self.time(at) - self.time(self.made_at(viewed(x)) + 1) < FAR
+        }
+        if sum(map(bytes_of, {*map(viewed, first_use)} - free)) <= LARGE:
+            read = {viewed(x) for at in self.heavy if at >= turn for x in self.ops[at].operands}
+            free |= read & {
+                viewed(x) for at in self.heavy if at < turn for x in self.ops[at].operands
+            }
+
+        written = {  # by the forward pass, for its own use
+            x
+            for at, op in enumerate(self.ops[:turn])
+            for x in map(viewed, op.operands)
+            if self.time(at + 1) > self.time(self.made_at(x) + 1)
+        }
+
+        def made_from(value: SSAValue) -> Sequence[SSAValue] | None:
+            return value.owner.operands if value in self.cheap else None
+
+        def cost(value: SSAValue) -> int:
+            if value in free or is_view(value.owner):
+                return 0 if value in free else NEVER
+            return bytes_of(value) * (4 if value in written else 5)
+
+        chosen = cheapest_to_keep(first_use, made_from, cost)
+        kept = free.union(chosen)
+        # A view of what is kept, or a constant, can stay as it is.
+        stale: set[SSAValue] = set()
+        for op in ancestors(first_use, kept.__contains__):
+            if op.operands and not (is_view(op) and stale.isdisjoint(op.operands)):
+                stale.update(op.results)
+
+        again: dict[SSAValue, SSAValue] = {}
+        for mask in chosen:  # without a barrier, fuse would keep what it is compared from
+            if dtype_of(mask) is BOOL and mask in first_use and mask not in free:
+                b = ten.Builder(self.ops[first_use[mask]])
+                again[mask] = b.value(ten.BarrierOp([mask], next(ids)))
+                stale.add(mask)
+        is_at_hand = lambda x: x in again or x not in stale
+        for at, user in enumerate(self.ops[turn:], turn):
+            wanted = [x for x in user.operands if x in stale]
+            if ops := ancestors(wanted, is_at_hand):
+                b = ten.Builder(user)
+                inputs = [x for op in ops for x in op.operands if x not in stale and x not in again]
+                held = [x for x in dict.fromkeys(inputs) if splat_of(x) is None]
+                if held:
+                    barrier = b.insert(ten.BarrierOp([*held, *self._anchor(at, held)], next(ids)))
+                    again |= zip(held, barrier.results)
+                for op in ops:
+                    copy(b, op, again)
+            rewire(user, {x: again[x] for x in wanted})
+
+    def _anchor(self, position: int, held: Sequence[SSAValue]) -> list[SSAValue]:
+        """A stored value to wait for: the newest that the last heavy op before `position` read."""
+        if not (time := self.time(position)):
+            return []
+        newest = max(self.ops[self.heavy[time - 1]].operands, key=self.made_at, default=None)
+        return [] if newest is None or newest in held else [newest]

@@ -1,0 +1,132 @@
+"""A block as its kernels see it: the values that are stored, and the work between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from ...dialects import ten
+from ...dialects.types import bytes_of
+from ..costs import is_heavy, is_view, work_of
+from ..editing import ancestors, sources_of, terminator
+from ..fuse import Partition
+from ..fuse.operands import home_of
+from ..loops.loop import is_movable
+
+BYTE_COST = 8
+LAUNCH_COST = 200_000
+"""In floating-point operations that take as long."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """`ops` compute `outputs` from `inputs`, which are all stored values."""
+
+    ops: list[Operation]
+    inputs: list[SSAValue]
+    outputs: list[SSAValue]
+    cost: int
+    streamed: list[SSAValue]
+    """The inputs that an output can probably overwrite."""
+
+
+class Tasks:
+    """`steps` are the launches in order, and the terminator. A recipe makes one value again."""
+
+    def __init__(self, block: Block, replaced: Mapping[SSAValue, SSAValue], is_cpu: bool) -> None:
+        _read_from_homes(block)
+        partition = Partition(block, replaced, is_cpu)
+        self.block = block
+        launches = [
+            (launch, [partition.values[each] for each in launch.writes if each in partition.values])
+            for launch in partition.launches
+        ]
+        self.size = {value: bytes_of(value) for _, values in launches for value in values}
+        """The working memory of each stored value."""
+        for value in self.size:
+            if isinstance(value.owner, ten.ConstantOp) and not value.owner.is_splat:
+                self.size[value] = 0
+        for buffer in partition.launches[-1].reads:
+            self.size[partition.values[buffer]] = 0
+        self.size |= dict.fromkeys(block.args, 0)
+
+        made: set[SSAValue] = set(block.args)
+        self.steps: list[Task] = []
+        # A value that several launches write, such as a concat, is made by the last of them.
+        last = {value: launch for launch, values in launches for value in values}
+        for launch, values in launches[:-1]:
+            if outputs := [x for x in dict.fromkeys(values) if last[x] is launch and x not in made]:
+                self.steps.append(self._task(outputs))
+                made.update(outputs)
+        self.steps.append(self._task([], terminator(block).operands))
+        self._order(
+            {
+                argument: partition.values[partition.buffer_of(result)]
+                for argument, result in replaced.items()
+            }
+        )
+        self._recipes: dict[SSAValue, Task | None] = {}
+
+    def recipe(self, value: SSAValue) -> Task | None:
+        if value not in self._recipes:
+            task = self._task([value])
+            # An op with several results, such as a loop, gives all of them for one price.
+            several = [op for op in task.ops if len(op.results) > 1 and is_heavy(op)]
+            siblings = [y for op in several for x in op.results for y in self._homes(x)]
+            task = self._task(list(dict.fromkeys([value, *siblings]))) if siblings else task
+            self._recipes[value] = task if all(map(is_movable, task.ops)) else None
+        return self._recipes[value]
+
+    def _homes(self, value: SSAValue) -> list[SSAValue]:
+        views = (use.operation.results[0] for use in value.uses if is_view(use.operation))
+        return [value] if value in self.size else [x for x in views if x in self.size]
+
+    def _task(self, outputs: list[SSAValue], wanted: Iterable[SSAValue] = ()) -> Task:
+        own, read = set(outputs), dict[SSAValue, None]()
+
+        def is_input(x: SSAValue) -> bool:
+            if x in self.size and x not in own:
+                read[x] = None
+            return x in read
+
+        ops, inputs = ancestors([*outputs, *wanted], is_input, sources_of), list(read)
+        traffic = sum(map(bytes_of, (*inputs, *outputs)))
+        cost = LAUNCH_COST + BYTE_COST * traffic + sum(map(work_of, ops))
+        reread: set[SSAValue] = set()
+        for op in reversed(ops):
+            if is_heavy(op) or not reread.isdisjoint(op.results):
+                reread.update(op.operands)
+        return Task(ops, inputs, outputs, cost, [x for x in inputs if x not in reread])
+
+    def _order(self, replaced: Mapping[SSAValue, SSAValue]) -> None:
+        """Runs a step that frees more than it takes, such as a weight's update, once it can."""
+        readers: dict[SSAValue, list[Task]] = {x: [] for x in self.size}
+        for step in self.steps:
+            for x in step.inputs:
+                readers[x].append(step)
+        donor = {result: argument for argument, result in replaced.items()}
+        rank = {step: (at, 0) for at, step in enumerate(self.steps)}
+        writer = {x: step for step in self.steps for x in step.outputs}
+        for at, step in enumerate(self.steps[:-1]):
+            dying = [x for x in step.inputs if self.size[x] and readers[x][-1] is step]
+            gain = sum(self.size[x] for x in dying) - sum(self.size[x] for x in step.outputs)
+            if gain > 0 and all(map(is_movable, step.ops)):
+                overwritten = [*dying, *(donor[x] for x in step.outputs if x in donor)]
+                earlier = [writer[x] for x in step.inputs if x in writer]
+                earlier += (each for x in overwritten for each in readers[x] if each is not step)
+                rank[step] = min(rank[step], (max(rank[each][0] for each in earlier), at))
+        self.steps.sort(key=rank.__getitem__)
+
+
+def _read_from_homes(block: Block) -> None:
+    """Where attention writes a permute of its result, makes the other users read that too."""
+    for result in [x for op in block.ops if isinstance(op, ten.Attending) for x in op.results]:
+        if (home := home_of(result)) is not None and not result.has_one_use():
+            order = home.order.data
+            back = ten.PermuteOp(home.result, [order.index(axis) for axis in range(len(order))])
+            assert isinstance(result.owner, Operation)
+            block.insert_ops_after([block.detach_op(home), back], result.owner)
+            back.location = home.location
+            result.replace_uses_with_if(back.result, lambda use, op=home: use.operation is not op)
