@@ -104,6 +104,13 @@ def checkpointed(p, xs):
 
 
 @loss(w=(INPUT, HIDDEN), u=(HIDDEN, HIDDEN))
+def overwritten_carries(p, xs):
+    step = lambda carry, x: ((bl.sin(x @ p["w"]), p["u"] * p["u"], bl.ones_like(p["u"])), None)
+    last, _ = bl.scan(step, (zeros(xs), p["u"], p["u"]), xs)
+    return sum(bl.sum(each * each) for each in last)
+
+
+@loss(w=(INPUT, HIDDEN), u=(HIDDEN, HIDDEN))
 def odd_carries(p, xs):
     """Carries that swap, count, never change or are never read; outputs that need no loop."""
 

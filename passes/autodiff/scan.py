@@ -30,8 +30,10 @@ def scan_pullback(b: Backward, op: ten.ScanOp, *dys: SSAValue | None) -> Cotange
     ops, yields = body_ops(body), list(terminator(body).operands)
     active = list(compress(body.args, active_arguments(op, [b.wants(x) for x in op.inputs])))
     reached = _reached(op, active_values(ops, active), list(compress(yields, dys)))
+    # A carry that no step reads still hands its last value's cotangent to the last step.
+    wanted = reached | (set(active) & set(compress(body.args, dys[:count])))
     carries, slices, invariants = (
-        [argument for argument in group if argument in reached] for group in op.split(body.args)
+        [argument for argument in group if argument in wanted] for group in op.split(body.args)
     )
     position = {argument: at for at, argument in enumerate(body.args)}
     outputs = [at for at in range(count, len(dys)) if dys[at] and yields[at] in reached]

@@ -1,4 +1,7 @@
-"""Local rewrites of `ten` that keep every result's bits, but for the sign of a zero or NaN."""
+"""Local rewrites of `ten`.
+
+They keep every result's bits, but for the sign of a zero or NaN and the order of a scatter's sum.
+"""
 
 from dataclasses import dataclass
 

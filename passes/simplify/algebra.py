@@ -53,6 +53,20 @@ def additive(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     return None
 
 
+@rewrite(ten.AddOp)
+def scatter_into_sum(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
+    """x + scatter_add(zeros, u) -> scatter_add(x, u). This reorders a sum, so not for 16 bits."""
+    x, y = op.operands
+    for dense, sparse in ((x, y), (y, x)):
+        scatter, dtype = sparse.owner, dtype_of(sparse)
+        if not isinstance(scatter, ten.ScatterOp) or dtype.accumulator is not dtype:
+            continue
+        if scatter.kind.data == "add" and _splat(scatter.input) == 0 and sparse.has_one_use():
+            where = scatter.indices, scatter.axes.data, scatter.batch_axes, scatter.mode.data
+            return b.value(ten.ScatterOp("add", dense, scatter.updates, *where))
+    return None
+
+
 @rewrite(ten.MulOp)
 def times_one(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     """x * 1 -> x;  x * -1 -> -x"""
