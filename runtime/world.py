@@ -46,10 +46,10 @@ class Job:
         """Waits for `requests`. MPI's own wait spins, which starves ranks that share a core."""
         start = time.monotonic()
         while not self.mpi.Request.Testall(requests):
-            if time.monotonic() - start < _YIELD_FOR_SECONDS:
+            if (waited := time.monotonic() - start) < _YIELD_FOR_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(1e-4)
+                time.sleep(min(waited / 200, 1e-3))
 
     def agree(self, signature: int, contents: Sequence[str]) -> None:
         """Raises `Error` on every rank unless all are about to make the same exchanges."""
