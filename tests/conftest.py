@@ -25,7 +25,10 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """An argument `target` ranges over all targets, and `compiled_target` over all but numpy."""
+    """An argument `target` ranges over all targets, and `compiled_target` over all but numpy.
+
+    `cuda_target` ranges over `cuda` and `cuda-sim`, as far as they are among them.
+    """
     targets = metafunc.config.getoption("targets").split(",")
     explicit = {
         name.strip()
@@ -33,7 +36,9 @@ def pytest_generate_tests(metafunc):
         for name in (mark.args[0].split(",") if isinstance(mark.args[0], str) else mark.args[0])
     }
     compiled = [target for target in targets if target != "numpy"]
-    for name, values in (("target", targets), ("compiled_target", compiled)):
+    cuda = [target for target in targets if target.startswith("cuda")]
+    kinds = {"target": targets, "compiled_target": compiled, "cuda_target": cuda}
+    for name, values in kinds.items():
         if name in metafunc.fixturenames and name not in explicit:
             metafunc.parametrize(name, values, scope="module")
 

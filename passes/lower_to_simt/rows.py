@@ -6,7 +6,7 @@
 With `along`, a team's threads and their lanes run along the row. Otherwise they run across rows,
 for memory in which that is the contiguous way. A row that is `resident` is read once and stays in
 registers through all the passes that its reductions need; a longer one is read in every pass.
-A block takes one of a row's `pieces`.
+A block takes one of a row's `pieces`. The innermost loop is unrolled `unroll` times.
 
 A reduction across rows gathers in registers over all of a block's rows, and is stored at the end
 as that block's share.
@@ -91,7 +91,8 @@ class _Rows:
         if self.columns and not self.resident:
             self.clear_columns(start)
 
-        with code.loop(self.numbers["steps"], list(sums.values()), unroll=1) as loop:
+        unroll = self.numbers["unroll"] if self.resident else 1
+        with code.loop(self.numbers["steps"], list(sums.values()), unroll=unroll) as loop:
             sums = dict(zip(sums, loop.values, strict=True))
             step = self.group * self.numbers["steps"] + loop.index
             row = at_position(start, self.others, self.position(self.peers, step, not self.along))

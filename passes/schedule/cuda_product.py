@@ -50,7 +50,6 @@ def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest
     height, width = map(volume, (product.left, product.right)[:: -1 if swap else 1])
     count, length = volume(product.batch), volume(dot.over)
 
-    depth = TILE_ROW_BYTES // dtype.bytes
     shares = _shares(count, height, width, length, target)
     tensor = dtype.bytes == 2 or dot.tf32
     tiles = [*TENSOR_TILES] if tensor else PLAIN_TILES
@@ -68,6 +67,9 @@ def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest
         return ceil_div(blocks(tile), target.threads) * each
 
     tile = min(tiles, key=cycles)
+    depth = TILE_ROW_BYTES // dtype.bytes
+    if shares == 1:  # a small tile does little between barriers unless it is deep
+        depth = max(depth, min(depth * 128 // max(*tile, 32), power_at_least(length // 4)))
     steps = ceil_div(ceil_div(length, shares), depth)
     finishing: list[Nest] = []
     if shares > 1:

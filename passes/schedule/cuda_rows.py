@@ -77,7 +77,7 @@ def _scheduled(
     blocks = _groups(volume(others), layout) * layout["pieces"]
     if nest.share and any(set(node.over) != set(row) for node in nest.foldings):
         blocks = nest.share.extent * layout["pieces"]
-    unroll = 1 if layout["resident"] or len(nest.nodes) > 40 else 4
+    unroll = 4 if len(nest.nodes) <= (8 if layout["resident"] else 60) else 1
     return nest.scheduled(axes, "rows", inner=len(row), **layout, unroll=unroll, blocks=blocks)
 
 
@@ -111,16 +111,20 @@ def _with_columns(
 ) -> tuple[Nest, list[Nest]]:
     """Each block takes many rows, so that its share of the reductions across them is cheap."""
     layout, rows = _along(nest, row, 4), volume(others)
-    if not layout["resident"] and layout["team"] < BLOCK:
-        layout["resident"] = 1  # several teams cannot gather in the same memory
     teams = BLOCK // layout["team"]
-    slabs = ceil_div(layout["chunks"], 4)
-    blocks = max(2, target.threads * BLOCKS_PER_MULTIPROCESSOR // slabs)
-    steps = max(6, 24 // teams, min(ceil_div(rows, teams * blocks), CHUNKS_PER_SHARE[-1]))
+    has_columns = any(node.axes for node in across)
+    blocks = target.threads * BLOCKS_PER_MULTIPROCESSOR * (1 if has_columns else 4)
+    least = max(6, 24 // teams) if has_columns else 1
+    steps = max(least, min(ceil_div(rows, teams * blocks), CHUNKS_PER_SHARE[-1]))
     layout["steps"] = min(steps, ceil_div(rows, 2 * teams))
-    is_columns = all(node.axes.issuperset(row) for node in (*nest.foldings, *nest.stores))
-    if is_columns and slabs > 1:
+    if all(node.axes.issuperset(row) for node in (*nest.foldings, *nest.stores)):
+        # The columns have nothing to do with each other, so they may be dealt out in any way.
+        if lanes_for(nest, row[-1]) >= 8 and layout["chunks"] > 1:
+            layout |= {"lanes": 8, "chunks": ceil_div(layout["chunks"], 2)}
+        slabs = ceil_div(layout["chunks"], 4 if layout["lanes"] < 8 else 2)
         layout |= {"chunks": ceil_div(layout["chunks"], slabs), "pieces": slabs, "resident": 1}
+    elif has_columns and teams > 1:
+        layout["resident"] = 1  # several teams cannot gather in the same memory
     first, finishing = split(nest, across, max(2, _groups(rows, layout)))
     return _scheduled(first, others, row, layout), finishing
 

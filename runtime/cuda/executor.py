@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..device import ALIGNMENT, Buffer, Executor
+from ..device import Buffer, Executor
 from ..plan import SLOT_SHIFT, Launch, Plan, Ref, Send, Wait
 from .driver import Bytes, KernelLaunch
 from .ring import Block, Call
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .device import CudaDevice
 
 INLINE_BYTES = 512 << 10  # of host arrays, in one call's copy; the rest are copied one by one
+_SECTOR_BYTES = 32
 
 Exchange = tuple[Send | Wait, tuple[int, ...]]
 
@@ -36,7 +37,8 @@ class HostArgument(Buffer):
 
 
 def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    """Up to whole sectors, so that a warp's accesses touch no more of them than they must."""
+    return -(-nbytes // _SECTOR_BYTES) * _SECTOR_BYTES
 
 
 class CudaExecutor(Executor):
@@ -44,7 +46,7 @@ class CudaExecutor(Executor):
         self._device, self._plan, self._functions = device, plan, functions
         self._constants = device.upload(np.frombuffer(plan.constants, np.uint8))
         arrays = sum(_aligned(spec.nbytes) for spec in plan.arguments if spec.shape)
-        scalars = sum(ALIGNMENT for spec in plan.arguments if not spec.shape)
+        scalars = sum(_SECTOR_BYTES for spec in plan.arguments if not spec.shape)
         self._capacity = _aligned(8 * plan.slots) + scalars + min(arrays, INLINE_BYTES)
         self._table = device.take(self._capacity)
         device.ring.grow_to(self._capacity)

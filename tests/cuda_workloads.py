@@ -1,0 +1,53 @@
+"""The benchmark workloads at full size, lowered for CUDA without making their data."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import backlit as bl
+from backlit.codegen.cuda import print_cuda
+from backlit.frontend import tracing
+from backlit.passes.stages import lower
+from backlit.runtime.read_plan import read_plan
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+import on_backlit
+import workloads
+
+
+class Shapes(workloads.Random):
+    def normal(self, *shape, scale=1.0):
+        return bl.zeros(shape, dtype=bl.float32)
+
+    def labels(self, count, *shape):
+        return bl.zeros(shape, dtype=bl.int32)
+
+
+def lowered(function, *specs):
+    """The plan and the CUDA source of a function of arrays, each given as (shape, type)."""
+    module, _ = tracing.trace_module(function, [tracing.Spec(s, np.dtype(t)) for s, t in specs])
+    lower(module, "cuda")
+    return read_plan(module, {}), print_cuda(module)
+
+
+def lowered_step(workload, variant):
+    """The same of one step of a workload, written "plain" or with "nn"."""
+    found = {}
+
+    def build():
+        with (
+            mock.patch.object(workloads, "Random", Shapes),
+            mock.patch.object(bl, "device_put", lambda tree, _: tree),
+        ):
+            step = on_backlit.build(workload, variant, "cuda-sim")
+        found["function"], found["arguments"] = step.function, step.arguments
+        found["specs"] = [(leaf.shape, leaf.dtype) for leaf in bl.tree.leaves(step.arguments)]
+
+    def step(*leaves):
+        rest = iter(leaves)
+        return found["function"](*bl.tree.map(lambda _: next(rest), found["arguments"]))
+
+    tracing.trace_module(build, [])
+    return lowered(step, *found["specs"])

@@ -1,0 +1,78 @@
+"""What the benchmark workloads compile to, by NVRTC for sm_80 and sm_90. None of this runs."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from cuda_resources import CAPABILITIES, compile_cubin, instructions
+from cuda_workloads import lowered, lowered_step, workloads
+
+import backlit as bl
+from backlit.dialects import simt
+
+
+def variants():
+    """In CI, the GPTs in plain code stand for the rest."""
+    for sizes in ("standard", "odd", "gpu"):
+        for name, variant, half in (
+            (name, variant, half)
+            for name in workloads.SIZES[sizes]
+            for variant in ("plain", "nn")
+            for half in ([True] if name == "gpt2" else [False] if name == "lamb" else [False, True])
+        ):
+            quick = (name, sizes) == ("gpt2", "gpu") or (sizes == "standard" and name != "lnlstm")
+            quick &= variant == ("nn" if name == "lamb" else "plain") and (name, half) != ("gpt", True)
+            marks = [] if quick else [pytest.mark.slow]
+            label = f"{name}-{sizes}-{variant}-{'bf16' if half else 'f32'}"
+            yield pytest.param(name, sizes, variant, half, marks=marks, id=label)
+
+
+@pytest.mark.parametrize(("name", "sizes", "variant", "half"), list(variants()))
+def test_no_kernel_spills_and_16_bit_products_use_tensor_cores(name, sizes, variant, half):
+    workload = replace(workloads.find(name, sizes), half=half)
+    if hasattr(workload, "layers"):  # further layers repeat the kernels of these
+        workload = replace(workload, layers=2)
+    _, source = lowered_step(workload, variant)
+    for capability in CAPABILITIES:
+        cubin, resources = compile_cubin(source.text, capability)
+        assert {k: used for k, used in resources.items() if used.spilled_bytes} == {}
+        if not half:
+            continue
+        for kernel, found in instructions(cubin).items():
+            if kernel.startswith(("matmul", "attention")):
+                assert found["HMMA.16816.F32.BF16"], kernel
+                assert any(each.startswith("LDSM") for each in found), kernel
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024, 1024), (16384, 768, 3072), (768, 768, 16384)])
+def test_a_large_product_has_large_tiles_and_copies_ahead(shape):
+    m, n, k = shape
+    _, source = lowered(lambda a, b: a @ b, ((m, k), bl.bfloat16), ((k, n), bl.bfloat16))
+    kernel = next(name for name in source.kernels if name.startswith("matmul"))
+    text = source.kernels[kernel]
+    sums = int(re.search(r"f32 local\d+\[(\d+)\]", text)[1])
+    assert 256 * sums >= 128 * 64 and "async_wait<2>" in text  # so three tiles are on their way
+    cubin, resources = compile_cubin(source.text, 90)
+    assert instructions(cubin)[kernel]["LDGSTS.E.BYPASS.128"] and not resources[kernel].stack_bytes
+
+
+def test_aligned_vectors_move_128_bits():
+    function = lambda x, y: (x * 2, bl.nn.softmax(y))
+    _, source = lowered(function, ((1 << 20,), "float32"), ((512, 2048), bl.bfloat16))
+    for found in instructions(compile_cubin(source.text, 80)[0]).values():
+        moves = {each for each in found if re.match("LDG|STG", each) and "SYS" not in each}
+        assert moves - {"LDG.E.64"} == {"LDG.E.128", "STG.E.128"}  # the table's slots are 64 bits
+
+
+def test_shapes_past_the_limits_still_get_a_launch():
+    """More rows than a grid has in y or z, a row and a head beyond shared memory, 2^33 elements."""
+
+    def function(tall, wide, huge, q):
+        attended = bl.nn.attention(q, q, q)
+        return bl.nn.softmax(tall), bl.nn.softmax(wide), huge.T + 1, tall.T @ tall, attended
+
+    shapes = (1 << 26, 3), (3, 1 << 22), (1 << 17, 1 << 16), (64, 4096)
+    plan, source = lowered(function, *((shape, "float32") for shape in shapes))
+    for kernel in plan.kernels.values():
+        assert kernel.tasks <= simt.MAX_BLOCKS and kernel.shared_bytes <= simt.MAX_SHARED_BYTES
+    assert len(compile_cubin(source.text, 80)[1]) == len(plan.kernels)

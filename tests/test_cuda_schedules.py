@@ -1,0 +1,236 @@
+"""Each CUDA strategy, at sizes that reach it, against the `numpy` target.
+
+On `cuda-sim` every run is also checked for races and for accesses out of bounds.
+"""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+from test_kernels import integers, layer_norm, normal, rows, softmax
+
+import backlit as bl
+from backlit.passes.schedule import cuda_product
+
+F16, BF16, F64 = np.float16, bl.bfloat16, np.float64
+TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def small_integers(*shape, dtype=np.float32):
+    """Their sums and products are exact, so that any misplaced element shows."""
+    return (integers(7, *shape) - 3).astype(dtype)
+
+
+def schedules(executable):
+    return re.findall(r"schedule (\w+\(.*?\))", executable.ir("kern"))
+
+
+def check(target, cases):
+    """Each case is a pattern that some schedule must match, a function and its arguments."""
+
+    def run(arguments):
+        return [function(*each) for (_, function, *_), each in zip(cases, arguments)]
+
+    arguments = [case[2:] for case in cases]
+    executable = bl.jit(run, target=target).compile(arguments)
+    found = schedules(executable)
+    results = zip(cases, executable(arguments), bl.jit(run, target="numpy")(arguments))
+    for number, ((pattern, *_), mine, theirs) in enumerate(results):
+        assert any(re.search(pattern, each) for each in found), (pattern, found)
+        for got, want in zip(bl.tree.leaves(mine), bl.tree.leaves(theirs), strict=True):
+            assert got.dtype == want.dtype
+            tolerance = TOLERANCES.get(want.dtype.name, 0)
+            got, want = np.asarray(got, F64), np.asarray(want, F64)
+            limit = tolerance * np.abs(want).max()
+            np.testing.assert_allclose(got, want, 0, limit, err_msg=f"{number}: {pattern}")
+    return executable
+
+
+def counters(executable, *arguments):
+    kernels = executable.profile(*arguments).kernels
+    return {name: sum(each.counters[name] for each in kernels) for name in kernels[0].counters}
+
+
+def test_cells_and_transposes(cuda_target):
+    running = lambda xs: bl.scan(lambda total, x: (total + x, total * 2), xs[0], xs)
+    cases = [
+        (r"cells\(lanes = 4", lambda x, y: x * y + y[::-1], normal(40, 36), normal(36)),
+        (r"cells\(lanes = 8", lambda x: x * 3, normal(4099, dtype=BF16)),
+        (r"cells\(lanes = 16", lambda x: x + 1, small_integers(4099, dtype=np.int8)),
+        (r"cells\(lanes = 2", lambda x: x[1:] - x[:-1], normal(2050, dtype=F64)),
+        (r"cells\(lanes = 1, unroll = 4", lambda x, y: x + y, normal(515, 511), normal(511)),
+        ("cells", lambda x: bl.pad(x, ((1, 0), (4, 2)))[:, 2:] > 0, normal(40, 36)),
+        ("cells", running, normal(3, 1027)),  # slices that are not aligned
+        ("transpose", lambda x, y: (x.T * y, (x.T + y).T), normal(67, 35), normal(35, 67)),
+        ("transpose", lambda x: bl.permute_dims(x, (2, 0, 1)), normal(3, 40, 33, dtype=F16)),
+    ]
+    check(cuda_target, cases)
+
+
+def test_rows(cuda_target):
+    norm = lambda x, w: bl.grad(lambda x, w: bl.sum(layer_norm(x, w, w) ** 3), (0, 1))(x, w)
+    sums = lambda x: (bl.sum(x, axis=0), bl.max(x, axis=1), bl.sum(x * x))
+    cases = [
+        ("team = 8,", softmax, normal(70, 7)),
+        ("team = 32, chunks = 2", softmax, normal(19, 252)),
+        ("team = 128.*resident = 1", softmax, normal(5, 1028)),
+        ("lanes = 8.*resident = 1", bl.nn.softmax, normal(5, 776, dtype=BF16)),
+        ("team = 256.*resident = 0", softmax, normal(2, 9001)),
+        ("along = 1.*pieces = [4-9]", lambda x: bl.sum(x * x, axis=1), normal(2, 40004)),
+        ("along = 0, lanes = 4", lambda x: softmax(x, 0), normal(40, 132)),
+        ("steps = [2-9]", norm, normal(50, 516), normal(516)),
+        ("resident = 0, steps = [2-9]", norm, normal(48, 2051), normal(2051)),
+        ("lanes = 8.*pieces = 2", lambda x: bl.sum(x, axis=0), normal(50, 4104, dtype=F16)),
+        ("rows", sums, normal(301, 12)),
+        ("rows", lambda x: (bl.any(x > 3, axis=1), bl.argmax(x, axis=1)), normal(9, 1000)),
+        ("rows", lambda x: bl.min(x, axis=1), small_integers(9, 700, dtype=np.int8)),
+    ]
+    check(cuda_target, cases)
+
+
+def test_a_row_has_the_same_sum_in_vectors_of_any_length(cuda_target):
+    x = normal(7, 1544, dtype=BF16) * normal(7, 1544, dtype=F64).clip(0).astype(BF16) ** 8
+    sums = []
+    for rows_of, lanes in ((x, 8), (x.astype(np.float32), 4)):
+        total = bl.jit(lambda x: bl.sum(bl.astype(x, bl.float32), axis=1), target=cuda_target)
+        assert f"lanes = {lanes}" in schedules(total.compile(rows_of))[0]
+        sums.append(np.asarray(total(rows_of)))
+    np.testing.assert_array_equal(*sums)
+
+
+def test_running_sums_and_scatters(cuda_target):
+    add = lambda x, i, u: x.at[i].add(u)
+    backward = lambda x: bl.flip(bl.cumulative_sum(bl.flip(x, axis=0), axis=0), axis=0)
+    spread = lambda x, i, u: bl.vjp(lambda x: bl.take_along_axis(x, i, 1), x)[1](u)
+    cases = [
+        ("team = 256, along = 1", bl.cumulative_sum, small_integers(3001)),
+        ("team = 8, along = 1", lambda x: bl.cumulative_prod(x, axis=1), normal(70, 5)),
+        ("team = 64, along = 0", backward, small_integers(1100, 3)),
+        ("team = 1, along = 0", backward, small_integers(9, 300)),
+        ("serial", add, normal(7, 36), integers(7, 20), normal(20, 36)),
+        ("owners.*lanes = 4", add, normal(50, 132), integers(50, 3, 67) - 25, normal(3, 67, 132)),
+        ("owners.*lanes = 1", lambda x, i, u: x.at[i].set(u), normal(33), integers(33, 300), normal(300)),
+        ("owners", spread, normal(3, 21), integers(21, 3, 99), normal(3, 99)),
+    ]
+    check(cuda_target, cases)
+
+
+def test_a_parallel_scatter_adds_in_order(cuda_target):
+    indices, updates = integers(9, 500), normal(500, 5) * 10.0 ** integers(8, 500, 1).astype("f")
+    wanted = np.zeros((9, 5), np.float32)
+    add = bl.jit(lambda x, i, u: x.at[i].add(u), target=cuda_target).compile(wanted, indices, updates)
+    assert schedules(add)[-1].startswith("owners")
+    found = np.asarray(add(wanted, indices, updates))
+    np.add.at(wanted, indices, updates)
+    np.testing.assert_array_equal(found, wanted)
+
+
+def product(layout, **options):
+    def multiply(a, b):
+        a, b = (x.mT if flag == "t" else x for x, flag in zip((a, b), layout))
+        return bl.matmul(a, b, **options)
+
+    return multiply
+
+
+def operands(layout, m, n, k, dtype):
+    shapes = [shape[:: -1 if flag == "t" else 1] for shape, flag in zip(((m, k), (k, n)), layout)]
+    return [small_integers(*shape, dtype=dtype) for shape in shapes]
+
+
+def force_tile(monkeypatch, tile, tensor):
+    if tensor:
+        monkeypatch.setattr(cuda_product, "TENSOR_TILES", {tile: cuda_product.TENSOR_TILES[tile]})
+    else:
+        monkeypatch.setattr(cuda_product, "PLAIN_TILES", [tile])
+
+
+KINDS = {"f32": (np.float32, {}), "bf16": (BF16, {}), "tf32": (np.float32, {"precision": "tf32"})}
+LAYOUTS = ("nn", "nt", "tn", "tt")
+
+
+def tiles_and_kinds():
+    for kind in KINDS:
+        tiles = cuda_product.PLAIN_TILES if kind == "f32" else list(cuda_product.TENSOR_TILES)
+        for tile in tiles:
+            marks = [] if tile in (tiles[0], tiles[-1]) else [pytest.mark.slow]
+            yield pytest.param(tile, kind, marks=marks, id=f"{kind}-{tile[0]}x{tile[1]}")
+
+
+@pytest.mark.parametrize(("tile", "kind"), list(tiles_and_kinds()))
+def test_every_tile_in_every_layout(cuda_target, tile, kind, monkeypatch):
+    """With whole vectors, but no whole tiles. None has a bank conflict."""
+    force_tile(monkeypatch, tile, kind != "f32")
+    dtype, options = KINDS[kind]
+    pattern = f"rows = {tile[0]}, columns = {tile[1]}"
+    cases = [
+        (pattern, product(layout, **options), *operands(layout, tile[0] + 8, tile[1] + 16, 136, dtype))
+        for layout in LAYOUTS
+    ]
+    executable = check(cuda_target, cases)
+    assert "async_copy<" in executable.source.partition("__global__")[2]
+    assert ("simt.mma" in executable.ir("simt")) == (kind != "f32")
+    if cuda_target == "cuda-sim":
+        counts = counters(executable, [case[2:] for case in cases])
+        assert counts["shared_requests"] > 0 == counts["bank_conflicts"]
+
+
+def test_products_of_odd_sizes_and_other_types(cuda_target):
+    odd = itertools.product(((F16, {}), (F64, {}), (np.float32, {"precision": "tf32"})), ("nn", "tt"))
+    gelu = lambda a, b, c: bl.nn.gelu(a @ b + c).T
+    convolve = lambda x, w: bl.nn.conv2d(x, w, padding=1)
+    cases = [
+        *(("product", product(x, **o), *operands(x, 37, 67, 45, t)) for (t, o), x in odd),
+        ("warps_across = [1-8]", product("nt"), *operands("nt", 34, 70, 74, BF16)),
+        ("warps_across = [1-8]", product("tn"), *operands("tn", 24, 40, 2056, BF16)),  # split K
+        ("swap = 1", gelu, normal(40, 24, dtype=F16), normal(24, 72, dtype=F16), normal(72, dtype=F16)),
+        ("product", lambda a, i, b: a[i] @ b, normal(9, 24), integers(9, 50), normal(24, 20)),
+        ("product", convolve, *(small_integers(*s, dtype=BF16) for s in ((2, 8, 8, 8), (9, 8, 3, 3)))),
+    ]
+    check(cuda_target, cases)
+
+
+def test_tf32_rounds_only_where_it_is_asked_for(cuda_target):
+    a, b = np.full((16, 8), 1 + 2**-11 + 2**-20, np.float32), np.eye(8, dtype=np.float32)
+    both = lambda a, b: (a @ b, bl.matmul(a, b, precision="tf32"))
+    plain, rounded = map(np.asarray, bl.jit(both, target=cuda_target)(a, b))
+    assert (plain == a).all() and (rounded == 1 + 2**-10).all()
+
+
+# What the simulator counts.
+
+
+def test_the_rows_workload_moves_little_more_than_it_must():
+    """A block takes as many rows here as at the benchmark's 8192."""
+    x, t = normal(192, 1024), normal(192, 1024) + 1
+    arguments = x, normal(1024), normal(1024) + 1, t
+    executable = bl.jit(bl.value_and_grad(rows, (0, 1, 2)), target="cuda-sim").compile(*arguments)
+    counts = counters(executable, *arguments)
+    assert "steps = 12" in schedules(executable)[0] and executable.stats.launches <= 3
+    assert 1 <= 32 * (counts["sectors_read"] + counts["sectors_written"]) / (3 * x.nbytes) <= 1.2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, F16])
+def test_a_transpose_is_coalesced_on_both_sides(dtype):
+    x = normal(64, 96, dtype=dtype)
+    counts = counters(bl.jit(lambda x: x.T * 2, target="cuda-sim").compile(x), x)
+    assert counts["sectors_read"] == counts["sectors_written"] == x.nbytes // 32
+    assert counts["bank_conflicts"] == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head"),
+    [
+        (BF16, 64),
+        (np.float32, 64),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((F16, 32), (BF16, 80), (BF16, 128))),
+    ],
+)
+def test_attention_has_no_bank_conflict(dtype, head):
+    qkv = [normal(128, head, dtype=dtype)] * 3
+    loss = lambda *qkv: bl.sum(bl.nn.attention(*qkv, causal=True) ** 2)
+    executable = bl.jit(bl.grad(loss, (0, 1, 2)), target="cuda-sim").compile(*qkv)
+    kernels = [each for each in executable.profile(*qkv) if each.name.startswith("attention")]
+    assert [each.counters["bank_conflicts"] for each in kernels] == [0, 0]
+    assert all(each.counters["shared_requests"] for each in kernels)
