@@ -12,7 +12,7 @@ from backlit.dialects import simt
 
 
 def variants():
-    """In CI, the GPTs in plain code stand for the rest."""
+    """CI takes GPT-2 and the standard sizes, each written one way."""
     for sizes in ("standard", "odd", "gpu"):
         for name, variant, half in (
             (name, variant, half)
@@ -21,7 +21,7 @@ def variants():
             for half in ([True] if name == "gpt2" else [False] if name == "lamb" else [False, True])
         ):
             quick = (name, sizes) == ("gpt2", "gpu") or (sizes == "standard" and name != "lnlstm")
-            quick &= variant == ("nn" if name == "lamb" else "plain") and (name, half) != ("gpt", True)
+            quick &= variant == "plain" and (name, half) != ("gpt", True)
             marks = [] if quick else [pytest.mark.slow]
             label = f"{name}-{sizes}-{variant}-{'bf16' if half else 'f32'}"
             yield pytest.param(name, sizes, variant, half, marks=marks, id=label)
@@ -31,11 +31,13 @@ def variants():
 def test_no_kernel_spills_and_16_bit_products_use_tensor_cores(name, sizes, variant, half):
     workload = replace(workloads.find(name, sizes), half=half)
     if hasattr(workload, "layers"):  # further layers repeat the kernels of these
-        workload = replace(workload, layers=2)
+        workload = replace(workload, layers=1 if variant == "plain" else 2)
     _, source = lowered_step(workload, variant)
     for capability in CAPABILITIES:
         cubin, resources = compile_cubin(source.text, capability)
-        assert {k: used for k, used in resources.items() if used.spilled_bytes} == {}
+        assert {
+            k: used for k, used in resources.items() if used.spilled_bytes or used.stack_bytes
+        } == {}
         if not half:
             continue
         for kernel, found in instructions(cubin).items():

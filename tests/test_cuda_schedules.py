@@ -110,7 +110,13 @@ def test_running_sums_and_scatters(cuda_target):
         ("team = 1, along = 0", backward, small_integers(9, 300)),
         ("serial", add, normal(7, 36), integers(7, 20), normal(20, 36)),
         ("owners.*lanes = 4", add, normal(50, 132), integers(50, 3, 67) - 25, normal(3, 67, 132)),
-        ("owners.*lanes = 1", lambda x, i, u: x.at[i].set(u), normal(33), integers(33, 300), normal(300)),
+        (
+            "owners.*lanes = 1",
+            lambda x, i, u: x.at[i].set(u),
+            normal(33),
+            integers(33, 300),
+            normal(300),
+        ),
         ("owners", spread, normal(3, 21), integers(21, 3, 99), normal(3, 99)),
     ]
     check(cuda_target, cases)
@@ -119,7 +125,9 @@ def test_running_sums_and_scatters(cuda_target):
 def test_a_parallel_scatter_adds_in_order(cuda_target):
     indices, updates = integers(9, 500), normal(500, 5) * 10.0 ** integers(8, 500, 1).astype("f")
     wanted = np.zeros((9, 5), np.float32)
-    add = bl.jit(lambda x, i, u: x.at[i].add(u), target=cuda_target).compile(wanted, indices, updates)
+    add = bl.jit(lambda x, i, u: x.at[i].add(u), target=cuda_target).compile(
+        wanted, indices, updates
+    )
     assert schedules(add)[-1].startswith("owners")
     found = np.asarray(add(wanted, indices, updates))
     np.add.at(wanted, indices, updates)
@@ -165,7 +173,11 @@ def test_every_tile_in_every_layout(cuda_target, tile, kind, monkeypatch):
     dtype, options = KINDS[kind]
     pattern = f"rows = {tile[0]}, columns = {tile[1]}"
     cases = [
-        (pattern, product(layout, **options), *operands(layout, tile[0] + 8, tile[1] + 16, 136, dtype))
+        (
+            pattern,
+            product(layout, **options),
+            *operands(layout, tile[0] + 8, tile[1] + 16, 136, dtype),
+        )
         for layout in LAYOUTS
     ]
     executable = check(cuda_target, cases)
@@ -177,16 +189,28 @@ def test_every_tile_in_every_layout(cuda_target, tile, kind, monkeypatch):
 
 
 def test_products_of_odd_sizes_and_other_types(cuda_target):
-    odd = itertools.product(((F16, {}), (F64, {}), (np.float32, {"precision": "tf32"})), ("nn", "tt"))
+    odd = itertools.product(
+        ((F16, {}), (F64, {}), (np.float32, {"precision": "tf32"})), ("nn", "tt")
+    )
     gelu = lambda a, b, c: bl.nn.gelu(a @ b + c).T
     convolve = lambda x, w: bl.nn.conv2d(x, w, padding=1)
     cases = [
         *(("product", product(x, **o), *operands(x, 37, 67, 45, t)) for (t, o), x in odd),
         ("warps_across = [1-8]", product("nt"), *operands("nt", 34, 70, 74, BF16)),
         ("warps_across = [1-8]", product("tn"), *operands("tn", 24, 40, 2056, BF16)),  # split K
-        ("swap = 1", gelu, normal(40, 24, dtype=F16), normal(24, 72, dtype=F16), normal(72, dtype=F16)),
+        (
+            "swap = 1",
+            gelu,
+            normal(40, 24, dtype=F16),
+            normal(24, 72, dtype=F16),
+            normal(72, dtype=F16),
+        ),
         ("product", lambda a, i, b: a[i] @ b, normal(9, 24), integers(9, 50), normal(24, 20)),
-        ("product", convolve, *(small_integers(*s, dtype=BF16) for s in ((2, 8, 8, 8), (9, 8, 3, 3)))),
+        (
+            "product",
+            convolve,
+            *(small_integers(*s, dtype=BF16) for s in ((2, 8, 8, 8), (9, 8, 3, 3))),
+        ),
     ]
     check(cuda_target, cases)
 
@@ -224,7 +248,10 @@ def test_a_transpose_is_coalesced_on_both_sides(dtype):
     [
         (BF16, 64),
         (np.float32, 64),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((F16, 32), (BF16, 80), (BF16, 128))),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in ((F16, 32), (BF16, 80), (BF16, 128))
+        ),
     ],
 )
 def test_attention_has_no_bank_conflict(dtype, head):

@@ -23,16 +23,37 @@ START = f"""
 """
 
 FAULTY = {
-    "past_the_end": ("global access out of bounds", f"store(x, {COUNT - THREADS + 1} + t, 0); // here"),
+    "past_the_end": (
+        "global access out of bounds",
+        f"store(x, {COUNT - THREADS + 1} + t, 0); // here",
+    ),
     "before_the_start": ("global access out of bounds", "load(x, t - 1); // here"),
-    "past_the_shared_end": ("shared access out of bounds", f"store(s, {SHARED_BYTES // 4}, 0); // here"),
-    "past_the_allocation": ("not inside one live", f"bl_global<f32>(table, ref + 16, {COUNT}); // here"),
-    "past_the_launch": ("shared buffer out of bounds", f"bl_shared<f32>({SHARED_BYTES}, 1); // here"),
+    "past_the_shared_end": (
+        "shared access out of bounds",
+        f"store(s, {SHARED_BYTES // 4}, 0); // here",
+    ),
+    "past_the_allocation": (
+        "not inside one live",
+        f"bl_global<f32>(table, ref + 16, {COUNT}); // here",
+    ),
+    "past_the_launch": (
+        "shared buffer out of bounds",
+        f"bl_shared<f32>({SHARED_BYTES}, 1); // here",
+    ),
     "misaligned_global": ("misaligned global access", "load<4>(x, 4 * t + 2); // here"),
-    "misaligned_shared": ("misaligned shared access", "store(s, 2 * t + 1, load<2>(x, 0)); // here"),
+    "misaligned_shared": (
+        "misaligned shared access",
+        "store(s, 2 * t + 1, load<2>(x, 0)); // here",
+    ),
     "misaligned_matrix": ("misaligned shared access", "load_matrices(s, 4 * t + 2); // here"),
-    "read_after_write": ("race: this reads what thread 0 wrote", "store(s, t, 1);\nload(s, 0); // here"),
-    "write_after_write": ("race: this overwrites what thread 0 wrote", "store(s, t / 2, 1); // here"),
+    "read_after_write": (
+        "race: this reads what thread 0 wrote",
+        "store(s, t, 1);\nload(s, 0); // here",
+    ),
+    "write_after_write": (
+        "race: this overwrites what thread 0 wrote",
+        "store(s, t / 2, 1); // here",
+    ),
     "write_after_read": (
         "race: this overwrites what thread 0 read",
         "store(s, t, 1);\n__syncthreads();\nif (t == 0) load(s, 40);\nstore(s, t, 2); // here",
@@ -88,7 +109,10 @@ FAULTY = {
         "divergent barrier.*on line",
         "if (t % 2 == 0) __syncthreads();\nelse __syncthreads(); // here",
     ),
-    "half_a_shuffle": ("divergent.*a shuffle", "if (t % 32 < 16) __shfl_xor_sync(~0u, t, 1); // here"),
+    "half_a_shuffle": (
+        "divergent.*a shuffle",
+        "if (t % 32 < 16) __shfl_xor_sync(~0u, t, 1); // here",
+    ),
 }
 
 FILL = "for (i32 i = t; i < 2048; i += 64) store(s, i, 0);\n__syncthreads();\n"
@@ -104,7 +128,10 @@ COUNTED = {
     "two_to_a_bank": (FILL + "load(s, 2 * t);", {"shared_requests": 2, "bank_conflicts": 2}),
     "one_bank": (FILL + "load(s, 32 * t);", {"shared_requests": 2, "bank_conflicts": 62}),
     "wide_accesses": (FILL + "load<4>(s, 4 * t);", {"shared_requests": 2}),
-    "unswizzled_rows": (FILL + "load_matrices(s, 32 * t);", {"shared_requests": 2, "bank_conflicts": 56}),
+    "unswizzled_rows": (
+        FILL + "load_matrices(s, 32 * t);",
+        {"shared_requests": 2, "bank_conflicts": 56},
+    ),
 }
 
 WORKING = {
@@ -230,7 +257,9 @@ host.program @main arena 0 {
 
 
 def test_a_fault_in_handwritten_ir_points_into_its_source():
-    assert np.asarray(bl.compile(RACY.replace("BARRIER", "simt.barrier"), target="cuda-sim")()).all()
+    assert np.asarray(
+        bl.compile(RACY.replace("BARRIER", "simt.barrier"), target="cuda-sim")()
+    ).all()
     racy = bl.compile(RACY.replace("BARRIER", ""), target="cuda-sim")
     with pytest.raises(bl.Error, match="shared-memory race") as caught:
         racy()
