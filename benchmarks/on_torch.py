@@ -64,7 +64,7 @@ def build(workload, variant, device):
     if isinstance(workload, Matmul):
         return functools.partial(compiled(workload.product), *inputs)
     if isinstance(workload, Lamb):
-        return _lamb(params, *inputs, compiled)
+        return _lamb(workload, params, *inputs, variant == "compile")
 
     def narrow(tree):
         cast = lambda x: x.bfloat16() if x.is_floating_point() else x
@@ -107,7 +107,7 @@ def adamw(leaves):
     return torch.optim.AdamW(leaves, lr, (beta1, beta2), eps, weight_decay, fused=True)
 
 
-def _lamb(params, grads, compiled):
+def _lamb(workload, params, grads, compiles):
     """PyTorch has no LAMB. On a CPU, a tensor at a time keeps each in cache; a GPU needs lists."""
     lr, beta1, beta2, eps, weight_decay = LAMB.values()
     ms, vs = ([torch.zeros_like(w) for w in params] for _ in range(2))
@@ -127,14 +127,22 @@ def _lamb(params, grads, compiled):
         torch._foreach_mul_(us, (lr * torch.where((r1 == 0) | (r2 == 0), 1, r1 / r2)).unbind())
         torch._foreach_sub_(ws, us)
 
-    @compiled
+    def move_all(*lists):
+        if step.is_cuda:
+            move(*lists)
+        else:
+            for row in zip(*lists):
+                move(*[[tensor] for tensor in row])
+
+    # Every layer has the same shapes. All of them in one graph would compile for many minutes.
+    size = len(params) // (workload.layers if compiles else 1)
+    groups = [[x[n : n + size] for x in (params, grads, ms, vs)] for n in range(0, len(ms), size)]
+    move_group = torch.compile(move_all, dynamic=False) if compiles else move_all
+
     def update():
         step.add_(1)
-        if step.is_cuda:
-            move(params, grads, ms, vs)
-        else:
-            for row in zip(params, grads, ms, vs):
-                move(*([tensor] for tensor in row))
+        for group in groups:
+            move_group(*group)
         return params[0][0].clone()
 
     return update
