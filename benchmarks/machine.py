@@ -28,7 +28,7 @@ class Machine(NamedTuple):
         return f"{self.name}: {self.flops / 1e9:,.0f} GFLOP/s, {self.bandwidth / 1e9:,.0f} GB/s"
 
 
-def best_rate(work, repeats=9):
+def best_rate(work, repeats=25):
     """`work()` returns how much it did."""
     rates = []
     for _ in range(repeats):
@@ -54,8 +54,8 @@ def cpu(threads):
 
     share = max((1 << 28) // threads, 1 << 23)  # together 1 GiB, far more than any cache
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    name = f"{model[1] if model else platform.machine()}, {threads} threads"
-    flops = rate(library.multiply_add, 20_000_000, 1024)
+    name = f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"
+    flops = rate(library.multiply_add, 8_000_000, 1024)
     return Machine(name, flops, rate(library.stream, share, share + 16))
 
 

@@ -33,7 +33,7 @@ def make_step(model, optimizer, wire_dtype, target=None):
 
 
 def main():
-    parser = corpus.parser(__doc__, steps=1500)
+    parser = corpus.parser(__doc__, steps=1000)
     parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
     parser.add_argument("--checkpoint", type=Path, help="resume from this file, and save to it")
     parser.add_argument("--stop-after", type=corpus.count, metavar="STEP")

@@ -1,14 +1,27 @@
 """Activation functions, softmax and dropout."""
 
 import math
+from collections.abc import Callable
 
 from ..frontend import api as bl
 from ._precision import round_like, widen
 
 
+def _reusing_result(
+    value: Callable[[bl.Tensor], bl.Tensor],
+    backward: Callable[[bl.Tensor, bl.Tensor], bl.Tensor],
+    x: bl.Tensor,
+) -> bl.Tensor:
+    """`y = value(x)`, with the gradient `backward(y, dy)`, so that `x` need not be kept."""
+    function = bl.custom_vjp(value)
+    function.defvjp(lambda x: (y := value(x), y), lambda y, dy: (backward(y, dy),))
+    return function(x)
+
+
 def relu(x: bl.ArrayLike) -> bl.Tensor:
     """max(x, 0), with derivative 0 at 0. NaN stays NaN."""
-    return bl.where(bl.less_equal(x, 0), 0, x)
+    gate = lambda sign, passed: bl.where(sign <= 0, 0, passed)
+    return _reusing_result(lambda x: gate(x, x), gate, bl.asarray(x))
 
 
 def sigmoid(x: bl.ArrayLike) -> bl.Tensor:
@@ -51,12 +64,10 @@ def softmax(x: bl.ArrayLike, axis: bl.Axes = -1) -> bl.Tensor:
         exps = bl.exp(x - _largest(x, axis))
         return exps * (1 / bl.sum(exps, axis=axis, keepdims=True))
 
-    def backward(y: bl.Tensor, dy: bl.Tensor) -> tuple[bl.Tensor]:
-        return (y * (dy - bl.sum(dy * y, axis=axis, keepdims=True)),)
+    def backward(y: bl.Tensor, dy: bl.Tensor) -> bl.Tensor:
+        return y * (dy - bl.sum(dy * y, axis=axis, keepdims=True))
 
-    function = bl.custom_vjp(value)
-    function.defvjp(lambda x: (y := value(x), y), backward)
-    return round_like(function(widen(x)), x)
+    return round_like(_reusing_result(value, backward, widen(x)), x)
 
 
 def log_softmax(x: bl.ArrayLike, axis: bl.Axes = -1) -> bl.Tensor:
@@ -66,12 +77,10 @@ def log_softmax(x: bl.ArrayLike, axis: bl.Axes = -1) -> bl.Tensor:
         shifted = x - _largest(x, axis)
         return shifted - bl.log(bl.sum(bl.exp(shifted), axis=axis, keepdims=True))
 
-    def backward(y: bl.Tensor, dy: bl.Tensor) -> tuple[bl.Tensor]:
-        return (dy - bl.exp(y) * bl.sum(dy, axis=axis, keepdims=True),)
+    def backward(y: bl.Tensor, dy: bl.Tensor) -> bl.Tensor:
+        return dy - bl.exp(y) * bl.sum(dy, axis=axis, keepdims=True)
 
-    function = bl.custom_vjp(value)
-    function.defvjp(lambda x: (y := value(x), y), backward)
-    return round_like(function(widen(x)), x)
+    return round_like(_reusing_result(value, backward, widen(x)), x)
 
 
 def logsumexp(x: bl.ArrayLike, axis: bl.Axes = None, keepdims: bool = False) -> bl.Tensor:
