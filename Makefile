@@ -2,12 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
+TEST_CACHE = $(abspath $(VENV))/test-cache
+NVRTC_FLAGS = --seconds 25
 
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: help demo test test-all lint format pytest lit fuzz stablehlo clean
+.PHONY: help demo test test-all test-gpu lint format pytest nvrtc lit fuzz stablehlo clean
 .PHONY: bench bench-odd bench-matmul bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -16,10 +18,19 @@ help: ## list the targets
 demo: $(VENV)/.base ## train a small GPT and print what it writes
 	$(VENV)/bin/python examples/gpt.py
 
-test: lint pytest lit ## what CI runs: lint, types, pytest and lit
+test: lint pytest nvrtc lit ## what CI runs: lint, types, pytest, NVRTC and lit
 
 test-all: PYTEST_FLAGS += --slow
+test-all: NVRTC_FLAGS =
 test-all: test ## the same, with the slow tests
+
+GPU_TESTS = tests/test_kernels.py tests/test_attention.py tests/test_cuda_schedules.py
+test-gpu: $(VENV)/.dev ## the kernels' tests on a real GPU, also under compute-sanitizer
+	@$(VENV)/bin/backlit-run examples/mlp.mlir --target cuda --check
+	$(VENV)/bin/pytest -q -n 4 --targets cuda $(GPU_TESTS) tests/test_cuda_beside_torch.py
+	@command -v compute-sanitizer || { echo "compute-sanitizer is not on the PATH"; exit 1; }
+	for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --error-exitcode 1 \
+	  $(VENV)/bin/python -m pytest -q --targets cuda $(GPU_TESTS) || exit; done
 
 lint: $(VENV)/.dev ## ruff and basedpyright
 	$(VENV)/bin/ruff check .
@@ -31,7 +42,11 @@ format: $(VENV)/.dev ## sort imports and format the source
 	$(VENV)/bin/ruff format .
 
 pytest: $(VENV)/.dev ## the Python tests
-	$(VENV)/bin/pytest -q -n $(JOBS) --dist loadfile $(PYTEST_FLAGS)
+	@rm -rf $(TEST_CACHE)
+	BACKLIT_CACHE_DIR=$(TEST_CACHE) $(VENV)/bin/pytest -q -n $(JOBS) --dist loadfile $(PYTEST_FLAGS)
+
+nvrtc: pytest ## compile the CUDA kernels that those tests generated, for sm_80 and sm_90
+	BACKLIT_CACHE_DIR=$(TEST_CACHE) $(VENV)/bin/python tests/compile_generated.py $(NVRTC_FLAGS)
 
 lit: $(VENV)/.dev ## the FileCheck tests
 	$(VENV)/bin/lit -sv -j $(JOBS) tests/filecheck

@@ -5,6 +5,7 @@ simulator. Asynchronous work is done as late as CUDA allows, which is when somet
 so a missing wait gives a wrong result. It counts the calls that it gets.
 
 `install()` must come before PyCUDA is imported, and cannot be undone: use a process of its own.
+Run as a script, this runs pytest on it: `python tests/stand_in.py --targets cuda TESTS`.
 """
 
 import atexit
@@ -14,6 +15,7 @@ import inspect
 import re
 import struct
 import subprocess
+import sys
 import tempfile
 import threading
 import traceback
@@ -434,3 +436,10 @@ def install():
     slot.value = ctypes.cast(driver.callback, ctypes.c_void_p).value
     atexit.register(setattr, slot, "value", None)
     return driver
+
+
+if __name__ == "__main__":
+    import pytest
+
+    install()
+    sys.exit(pytest.main())

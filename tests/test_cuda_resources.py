@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from cuda_resources import CAPABILITIES, compile_cubin, instructions
@@ -13,16 +14,12 @@ from backlit.dialects import simt
 
 def variants():
     """CI takes GPT-2 and the standard sizes, each written one way."""
-    for sizes in ("standard", "odd", "gpu"):
-        for name, variant, half in (
-            (name, variant, half)
-            for name in workloads.SIZES[sizes]
-            for variant in ("plain", "nn")
-            for half in ([True] if name == "gpt2" else [False] if name == "lamb" else [False, True])
-        ):
-            quick = (name, sizes) == ("gpt2", "gpu") or (sizes == "standard" and name != "lnlstm")
-            quick &= variant == "plain" and (name, half) != ("gpt", True)
-            marks = [] if quick else [pytest.mark.slow]
+    for sizes, variant, half in product(("standard", "odd", "gpu"), ("plain", "nn"), (False, True)):
+        for name in workloads.SIZES[sizes]:
+            if (name, half) in (("gpt2", False), ("lamb", True)):
+                continue
+            standard = sizes == "standard" and name != "lnlstm" and (name, half) != ("gpt", True)
+            marks = [] if variant == "plain" and (standard or name == "gpt2") else [pytest.mark.slow]
             label = f"{name}-{sizes}-{variant}-{'bf16' if half else 'f32'}"
             yield pytest.param(name, sizes, variant, half, marks=marks, id=label)
 

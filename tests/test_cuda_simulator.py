@@ -85,7 +85,8 @@ FAULTY = {
     ),
     "no_wait": (
         "not yet arrived",
-        "async_copy<4>(s, 4 * t, x, 4 * t, true);\nasync_commit();\n__syncthreads();\nload(s, t); // here",
+        "async_copy<4>(s, 4 * t, x, 4 * t, true);\nasync_commit();\n"
+        "__syncthreads();\nload(s, t); // here",
     ),
     "no_commit": (
         "not yet arrived",
