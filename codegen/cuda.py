@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
 
 from ..dialects import shared, simt
 from ..dialects.registers import element_of, register_of
-from ..dialects.types import count_of
+from ..dialects.types import F64, count_of
 from .printer import Printer, prints
 from .source import Source
 
@@ -77,6 +78,11 @@ class CudaPrinter(Printer):
         elif element.is_float and element.bits == 16:
             lanes = [lane if "?" not in lane else f"({element})({lane})" for lane in lanes]
         return super().pack(type, lanes)
+
+    def print_constant(self, op: arith.ConstantOp) -> None:
+        super().print_constant(op)
+        if element_of(op.result) is F64 and not any(map(str.isdigit, text := self[op.result])):
+            self.names[id(op.result)] = f"(f64){text}"  # or C++ would pick an f32 overload
 
     # Memory.
 

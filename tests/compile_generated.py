@@ -36,10 +36,13 @@ def cached_kernels():
 
 
 def statement_kinds(kernel):
-    """Its body's lines, without names of values, numbers, and all but a vector's first lane."""
-    body = re.sub(r"\b(v|i|p|ref|local|shared|thread|block)\d+\b(?! \w)", "_", kernel.split("\n", 2)[2])
-    body = re.sub(r"\(?-?\b\d[\d.]*(e[-+]?\d+)?(f|LL)?\)?", "_", body).replace("_ + _", "_")
-    return {re.sub(r"x\d+|,.*", "", line.strip()) for line in body.splitlines()}
+    """For each line of its body: the type that it declares, what it calls, and its operators."""
+    kinds = set()
+    for line in kernel.splitlines()[2:]:
+        declared, _, expression = line.strip().rpartition(" = ")
+        parts = re.findall(r"\w+(?=[<(])|\(\w\d\d?\)| [*/%&|^<>?]+ ", expression)
+        kinds.add((re.match(r"([a-z]+\d+(?=x\d+ | ))?", declared)[0], frozenset(parts)))
+    return kinds
 
 
 def by_novelty(kernels):
@@ -82,7 +85,9 @@ def main():
 
     try:
         with ThreadPoolExecutor(usable_cores()) as threads:
-            done = sum(threads.map(lambda batch: compile_batch(batch, float("inf")), batches(novel)))
+            done = sum(
+                threads.map(lambda batch: compile_batch(batch, float("inf")), batches(novel))
+            )
             done += sum(threads.map(lambda batch: compile_batch(batch, deadline), batches(rest)))
     except bl.Error as error:
         return str(error)

@@ -19,7 +19,9 @@ def variants():
             if (name, half) in (("gpt2", False), ("lamb", True)):
                 continue
             standard = sizes == "standard" and name != "lnlstm" and (name, half) != ("gpt", True)
-            marks = [] if variant == "plain" and (standard or name == "gpt2") else [pytest.mark.slow]
+            marks = (
+                [] if variant == "plain" and (standard or name == "gpt2") else [pytest.mark.slow]
+            )
             label = f"{name}-{sizes}-{variant}-{'bf16' if half else 'f32'}"
             yield pytest.param(name, sizes, variant, half, marks=marks, id=label)
 
