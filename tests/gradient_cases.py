@@ -39,11 +39,13 @@ def elementwise(mnemonic):
 
 
 POSITIVE = np.abs(normal(7, seed=9)) + 0.3
-for name in "neg abs sign floor ceil trunc round exp expm1 sin cos tan tanh sigmoid erf erfc".split():
+for (
+    name
+) in ["neg", "abs", "sign", "floor", "ceil", "trunc", "round", "exp", "expm1", "sin", "cos", "tan", "tanh", "sigmoid", "erf", "erfc"]:
     case(name, elementwise(name), getattr(torch, name), (7,))
-for name in "sqrt rsqrt log log1p".split():
+for name in ["sqrt", "rsqrt", "log", "log1p"]:
     case(name, elementwise(name), getattr(torch, name), POSITIVE)
-for name in "add sub mul div atan2".split():
+for name in ["add", "sub", "mul", "div", "atan2"]:
     case(name, elementwise(name), getattr(torch, name), (7,), (7,))
 case("cbrt", elementwise("cbrt"), lambda x: x.sign() * x.abs() ** (1 / 3), (7,))
 case("rem", elementwise("rem"), torch.fmod, 3 * normal(7), (7,))
@@ -142,7 +144,11 @@ for kind, combine in {
     )
 
 
-def windows(reduce, term):
+def term(m, x, w):
+    return m.tanh(x * w) + w
+
+
+def windows(reduce):
     def compute(x, w):
         k = bl.reduce_axis(3)
         return bl.compute((4,), lambda i: reduce(term(bl, x[2 * i + k], w[k]), axis=k))
@@ -155,9 +161,8 @@ for name, ours, theirs in [
     ("mul", bl.prod, torch.prod),
     ("max", bl.max, torch.amax),
 ]:
-    term = lambda m, x, w: m.tanh(x * w) + w
     reference = lambda x, w, reduce=theirs: reduce(term(torch, x.unfold(0, 3, 2), w), 1)
-    case(f"compute_{name}", windows(ours, term), reference, (10,), (3,))
+    case(f"compute_{name}", windows(ours), reference, (10,), (3,))
 case(
     "compute_div_mod",
     lambda x: bl.compute((12,), lambda i: bl.sin(x[i // 4, i % 4]) * x[i % 3, 3 - i // 3]),
@@ -201,6 +206,22 @@ case(
     (2, 3),
     (3, 3),
 )
+
+
+def shifted(m, x, axis=1):
+    return x - (bl.max(x, axis=axis, keepdims=True) if m is bl else x.amax(axis, keepdim=True))
+
+
+# Only in the first two does the maximum cancel.
+for name, fn in {
+    "softmax": lambda m, x: (e := m.exp(shifted(m, x))) / e.sum(axis=1, keepdims=True),
+    "log_softmax": lambda m, x: (s := shifted(m, x)) - m.log(m.exp(s).sum(axis=1))[:, None],
+    "across": lambda m, x: (e := m.exp(shifted(m, x))) / e.sum(axis=1)[None, :],
+    "other_axis": lambda m, x: (e := m.exp(shifted(m, x))) / e.sum(axis=0, keepdims=True),
+    "plus_one": lambda m, x: (e := m.exp(shifted(m, x))) / (e.sum(axis=1, keepdims=True) + 1),
+    "leaking": lambda m, x: (e := m.exp(shifted(m, x))) / e.sum(axis=1, keepdims=True) * e,
+}.items():
+    case(f"shift_{name}", lambda x, fn=fn: fn(bl, x), lambda x, fn=fn: fn(torch, x), (4, 4))
 
 CLASSES = np.array([2, -100, 0])
 for name, ours, theirs, *shapes in [

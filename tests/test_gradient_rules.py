@@ -45,7 +45,9 @@ def torch_derivatives(name):
     xs = [torch.tensor(x, requires_grad=True) for x in case.inputs]
     value = objective(torch, case.theirs, torch.tensor)(*xs)
     first = torch.autograd.grad(value, xs, create_graph=True, materialize_grads=True)
-    slope = sum((g * torch.tensor(v)).sum() + 0 * x.sum() for g, v, x in zip(first, directions(case), xs))
+    slope = sum(
+        (g * torch.tensor(v)).sum() + 0 * x.sum() for g, v, x in zip(first, directions(case), xs)
+    )
     second = torch.autograd.grad(slope, xs, materialize_grads=True)
     return [each.detach().numpy() for each in (value, *first, *second)]
 
@@ -75,5 +77,30 @@ def test_every_differentiable_op_has_a_rule_and_a_case():
     assert not differentiable - set(PULLBACKS)
 
     differentiable.remove(ten.AttentionGradOp)  # only autodiff makes it: second order meets it
-    modules = (staged_module(lambda *xs, c=c: derivatives(c, *xs), *c.inputs, passes="") for c in CASES.values())
+    modules = (
+        staged_module(lambda *xs, c=c: derivatives(c, *xs), *c.inputs, passes="")
+        for c in CASES.values()
+    )
     assert not differentiable - {type(op) for module in modules for op in module.walk()}
+
+
+def check_compiled(names, target):
+    cases = [CASES[name] for name in names]
+    program = lambda inputs: [derivatives(case, *xs) for case, xs in zip(cases, inputs)]
+    results = bl.jit(program, target=target)([case.inputs for case in cases])
+    for name, result in zip(names, results):
+        assert_trees_close({name: result}, torch_derivatives(name), 1e-11)
+
+
+SAMPLED = ["pow", "pad", "cumulate_mul", "scatter_set", "compute_max", "scan", "nn_conv2d"]
+OTHERS = [name for name in CASES if name not in SAMPLED]
+
+
+def test_sampled_rules_compile(compiled_target):
+    check_compiled(SAMPLED, compiled_target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(8))
+def test_other_rules_compile(compiled_target, part):
+    check_compiled(OTHERS[part::8], compiled_target)

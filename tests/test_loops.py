@@ -37,13 +37,17 @@ def test_two_derivatives_equal_those_of_the_unrolled_loop(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["lstm", "lstm_of_joined_inputs", "gru_of_separate_gates", "normalized_lstm", "language_model"]
+    "name",
+    ["lstm", "lstm_of_joined_inputs", "gru_of_separate_gates", "normalized_lstm", "language_model"],
 )
 def test_each_loop_keeps_only_its_recurrent_product(name):
     loss, *args = LOSSES[name]
     gradient = bl.value_and_grad(loss, (0, 1))
     module = staged_module(gradient, *args, passes=OPTIMIZED)
-    assert [len(ops_named(loop, "ten.contract")) for loop in ops_named(module, "ten.scan")] == [1, 1]
+    assert [len(ops_named(loop, "ten.contract")) for loop in ops_named(module, "ten.scan")] == [
+        1,
+        1,
+    ]
     assert_trees_close(run_module(module, *args), gradient(*args), 1e-12)
 
 
@@ -105,7 +109,11 @@ def test_a_number_as_carry_takes_the_type_that_the_step_gives_it():
 @pytest.mark.parametrize(
     ("step", "xs", "message"),
     [
-        (lambda c, x: ({"h": c["h"][:1]}, None), normal(4), r"carry\['h'\] is .*3.*, but becomes .*1"),
+        (
+            lambda c, x: ({"h": c["h"][:1]}, None),
+            normal(4),
+            r"carry\['h'\] is .*3.*, but becomes .*1",
+        ),
         (lambda c, x: ({"h": c["h"] > 0}, None), normal(4), "but becomes tensor<3xi1>"),
         (lambda c, x: ({"g": x}, None), normal(4), r"the new carry\['h'\] is missing"),
         (lambda c, x: c, normal(4), "returns a dict of 1, not a pair"),

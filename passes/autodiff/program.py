@@ -23,6 +23,7 @@ from ..editing import (
     replace,
 )
 from ..flops import RECOMPUTED
+from .shifts import stop_shifts
 from .sweep import Backward
 
 MAX_INLINED_OPS = 1_000_000
@@ -134,6 +135,7 @@ class Program:
         return block
 
     def _expand(self, block: Block) -> None:
+        stop_shifts(block)
         for op in list(block.ops):
             if isinstance(op, grad.OfOp):
                 self._differentiate(op)

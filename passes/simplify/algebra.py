@@ -185,6 +185,14 @@ def reduce_one_element(b: ten.Builder, op: ten.ReduceOp) -> SSAValue | None:
     return b.reshape(op.input, shape_of(op.result))
 
 
+@rewrite(ten.ReduceOp)
+def sum_of_negated(b: ten.Builder, op: ten.ReduceOp) -> SSAValue | None:
+    """sum(-x) -> -sum(x)"""
+    if op.kind.data != "add" or (x := _negated(op.input)) is None or not op.input.has_one_use():
+        return None
+    return b.apply("neg", b.reduce("add", x, op.axes.data))
+
+
 @rewrite(ten.ContractOp)
 def contract_permuted(b: ten.Builder, op: ten.ContractOp) -> SSAValue | None:
     """contract("km,kn->mn", permute(x), y) -> contract("mk,kn->mn", x, y)"""
