@@ -1,0 +1,65 @@
+"""What `fuse` and `schedule` make of whole workloads, counted in their plans."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import backlit as bl
+from backlit.dialects import kern
+from backlit.dialects.target import CUDA, Target
+from backlit.passes.nests import Kernel, volume
+from backlit.passes.stages import lower
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+
+import on_backlit
+import workloads
+
+
+def scheduled(name, variant, target):
+    step = on_backlit.build(workloads.find(name), variant, "numpy")
+    module = step.function.compile(*step.arguments).module("grad").clone()
+    target.attach(module)
+    lower(module, target.kind, "kern")
+    return module
+
+
+def launches(module):
+    return sum(isinstance(op, kern.CallOp) for op in module.walk())
+
+
+def test_plain_code_takes_few_launches_on_cuda():
+    assert launches(scheduled("rows", "plain", CUDA)) <= 3
+    assert launches(scheduled("gpt", "plain", CUDA)) <= 35 * workloads.find("gpt").layers
+
+
+@pytest.mark.parametrize("name", ["mlp", "gpt", "rows", "lstm"])
+def test_each_large_kernel_has_work_for_64_threads(name):
+    module = scheduled(name, "nn", Target("cpu", vector_bytes=64, registers=32, threads=64))
+    tasks = {
+        op.sym_name.data: sum(nest.schedule["tasks"] for nest in nests)
+        for op in module.ops
+        if isinstance(op, kern.KernelOp)
+        for nests in [Kernel.read(op).nests]
+        if (op.flops >= 1 << 25 if op.flops else volume(nests[0].axes) >= 1 << 19)
+    }
+    assert tasks
+    assert {name: count for name, count in tasks.items() if count < 64} == {}
+
+
+def test_a_sum_has_the_same_bits_whatever_it_is_fused_with():
+    x = np.random.default_rng(0).standard_normal((37, 203)).astype(np.float32)
+    labels = np.arange(203) % 3
+
+    def alone(x, labels):
+        return bl.sum(x, axis=1)
+
+    def beside_wider_work(x, labels):
+        total = bl.sum(x, axis=1, keepdims=True)
+        return total[:, 0], bl.where(labels == 1, x / total, 0)
+
+    fused = bl.jit(beside_wider_work, target="cpu")
+    assert fused.compile(x, labels).stats.launches == 1
+    np.testing.assert_array_equal(fused(x, labels)[0], bl.jit(alone, target="cpu")(x, labels))
