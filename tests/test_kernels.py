@@ -83,6 +83,10 @@ REDUCTIONS = {
         normal(19, 700),
     ),
     "scatter": (lambda x, i, u: x.at[i].add(u), normal(7, 37), integers(7, 40), normal(40, 37)),
+    "scatter by owners": (
+        lambda x, i, u: x.at[i].add(u),
+        *(normal(7, 137), integers(7, 2001), normal(2001, 137)),
+    ),
     "scatter last": (lambda x, i, u: x.at[i].set(u), normal(7), integers(7, 40), normal(40)),
     "one hot": (bl.grad(bl.nn.cross_entropy), normal(21, 35), integers(35, 21)),
 }

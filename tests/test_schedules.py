@@ -43,7 +43,7 @@ def test_each_large_kernel_has_work_for_64_threads(name):
         for op in module.ops
         if isinstance(op, kern.KernelOp)
         for nests in [Kernel.read(op).nests]
-        if (op.flops >= 1 << 25 if op.flops else volume(nests[0].axes) >= 1 << 19)
+        if (op.flops >= 1 << 25 if op.flops else volume(set(nests[0].axes) - {nests[0].share}) >= 1 << 19)
     }
     assert tasks
     assert {name: count for name, count in tasks.items() if count < 64} == {}
@@ -51,7 +51,7 @@ def test_each_large_kernel_has_work_for_64_threads(name):
 
 def test_a_sum_has_the_same_bits_whatever_it_is_fused_with():
     x = np.random.default_rng(0).standard_normal((37, 203)).astype(np.float32)
-    labels = np.arange(203) % 3
+    labels = np.arange(x.size).reshape(x.shape) % 3
 
     def alone(x, labels):
         return bl.sum(x, axis=1)

@@ -32,12 +32,13 @@ def lower_columns(start: Point, nest: Nest, task: Index) -> None:
     assert nest.schedule is not None
     code, numbers = start.code, nest.schedule.numbers
     lanes, tasks, axes = numbers["lanes"], numbers["tasks"], list(nest.axes)
+    owners = numbers["owners"]
     across = axes.pop() if lanes > 1 else Var("across", 1)
     cut = len(axes) - numbers["inner"]
     outer, ordered = axes[:cut], axes[cut:]
     vectors = ceil_div(across.extent, lanes)
     # A scatter keeps nothing in registers, so it takes a run of vectors at each step down.
-    run = 1 if nest.foldings else ceil_div(vectors, ceil_div(tasks, volume(outer)))
+    run = 1 if nest.foldings else ceil_div(vectors, ceil_div(tasks, volume(outer) * owners))
     runs = ceil_div(vectors, run)
 
     def at_vector(point: Point, vector: Index) -> Point:
@@ -45,7 +46,8 @@ def lower_columns(start: Point, nest: Nest, task: Index) -> None:
         return point.at({across: column}, code.holds([Guard(0, column, across.extent)]))
 
     start.hoist(nest.stores)
-    with dealt(code, volume(outer) * runs, task, tasks) as unit:
+    with dealt(code, volume(outer) * runs * owners, task, tasks) as number:
+        unit, owner = number // owners, number % owners
         point, first = start.at(spread(outer, unit // runs)), unit % runs * run
         if nest.of_type(Cumulate):
             _cumulate(at_vector(point, first), nest, ordered[0], lanes)
@@ -56,7 +58,11 @@ def lower_columns(start: Point, nest: Nest, task: Index) -> None:
             with code.loop(volume(ordered)) as down:
                 point = point.at(spread(ordered, down.index))
                 point.hoist(nest.stores)
-                with code.loop(code.minimum(run, vectors - first)) as along:
+                is_own = None
+                if owners > 1:
+                    row = point.at({across: ZERO}).offset(nest.stores[0]) // across.extent
+                    is_own = code.holds([Guard(0, row % owners - owner, 1)])
+                with code.when(is_own), code.loop(code.minimum(run, vectors - first)) as along:
                     at_vector(point, first + along.index).store(nest.stores)
 
 

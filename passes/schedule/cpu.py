@@ -20,7 +20,7 @@ from .cpu_product import schedule_product
 from .cpu_sizes import TASKS_PER_THREAD, by_stride, lanes_for
 from .splitting import Stages, is_terminal, split
 
-TASK_WORK = 12_000
+TASK_WORK = 6_000
 """Instructions that are worth waking another thread for."""
 SHORT_ROW = 8
 GATHER, SCATTER = 40, 80
@@ -146,5 +146,16 @@ def _columns(nest: Nest, ordered: Sequence[Var], target: Target) -> Nest:
     else:
         axes = [*free[:-1], *ordered, free[-1]]
         columns = volume(free[:-1]) * -(-free[-1].extent // lanes)
-    tasks = min(_tasks(nest, lanes, target), columns)
-    return nest.scheduled(axes, "columns", inner=len(ordered), lanes=lanes, tasks=tasks)
+    tasks, owners = _tasks(nest, lanes, target), 1
+    symbols = [symbol for store in nest.stores for symbol in store.symbols]
+    if ordered and lanes > 1 and symbols and not any(free[-1] in s.check.axes for s in symbols):
+        # Each owner reads all of a scatter's indices, and moves only the rows that are its own.
+        owners = -(-min(tasks, target.threads) // volume(free[:-1]))
+    return nest.scheduled(
+        axes,
+        "columns",
+        inner=len(ordered),
+        lanes=lanes,
+        owners=owners,
+        tasks=min(tasks, volume(free[:-1]) * owners if owners > 1 else columns),
+    )
