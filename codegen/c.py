@@ -164,6 +164,11 @@ class CPrinter(Printer):
     def print_identifier(self, op: simd.TaskOp | simd.WorkerOp) -> None:
         self.names[id(op.result)] = op.name.removeprefix("simd.")
 
+    @prints(shared.ResolveOp)
+    def print_resolve(self, op: shared.ResolveOp) -> None:
+        pointer = f"{self.element_name(op.result)} *{self.name(op.result, 'p')}"
+        self.line(f"{pointer} = bl_address(table, {self[op.ref]});")
+
     @prints(simd.PrefetchOp)
     def print_prefetch(self, op: simd.PrefetchOp) -> None:
         pointer = self.pointer(op.buffer, self.position(op.index, op.offset))

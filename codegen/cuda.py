@@ -131,6 +131,13 @@ class CudaPrinter(Printer):
             f"if ({self[condition]}) {self.write(op.value.type, op.buffer, at, self[op.value])};"
         )
 
+    @prints(shared.ResolveOp)
+    def print_resolve(self, op: shared.ResolveOp) -> None:
+        address = (
+            f"bl_global<{self.element_name(op.result)}>(table, {self[op.ref]}, {self[op.count]})"
+        )
+        self.line(f"auto {self.name(op.result, 'p')} = {address};")
+
     @prints(simt.SharedOp)
     def print_shared(self, op: simt.SharedOp) -> None:
         address = (

@@ -28,6 +28,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     SymbolRefAttr,
     UnitAttr,
+    i64,
 )
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
@@ -48,6 +49,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from .base import Int, Op, Text, flag, parse_operands, require
 from .diagnostics import CompileError
+from .kern_foreach import ForeachOp
 from .target import TargetAttr
 from .ten.constants import Literal
 from .types import bytes_of
@@ -295,10 +297,35 @@ class AlternateOp(HostOp):
 def _check_writable(buffer: SSAValue) -> None:
     while isinstance(buffer.owner, SliceOp):
         buffer = buffer.owner.whole
-    require(not isinstance(buffer.owner, ConstantOp), "a constant cannot be written")
+    require(not isinstance(buffer.owner, ConstantOp | TableOp), "a constant cannot be written")
     if isinstance(buffer.owner, ArgumentOp):
         donated = any(isinstance(use.operation, ResultOp) for use in buffer.uses)
         require(donated, "an argument can be written only if a result takes its place")
+
+
+@irdl_op_definition
+class TableOp(HostOp):
+    """Lists buffers for a `kern.foreach`, which writes those from number `input_count` on.
+
+    Each element is a launch operand. They are fixed, so no buffer can move with a loop.
+    """
+
+    name = "host.table"
+    buffers = var_operand_def(MemRefType)
+    input_count = prop_def(Int)
+    buffer = result_def(MemRefType)
+    SYNTAX = "$buffers inputs $input_count"
+
+    def __init__(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
+        type = MemRefType(i64, [len(inputs) + len(outputs)])
+        self.setup([*inputs, *outputs], [type], input_count=Int(len(inputs)))
+
+    def verify_(self) -> None:
+        require(self.parent_op() is self.program, "a table cannot be declared in a loop")
+        require(0 <= self.input_count.data <= len(self.operands), "too many inputs")
+        self.expect(MemRefType(i64, [len(self.operands)]))
+        for output in self.operands[self.input_count.data :]:
+            _check_writable(output)
 
 
 @irdl_op_definition
@@ -328,6 +355,8 @@ class LaunchOp(HostOp):
 
     def check_against(self, kernel: Operation | None) -> None:
         """A kernel of any level has its buffers as the first arguments of its body."""
+        if isinstance(kernel, ForeachOp):
+            return self._check_table(kernel)
         if kernel is None or not kernel.name.endswith(".kernel"):
             raise CompileError(self, f"there is no kernel {self.kernel}")
         types = kernel.regions[0].block.arg_types
@@ -335,6 +364,12 @@ class LaunchOp(HostOp):
         given = [bytes_of(buffer) for buffer in self.buffers]
         if given != wanted:
             raise CompileError(self, f"{self.kernel} takes buffers of {wanted} bytes, not {given}")
+
+    def _check_table(self, kernel: ForeachOp) -> None:
+        table = self.operands[0].owner if len(self.operands) == 2 else None
+        wanted = [count * dtype.bytes for side in kernel.signature for count, dtype in side]
+        if not isinstance(table, TableOp) or list(map(bytes_of, table.operands)) != wanted:
+            raise CompileError(self, f"{self.kernel} takes the table of its tensors, and its work")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -421,7 +456,7 @@ Host = Dialect(
     "host",
     [
         *(ProgramOp, ArgumentOp, ResultOp, ConstantOp, TemporaryOp, SliceOp, AlternateOp),
-        *(LaunchOp, CopyOp, LoopOp, SendOp, WaitOp),
+        *(TableOp, LaunchOp, CopyOp, LoopOp, SendOp, WaitOp),
     ],
     [TargetAttr],
 )

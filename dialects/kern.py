@@ -45,6 +45,7 @@ from xdsl.utils.exceptions import VerifyException
 from .base import Int, Ints, Op, Plain, Word, listed, parse_operand, require, require_word
 from .index import Var
 from .index_syntax import AccessAttr, Axes, IndexParser
+from .kern_foreach import ForeachOp
 from .ten.constants import Literal
 from .ten.elementwise import Elementwise
 from .ten.reductions import check_combiner
@@ -197,8 +198,10 @@ class CallOp(Op):
     def kernel_name(self) -> str:
         return self.callee.root_reference.data
 
-    def verify_against(self, kernel: KernelOp) -> None:
+    def verify_against(self, kernel: KernelOp | ForeachOp) -> None:
         """Apart from `verify_`, because looking up a symbol takes linear time."""
+        if isinstance(kernel, ForeachOp):
+            return kernel.verify_call(self)
         wanted = [*kernel.inputs, *(kernel.outputs[n] for n in kernel.tied), *kernel.outputs]
         given = [*self.inputs, *self.outputs]
         flat = [[(count_of(each), dtype_of(each)) for each in side] for side in (wanted, given)]
@@ -469,6 +472,7 @@ Kern = Dialect(
     "kern",
     [
         KernelOp,
+        ForeachOp,
         CallOp,
         NestOp,
         ConstantOp,

@@ -122,6 +122,20 @@ class LocalOp(Instruction):
         require(fits, "a local array has at least one element, and at most 1 MiB")
 
 
+class ResolveOp(Instruction):
+    """The `count` elements at a launch operand that `host.table` made. Its type gives the most."""
+
+    ref = operand_def()
+    count = operand_def()
+    result = result_def()
+    SYNTAX = "$ref of $count"
+
+    def verify_(self) -> None:
+        check_buffer(self.result.type)
+        for operand in self.operands:
+            _require_type(operand, I64.type, "an operand")
+
+
 class LoadOp(Instruction):
     """Reads a scalar, or consecutive elements. A masked-off lane touches no memory and is 0."""
 
@@ -370,7 +384,7 @@ Stamped = dict[type[Op], type[Op]]
 """One dialect's copy of each shared op, by the op's class in this module."""
 
 _SHARED = (
-    *(LocalOp, LoadOp, StoreOp, GatherOp, ScatterOp, FailOp),
+    *(LocalOp, ResolveOp, LoadOp, StoreOp, GatherOp, ScatterOp, FailOp),
     *(SplatOp, IotaOp, PackOp, ExtractOp, InsertOp, ShuffleOp, AnyOp),
     *(CompareOp, SelectOp, ConvertOp, RoundOp, MathOp),
 )

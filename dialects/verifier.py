@@ -42,9 +42,9 @@ def _verify_signature(function: FuncOp, locate: Locate) -> None:
 
 def _verify_kernel_calls(module: ModuleOp, calls: list[Operation], locate: Locate) -> None:
     """With one table of symbols, where each call alone would search the module."""
-    from .kern import CallOp, KernelOp
+    from .kern import CallOp, ForeachOp, KernelOp
 
-    kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, KernelOp)}
+    kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, KernelOp | ForeachOp)}
     for call in calls:
         assert isinstance(call, CallOp)
         if call.kernel_name not in kernels:

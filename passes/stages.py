@@ -29,7 +29,7 @@ def level_of(module: ModuleOp) -> str:
     for level, name in (("simt", "simt.kernel"), ("simd", "simd.kernel"), ("host", "host.program")):
         if name in names:
             return level
-    return "kern" if "kern.kernel" in names else "grad"
+    return "kern" if names & {"kern.kernel", "kern.foreach"} else "grad"
 
 
 def lower(

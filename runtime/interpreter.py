@@ -18,12 +18,14 @@ from ..dialects.ten.indexing import Indexing
 from ..dialects.types import I64, dtype_of, layout_of, shape_of
 from .interpret_attention import evaluate_attention, evaluate_attention_grad
 from .interpret_collectives import evaluate_all_reduce, evaluate_exchange
+from .interpret_foreach import evaluate_foreach
 from .numerics import UFUNCS, Array, contract, reduce, rounded, summing_type, widened
 from .tensor_expressions import evaluate_compute
 
 Rule = Callable[..., Array | Sequence[Array]]
 RULES: dict[type[Operation], Rule] = {
     ten.ComputeOp: evaluate_compute,
+    ten.ForeachOp: evaluate_foreach,
     ten.AttentionOp: evaluate_attention,
     ten.AttentionGradOp: evaluate_attention_grad,
     ten.AllReduceOp: evaluate_all_reduce,

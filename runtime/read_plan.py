@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -72,8 +73,13 @@ def kernel_work(module: ModuleOp) -> dict[str, Kernel]:
         if isinstance(op, kern.KernelOp):
             scratch = {nest.scratch for nest in op.body.ops if isinstance(nest, kern.NestOp)}
             nbytes = sum(bytes_of(each) for each in op.body.block.args if each not in scratch)
-            places = dict.fromkeys(describe(each) for each in op.walk() if position_of(each))
-            work[op.sym_name.data] = Kernel(0, flops=op.flops, nbytes=nbytes, locations=(*places,))
+            flops = op.flops
+        elif isinstance(op, kern.ForeachOp):
+            flops, nbytes = 0, sum(n * dtype.bytes for side in op.signature for n, dtype in side)
+        else:
+            continue
+        places = dict.fromkeys(describe(each) for each in op.walk() if position_of(each))
+        work[op.sym_name.data] = Kernel(0, flops=flops, nbytes=nbytes, locations=(*places,))
     return work
 
 
@@ -142,10 +148,11 @@ class _Reader:
                 return Ref(self.first_result_slot + op.position.data, 0)
             case host.ConstantOp():
                 data = op.value.data * count_of(op.buffer) if op.is_splat else op.value.data
-                if data not in self.constant_offsets:
-                    self.constant_offsets[data] = len(self.constants)
-                    self.constants += data + bytes(-len(data) % _CONSTANT_ALIGNMENT)
-                return Ref(CONSTANTS_SLOT, self.constant_offsets[data])
+                return self._constant(data)
+            case host.TableOp():
+                return self._constant(
+                    array("Q", (self.refs[x].word() for x in op.operands)).tobytes()
+                )
             case host.SliceOp():
                 whole = self.refs[op.whole]
                 ref = whole._replace(offset=whole.offset + op.offset.data)
@@ -154,6 +161,12 @@ class _Reader:
                 assert isinstance(op, host.AlternateOp)
                 even, odd = self.refs[op.even], self.refs[op.odd]
                 return self._moved(even, op.index, 0, odd.offset - even.offset)
+
+    def _constant(self, data: bytes) -> Ref:
+        if data not in self.constant_offsets:
+            self.constant_offsets[data] = len(self.constants)
+            self.constants += data + bytes(-len(data) % _CONSTANT_ALIGNMENT)
+        return Ref(CONSTANTS_SLOT, self.constant_offsets[data])
 
     def _moved(self, ref: Ref, index: SSAValue, stride: int, swap: int) -> Ref:
         depth = self.depths[index]

@@ -63,6 +63,7 @@ from .elementwise import (
     TruncOp,
     XorOp,
 )
+from .foreach import Columns, FoldOp, ForeachOp
 from .functions import REPLACED_BY, donate, public_functions, replaced_by
 from .indexing import GatherOp, ScatterOp
 from .movement import (
@@ -100,6 +101,8 @@ Ten = Dialect(
         AttentionOp,
         AttentionGradOp,
         ComputeOp,
+        ForeachOp,
+        FoldOp,
         ScanOp,
         YieldOp,
         AllReduceOp,

@@ -13,7 +13,17 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from . import attention, elementwise, expressions, indexing, movement, reductions, regions, scan  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    composites,
+    elementwise,
+    expressions,
+    indexing,
+    movement,
+    reductions,
+    regions,
+    scan,
+)
 from .program import Program
 from .sweep import PULLBACKS, Backward, Cotangents, pullback
 

@@ -1,13 +1,10 @@
-"""Gradients of attention, and of its gradient."""
-
-from itertools import compress
+"""Gradients of attention."""
 
 from xdsl.ir import SSAValue
 
-from ...dialects import grad, ten
+from ...dialects import ten
 from ...dialects.types import shape_of
-from ..attention.decomposition import PlainAttention, decomposed
-from ..editing import copy_body
+from ..attention.decomposition import PlainAttention
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -34,15 +31,3 @@ def attention_pullback(
         return PlainAttention(b, op.tensors, op.scoring).backward(dout, peak, total, delta)
     gradient = b.insert(ten.AttentionGradOp([*op.tensors, dout, peak, total, delta], op.scoring))
     return [*gradient.results, *[None] * len(op.extras)]
-
-
-@pullback(ten.AttentionGradOp)
-def attention_grad_pullback(
-    b: Backward, op: ten.AttentionGradOp, *dys: SSAValue | None
-) -> Cotangents:
-    """Pulls back through the decomposition."""
-    wanted = [b.wants(x) for x in op.operands]
-    inputs = [b.value(grad.VariableOp(x)) if b.wants(x) else x for x in op.operands]
-    ops, ys = copy_body(b, decomposed(op), inputs)
-    gradients = iter(b.pull_back(ops, zip(ys, dys, strict=True), list(compress(inputs, wanted))))
-    return [next(gradients) if wants else None for wants in wanted]

@@ -21,6 +21,7 @@ from ...dialects.diagnostics import CompileError, describe
 from ...dialects.target import target_of
 from ...dialects.types import count_of, shape_of, tensor
 from ..nests import Buffer, Kernel, KernelTable
+from .foreach import fuse_foreach
 from .partition import Launch, Partition
 
 __all__ = ["APART", "Fuse", "Launch", "Partition"]
@@ -50,6 +51,7 @@ class Fuse(ModulePass):
             results = block.last_op.operands
             donated = ten.replaced_by(function).items()
             rewriter.rewrite(block, {block.args[a]: results[r] for a, r in donated})
+        fuse_foreach(op)
 
 
 @dataclass
@@ -85,7 +87,7 @@ class _Rewriter:
             b.reshape(held[buffer], shape_of(x)) if count_of(x) else b.full_like(x, 0)
             for x, buffer in zip(op.operands, launch.reads, strict=True)
         ]
-        for region in op.regions:
+        for region in () if isinstance(op, ten.ForeachOp) else op.regions:
             self.rewrite(region.block, {})
         b.insert(op)
         held |= zip(launch.writes, op.results, strict=True)

@@ -111,7 +111,10 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
                     repeated.add(operand)
                 if result in wanted and not isinstance(op, ten.PadOp):
                     wanted.add(operand)
-            elif operand not in op.operands[:position] or isinstance(op, ten.ComputeOp):
+            elif (
+                isinstance(op, ten.ComputeOp | ten.ForeachOp)
+                or operand not in op.operands[:position]
+            ):
                 uses[operand] += 1
             if _repeats(op, operand):
                 repeated.add(operand)

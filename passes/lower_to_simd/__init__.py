@@ -13,10 +13,12 @@ from ...dialects import kern, simd
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index
 from ..lowering import Code
+from ..lowering.foreach import lower_foreach
 from ..lowering.points import Point, lower_kernels
 from ..nests import Kernel, Nest
 from .attention import lower_attention
 from .columns import lower_columns
+from .foreach import foreach_kernel
 from .product import lower_product
 from .rows import lower_rows
 from .squares import lower_squares
@@ -38,6 +40,7 @@ class LowerToSimd(ModulePass):
     name = "lower-to-simd"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower_foreach(op, foreach_kernel)
         lower_kernels(op, _lower)
 
 

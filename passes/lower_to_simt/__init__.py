@@ -16,11 +16,13 @@ from ...dialects.base import Int
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index, Var
 from ...dialects.types import I8, I32, bytes_of
+from ..lowering.foreach import lower_foreach
 from ..lowering.points import Point, lower_kernels
 from ..nests import Buffer, Dataflow, Kernel, KernelTable, Nest
 from ..schedule.cuda import BLOCK, schedule_cells
 from .attention import lower_attention
 from .cells import lower_cells, lower_transpose
+from .foreach import foreach_kernel
 from .ordered import lower_cumulate, lower_owners, lower_serial
 from .product import lower_product
 from .rows import lower_rows
@@ -59,6 +61,7 @@ class LowerToSimt(ModulePass):
             for position, buffer in enumerate(launch.buffers)
             if isinstance(buffer.owner, host.SliceOp)
         }
+        lower_foreach(op, foreach_kernel)
         lower_kernels(op, partial(_lower, sliced=sliced))
         kernels = (each for each in op.ops if isinstance(each, simt.KernelOp))
         for number, kernel in enumerate(kernels, 1):

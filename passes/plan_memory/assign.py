@@ -29,7 +29,9 @@ class Sharing(NamedTuple):
     overwritable: list[list[int]]
 
     @staticmethod
-    def of(kernel: kern.KernelOp) -> Sharing:
+    def of(kernel: kern.KernelOp | kern.ForeachOp) -> Sharing:
+        if isinstance(kernel, kern.ForeachOp):
+            return Sharing(len(kernel.signature[0]), {}, kernel.overwritable)
         overwritable: list[list[int]] = [[] for _ in kernel.outputs]
         pairs = kernel.reuses.data if kernel.reuses else ()
         for result, input in zip(pairs[::2], pairs[1::2]):

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from xdsl.dialects.builtin import IndexType, MemRefType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from ...dialects import host, ten
-from ...dialects.types import buffer, layout_of
+from ...dialects import host, kern, ten
+from ...dialects.types import I64, buffer, layout_of
+from ..nests.foreach import work_of
 from .layout import Layout
 from .places import Alternate, Copy, Launch, Loop, Part, Place, Result, Same, Send, Step, Wait
 
 
 def emit(function: FuncOp, layout: Layout) -> host.ProgramOp:
-    emitter = _Emitter(layout)
+    siblings = function.parent.ops if function.parent else ()
+    emitter = _Emitter(
+        layout, {op.sym_name.data: op for op in siblings if isinstance(op, kern.ForeachOp)}
+    )
     for position, (place, value) in enumerate(zip(layout.arguments, function.args)):
         argument = host.ArgumentOp(position, _shaped(value.type))
         argument.buffer.name_hint = value.name_hint
@@ -34,8 +40,8 @@ def _shaped(type: Attribute) -> MemRefType:
 
 
 class _Emitter:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, foreach: Mapping[str, kern.ForeachOp]) -> None:
+        self.layout, self.foreach = layout, foreach
         self.blocks = [Block()]  # the program's, then that of each open loop
         self.buffers: dict[Place, SSAValue] = {}
 
@@ -52,6 +58,12 @@ class _Emitter:
     def _op_for(self, step: Step) -> Operation:
         at = self._buffer
         match step:
+            case Launch(call, inputs, outputs) if call.kernel_name in self.foreach:
+                table = host.TableOp([*map(at, inputs)], [*map(at, outputs)])
+                words = work_of(self.foreach[call.kernel_name])
+                work = host.ConstantOp(words.tobytes(), buffer(len(words), I64))
+                tables = [self.add(each, call).results[0] for each in (table, work)]
+                return host.LaunchOp(call.kernel_name, tables, [])
             case Launch(call, inputs, outputs):
                 return host.LaunchOp(call.kernel_name, [*map(at, inputs)], [*map(at, outputs)])
             case Copy(_, source, destination):

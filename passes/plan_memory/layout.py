@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects.budget import format_size
 from ...dialects.diagnostics import describe
-from ...dialects.kern import KernelOp
+from ...dialects.kern import ForeachOp, KernelOp
 from ...dialects.ten import replaced_by
 from .assign import Assigner, Sharing
 from .loops import plan_scan
@@ -69,7 +69,9 @@ def lay_out(function: FuncOp) -> Layout:
     order.delay_updates({order.yielded[at]: block.args[old] for old, at in donations.items()})
 
     siblings = function.parent.ops if function.parent else ()
-    kernels = {op.sym_name.data: Sharing.of(op) for op in siblings if isinstance(op, KernelOp)}
+    kernels = {
+        op.sym_name.data: Sharing.of(op) for op in siblings if isinstance(op, KernelOp | ForeachOp)
+    }
     assigner = Assigner(order, 0, kernels)
     arguments = [assigner.bind(value, assigner.new_place(value)) for value in block.args]
     for position, place in enumerate(arguments):

@@ -20,6 +20,7 @@ from ...dialects.diagnostics import CompileError
 from ...dialects.target import DEFAULTS, Target, target_of
 from ...dialects.types import tensor
 from ..nests import Buffer, Form, Kernel, KernelTable, Nest, form_of
+from .foreach import schedule_foreach
 from .reuse import reusable
 from .splitting import Stages
 
@@ -38,6 +39,7 @@ class Schedule(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target = target_of(op) or DEFAULTS["cpu"]
         target.attach(op)
+        schedule_foreach(op, target)
         kernels = [each for each in op.ops if isinstance(each, kern.KernelOp)]
         nests = (nest for kernel in kernels for nest in kernel.body.ops)
         if all(isinstance(nest, kern.NestOp) and nest.schedule for nest in nests):
@@ -56,7 +58,9 @@ class Schedule(ModulePass):
         by_name = {kernel.sym_name.data: kernel for kernel in kernels}
         plans: dict[str, _Plan] = {}
         for call in [each for each in op.walk() if isinstance(each, kern.CallOp)]:
-            if (name := call.kernel_name) not in plans:
+            if (name := call.kernel_name) not in by_name:  # a `kern.foreach`
+                continue
+            if name not in plans:
                 plans[name] = _Plan.of(by_name[name], rule, target, table)
             plans[name].replace(call)
 
