@@ -49,11 +49,10 @@ def numbers_of(member: Operation, name: str) -> tuple[int, ...]:
 def tensors_of(member: KernelOp) -> list[list[Flat]]:
     """For each parameter of a member, the tensors that a call gives in its place."""
     sizes, lists = numbers_of(member, SIZES), numbers_of(member, LISTS)
+    flat = ((count_of(x), dtype_of(x)) for x in member.body.block.args)
     return [
-        [(size if count_of(x) > 1 else 1, dtype_of(x)) for size in sizes]
-        if position in lists
-        else [(count_of(x), dtype_of(x))]
-        for position, x in enumerate(member.body.block.args)
+        [(min(size, count), dtype) for size in sizes] if position in lists else [(count, dtype)]
+        for position, (count, dtype) in enumerate(flat)
     ]
 
 

@@ -99,10 +99,13 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
     needed: set[SSAValue] = set()
     virtual = virtual_values(block.ops)
     for op in reversed(block.ops):
+        if is_opaque(op):
+            needed.update(map(underlying, op.operands))
+            continue
         if isinstance(op, ten.Attending):
             needed.update(map(source_of, op.tensors))
         for position, operand in enumerate(op.operands):
-            if is_opaque(op) or (position == 0 and isinstance(op, ten.ScatterOp) and _is_root(op)):
+            if position == 0 and isinstance(op, ten.ScatterOp) and _is_root(op):
                 needed.add(underlying(operand))
             if isinstance(op, _MOVES):
                 result = op.results[position if isinstance(op, ten.BarrierOp) else 0]
@@ -112,7 +115,7 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
                 if result in wanted and not isinstance(op, ten.PadOp):
                     wanted.add(operand)
             elif (
-                isinstance(op, ten.ComputeOp | ten.ForeachOp)
+                isinstance(op, ten.ComputeOp | ten.ConcatOp)
                 or operand not in op.operands[:position]
             ):
                 uses[operand] += 1
@@ -124,9 +127,9 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
 
     chosen: dict[SSAValue, Expression | None] = dict.fromkeys(block.args)
     for op in block.ops:
-        for position, result in enumerate(op.results):
-            chosen[result] = None
-            if is_opaque(op) or _is_root(op) or result in needed:
+        chosen |= dict.fromkeys(op.results)
+        for position, result in enumerate(() if is_opaque(op) or _is_root(op) else op.results):
+            if result in needed:
                 continue
             if isinstance(op, ten.Attending):
                 if (home := home_of(result)) is not None:

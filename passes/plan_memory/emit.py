@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from xdsl.dialects.builtin import IndexType, MemRefType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ...dialects import host, kern, ten
-from ...dialects.types import I64, buffer, layout_of
+from ...dialects.types import I64, DType, Shape, buffer, layout_of
 from ..nests.foreach import work_of
 from .layout import Layout
 from .places import Alternate, Copy, Launch, Loop, Part, Place, Result, Same, Send, Step, Wait
@@ -35,7 +36,11 @@ def emit(function: FuncOp, layout: Layout) -> host.ProgramOp:
 
 
 def _shaped(type: Attribute) -> MemRefType:
-    shape, dtype = layout_of(type)
+    return _memref(*layout_of(type))
+
+
+@lru_cache(maxsize=1 << 12)
+def _memref(shape: Shape, dtype: DType) -> MemRefType:
     return MemRefType(dtype.type, shape)
 
 
