@@ -16,8 +16,10 @@ Rate = float | bl.Tensor | Callable[[bl.Tensor], Any]
 def check_option(owner: object, name: str, wanted: str, valid: Callable[[Any], bool]) -> None:
     """Refuses a nonsensical option. A traced one has no value yet, and is let through."""
     value = getattr(owner, name)
-    if getattr(value, "shape", None) == () and not isinstance(value, Real):
-        return
+    if getattr(value, "shape", None) == ():
+        if isinstance(value, bl.Tensor):
+            return
+        value = float(value)
     if not isinstance(value, Real) or not valid(value):
         raise bl.program_error(
             f"{type(owner).__name__} got {name}={value!r}", hint=f"pass {wanted}"

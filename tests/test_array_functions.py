@@ -92,3 +92,33 @@ def test_numpy_functions_accept_results():
     assert float(np.max(x)) == X.max() and np.reshape(x, -1).shape == (15,)
     np.testing.assert_array_equal(np.exp(x), np.exp(X))
     assert x != None  # noqa: E711
+
+
+def random_key(rng, shape):
+    def entry(size):
+        bound = lambda: rng.choice([None, *range(-size - 1, size + 2)])
+        choices = [
+            slice(None),
+            slice(bound(), bound(), rng.choice([None, -2, -1, 2, 3])),
+            int(rng.integers(-size, size)),
+            rng.integers(-size, size, [(), (2,), (3, 1), (1, 2)][rng.integers(4)]),
+        ]
+        return choices[rng.integers(4)]
+
+    key = [entry(size) for size in shape]
+    if rng.random() < 0.5:
+        start, stop = sorted(rng.integers(len(key) + 1, size=2))
+        key[start:stop] = [...]
+    for _ in range(rng.integers(3)):
+        key.insert(rng.integers(len(key) + 1), None)
+    return tuple(key)
+
+
+def test_random_keys_index_and_update_as_in_numpy():
+    rng, x = np.random.default_rng(0), np.arange(120).reshape(2, 3, 4, 5)
+    for _ in range(200):
+        key = random_key(rng, x.shape)
+        np.testing.assert_array_equal(np.asarray(bl.asarray(x)[key]), x[key], str(key), strict=True)
+        values, expected = rng.integers(1000, size=x[key].shape), x.copy()
+        np.add.at(expected, key, values)
+        np.testing.assert_array_equal(bl.asarray(x).at[key].add(values), expected, str(key))
