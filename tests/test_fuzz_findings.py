@@ -1,0 +1,25 @@
+"""Faults that random programs found, each with its right value."""
+
+import numpy as np
+import pytest
+
+import backlit as bl
+
+
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_gradient_of_a_carry_that_the_body_does_not_read(target, length):
+    def loss(first, xs, w):
+        last, _ = bl.scan(lambda _, x: (x * w * w, None), first, xs)
+        return bl.sum(last)
+
+    xs, w = np.arange(2.0 * length).reshape(length, 2) + 1, np.array([1.0, 2.0])
+    d_first, d_xs, d_w = bl.jit(bl.grad(loss, (0, 1, 2)), target=target)(np.ones(2), xs, w)
+    np.testing.assert_array_equal(d_first, [length == 0] * 2)
+    np.testing.assert_array_equal(d_xs, (np.arange(length) == length - 1)[:, None] * w * w)
+    np.testing.assert_array_equal(d_w, 2 * w * xs[-1:].sum(0))
+
+
+def test_a_row_kernel_may_overwrite_its_only_row(target):
+    x = np.array([1.0, 2.0, 3.0])
+    got = bl.jit(bl.nn.log_softmax, target=target, donate_argnums=0)(bl.device_put(x, target))
+    np.testing.assert_allclose(got, x - np.log(np.exp(x).sum()), rtol=1e-14)

@@ -1,0 +1,48 @@
+"""The quick set of random programs and damaged files. `make fuzz` runs the long one."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from fuzzing import cases, mutate
+from fuzzing.oracle import Oracle
+
+import backlit as bl
+
+TRIALS = {"numpy": 25, "cpu": 6, "cuda-sim": 2}
+
+
+def test_random_programs_agree(target):
+    for first in range(1, 4 * TRIALS[target], 4):
+        trial = cases.trial_of(range(first, first + 4))
+        assert cases.faults(trial, [target]) == {}, trial
+
+
+def test_damaged_files_are_refused_or_compiled():
+    groups = mutate.corpus()
+    texts = [mutate.text_of(seed, groups) for seed in range(200)]
+    outcomes = Counter(mutate.outcome(text, ("cpu", "cuda")[n % 2]) for n, text in enumerate(texts))
+    assert outcomes["refused"] and outcomes["compiled"]
+
+
+@pytest.mark.parametrize(
+    ("function", "allowed", "refused"),
+    [(lambda x: x * 3 + 1, 0, 2e-7), (lambda x: bl.sum(bl.exp(x), axis=0), 3e-7, 2e-5)],
+)
+def test_the_oracle_allows_rounding_errors_and_no_more(function, allowed, refused):
+    x = np.random.default_rng(0).normal(size=(100, 7)).astype(np.float32)
+    oracle = Oracle(bl.jit(function, target="numpy").compile(x), [x])
+    (wanted,) = oracle.wanted
+    assert oracle.fault([wanted * np.float32(1 + allowed)]) is None
+    assert oracle.fault([wanted * np.float32(1 + refused)]).startswith("wrong number")
+
+
+def test_shrinking_leaves_the_step_at_fault():
+    def steps(trial):
+        slices = (cases.program_of(c.seed).slice(c.outputs, c.cuts)[1] for c in trial.cases)
+        return [step.name for each in slices for step in each]
+
+    trial = cases.trial_of(range(1, 5))
+    culprit = steps(trial)[len(steps(trial)) // 2]
+    check = lambda each: "wrong number" if culprit in steps(each) else None
+    assert steps(cases.shrink(trial, "wrong number", check, most=1000)[0]) == [culprit]
