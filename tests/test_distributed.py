@@ -18,7 +18,7 @@ import backlit as bl
 MPIEXEC = shutil.which(
     "mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 )
-# The ranks, the target, the model, the steps and the wire types. `cuda` runs NCCL, on the stand-ins.
+# Ranks, target, model, steps and wire types. `cuda` runs NCCL, on the stand-ins.
 QUICK = [
     (2, "cpu", "small", 100, "float32", "float16"),
     (3, "cpu", "small", 100, "float32", "bfloat16"),
