@@ -129,8 +129,10 @@ class Trace:
     that it uses becomes a trailing argument of the block, and is listed in `captures`.
     """
 
-    def __init__(self, isolated: bool = True, root: bool = False) -> None:
-        self.block = Block()
+    def __init__(
+        self, isolated: bool = True, root: bool = False, block: Block | None = None
+    ) -> None:
+        self.block = block or Block()
         self.builder = Builder(self.block, location())
         self.parent = None if root else _stack.top
         self.isolated = isolated
@@ -318,8 +320,13 @@ def trace_module(
 ) -> tuple[ModuleOp, optree.PyTreeSpec]:
     """Traces `fn(*arguments)` into a module. Also returns the structure of its tree of results."""
     try:
-        with Trace(root=True) as trace:
-            leaves, structure = optree.tree_flatten(fn(*(trace.argument(*a) for a in arguments)))
+        # Adding arguments to a block one at a time is quadratic.
+        block = Block(
+            arg_types=[tensor(each.shape, element_type(each.dtype)) for each in arguments]
+        )
+        with Trace(root=True, block=block) as trace:
+            traced = (Tracer(x, each.weak) for x, each in zip(block.args, arguments, strict=True))
+            leaves, structure = optree.tree_flatten(fn(*traced))
             return _module(trace.block, [value_of(leaf) for leaf in leaves], name), structure
     except VerifyException as failure:
         raise error(str(failure)) from None

@@ -119,9 +119,20 @@ def erase(op: Operation) -> None:
     op.drop_all_references()
 
 
+def replace_uses(old: Sequence[SSAValue], new: Sequence[SSAValue]) -> None:
+    """Each user is changed once, since changing one operand takes as long as changing all."""
+    if len(old) == len(new) == 1:
+        return old[0].replace_all_uses_with(new[0])
+    values = dict(zip(old, new, strict=True))
+    for user in dict.fromkeys(use.operation for value in old for use in value.uses):
+        user.operands = [values.get(operand, operand) for operand in user.operands]
+    for before, after in values.items():
+        if after.name_hint is None:
+            after.name_hint = before.name_hint
+
+
 def replace(op: Operation, values: Sequence[SSAValue]) -> None:
-    for result, value in zip(op.results, values, strict=True):
-        result.replace_all_uses_with(value)
+    replace_uses(op.results, values)
     erase(op)
 
 
@@ -129,8 +140,7 @@ def inline(op: Operation, block: Block) -> list[Operation]:
     """Replaces `op` by the ops of `block`, its body, whose arguments are its operands."""
     assert op.parent is not None
     ops = body_ops(block)
-    for argument, operand in zip(block.args, op.operands, strict=True):
-        argument.replace_all_uses_with(operand)
+    replace_uses(block.args, tuple(op.operands))
     for each in ops:
         op.parent.insert_op_before(block.detach_op(each), op)
     replace(op, terminator(block).operands)

@@ -12,7 +12,7 @@ from ...dialects.diagnostics import CompileError
 from ...dialects.index import ZERO, Var
 from ...dialects.kern_foreach import ELEMENT, ROW
 from ...dialects.types import count_of, dtype_of, shape_of
-from ..editing import body_ops, erase
+from ..editing import body_ops, erase, replace_uses
 from ..expand_foreach import must_expand
 from ..nests import Buffer, Const, Dataflow, Nest, Node, Reduce, Store
 from ..nests.foreach import Member, add_foreach
@@ -54,8 +54,7 @@ def _call(module: ModuleOp, ops: Sequence[ten.ForeachOp]) -> None:
         operands = [x for m in members for buffer in m.kernel.inputs for x in tensors[buffer]]
         results = [x for m in members for buffer in m.kernel.outputs for x in tensors[buffer]]
         call = kern.CallOp(add_foreach(module, members), operands, [x.type for x in results])
-        for old, new in zip(results, ten.Builder(ops[-1]).insert(call).results, strict=True):
-            old.replace_all_uses_with(new)
+        replace_uses(results, ten.Builder(ops[-1]).insert(call).results)
     for op in ops:
         erase(op)
 

@@ -23,7 +23,7 @@ from ...dialects.index import Var
 from ...dialects.kern_foreach import PIECE
 from ...dialects.target import Target
 from ...dialects.types import tensor
-from ..editing import erase
+from .. import editing
 from ..nests import Buffer, Dataflow, Nest, Node, Reduce, Store, ancestors
 from ..nests.foreach import Member, Walk, add_foreach, members_of
 from . import cpu_sizes, cuda_sizes
@@ -67,10 +67,7 @@ def _replace(module: ModuleOp, call: kern.CallOp, members: list[Member], target:
         stage = kern.CallOp(add_foreach(module, stages), inputs, [t for ts in types for t in ts])
         made = iter(ten.Builder(call).insert(stage).results)
         held |= {x: list(islice(made, length)) for x, length in outputs.items()}
-    for buffer, values in wanted.items():
-        for old, new in zip(values, held[buffer], strict=True):
-            old.replace_all_uses_with(new)
-    erase(call)
+    editing.replace(call, [value for buffer in wanted for value in held[buffer]])
 
 
 def _stages(member: Member, total: int, target: Target) -> list[Member]:
