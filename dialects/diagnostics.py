@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import cast
+
 from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc
 from xdsl.ir import Attribute, Operation
 from xdsl.utils.exceptions import DiagnosticException
@@ -54,7 +57,8 @@ def position_of(where: Operation | Attribute | None) -> FileLineColLoc | None:
         case CallSiteLoc():
             return position_of(where.callee) or position_of(where.caller)
         case FusedLoc():
-            return next(filter(None, map(position_of, where.locations)), None)
+            parts = cast("Iterable[Attribute]", where.locations)
+            return next(filter(None, map(position_of, parts)), None)
         case _:
             return None
 

@@ -21,7 +21,7 @@ from ...dialects import simd
 from ...dialects.index import ZERO, Guard, Index, Var
 from ..lowering import Code
 from ..lowering.points import Point
-from ..nests import Folding, Load, Nest, Node, form_of, volume
+from ..nests import Folding, Load, Nest, Node, Reduce, form_of, volume
 from ..nests.attention import Attention, Inner, Outer
 from ..nests.attention_blocks import Area, Blocking
 from ..nests.matrices import spread
@@ -233,7 +233,7 @@ class _Matrix:
         point.store(softmax.stores if softmax else ())
 
     def _sum_over_keys(
-        self, outer: Outer, queries: Span, keys: Span, statistics: Mapping[Folding, SSAValue]
+        self, outer: Outer, queries: Span, keys: Span, statistics: Mapping[Reduce, SSAValue]
     ) -> None:
         code, blocking, head = self.code, self.blocking, self._head(outer)
         vectors = blocking.vectors(outer.axis)

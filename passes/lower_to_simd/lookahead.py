@@ -66,12 +66,22 @@ class Lookahead:
 
 
 def lookaheads(
-    point: Point, accesses: Iterable[Node], first: Side, second: Side, turn: Index, turns: int
+    point: Point,
+    accesses: Iterable[Node],
+    first: Side,
+    second: Side,
+    turn: Index,
+    turns: int,
+    smallest: int = CACHED,
 ) -> list[Lookahead]:
     """One for each large load or store among `accesses` that is contiguous along either side."""
     found: list[Lookahead] = []
     for access in accesses:
-        if not isinstance(access, Load | Store) or access.symbols or access.buffer.bytes <= CACHED:
+        if (
+            not isinstance(access, Load | Store)
+            or access.symbols
+            or access.buffer.bytes <= smallest
+        ):
             continue
         if access.axes.isdisjoint(first.axes) or access.axes.isdisjoint(second.axes):
             continue

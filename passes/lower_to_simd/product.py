@@ -159,7 +159,7 @@ class _Step:
         rows = Side(matrices.rows, self.rows.start + strip + row, tiling.tile_rows)
         columns = Side(matrices.columns, self.columns.start + column, self.panel)
         after = ancestors(matrices.nest.stores, matrices.dots)
-        return found + lookaheads(self.point, after, rows, columns, turn, 1)
+        return found + lookaheads(self.point, after, rows, columns, turn, 1, smallest=8 << 10)
 
     def _packed_right(self, dot: int, k: Index, column: Index) -> Index:
         width = self.tiling.tile_vectors * self.tiling.lanes
@@ -215,17 +215,27 @@ class _Step:
         """Leaves the sums so far in `tile`. Each dot takes `vectors` vectors of the panel."""
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
         parts = [(dot, n * lanes) for dot in range(len(matrices.dots)) for n in range(vectors)]
-        sums = multiply_tile(
-            code,
-            matrices.dtype,
-            lanes,
-            self.summed.count,
-            lefts,
-            [partial(self._right, dot, column + offset) for dot, offset in parts],
-            ahead=ahead,
-        )
-        width = tiling.tile_vectors * lanes
-        places = [n * width + dot * self.panel + at for n in range(len(lefts)) for dot, at in parts]
+        width, size = tiling.tile_vectors * lanes, ceil_div(len(parts), tiling.rounds)
+        for first in range(0, len(parts), size):
+            some = parts[first : first + size]
+            rights = [partial(self._right, dot, column + offset) for dot, offset in some]
+            fetches = ahead[first // size :: ceil_div(len(parts), size)]
+            sums = multiply_tile(
+                code, matrices.dtype, lanes, self.summed.count, lefts, rights, fetches
+            )
+            places = [n * width + d * self.panel + at for n in range(len(lefts)) for d, at in some]
+            self._keep(sums, places, tile, row, column)
+
+    def _keep(
+        self,
+        sums: Sequence[SSAValue],
+        places: Sequence[int],
+        tile: SSAValue,
+        row: Index,
+        column: Index,
+    ) -> None:
+        """Adds the sums of earlier steps, and stores the result for the next step or in `tile`."""
+        code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
         if tiling.depth < matrices.length:
             start = self.base + tiling.scratch_layout(matrices)[1]
             start += (row * tiling.columns + column * tiling.tile_rows) * len(matrices.dots)

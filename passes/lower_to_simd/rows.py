@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 
 from ...dialects.index import ZERO, Guard, Index, Var
 from ..lowering.points import Point
-from ..nests import Folding, Nest, Node, Store, volume
+from ..nests import Folding, Nest, Node, Reduce, Store, volume
 from ..nests.matrices import spread
 from ..nests.passes import Pass, plan_passes
 from .loops import ceil_div, combined, dealt, fold, share_of
@@ -170,8 +170,8 @@ def run_passes(point: Point, row: Row, passes: Sequence[Pass], kept: dict[Node, 
         point.known |= results.items()
 
 
-def _reduction(store: Store) -> Folding:
-    assert isinstance(store.value, Folding)
+def _reduction(store: Store) -> Reduce:
+    assert isinstance(store.value, Reduce)
     return store.value
 
 

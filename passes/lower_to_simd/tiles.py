@@ -28,7 +28,6 @@ def multiply_tile(
     depth: Index | int,
     lefts: Sequence[Callable[[Index], SSAValue]],
     rights: Sequence[Callable[[Index], SSAValue]],
-    starts: Sequence[SSAValue] | None = None,
     ahead: Sequence[Lookahead] = (),
 ) -> list[SSAValue]:
     """The sums over k of each scalar `left(k)` times each vector `right(k)`, row by row."""
@@ -45,7 +44,7 @@ def multiply_tile(
         return list(loop.values)
 
     code.effect(simd.EvictOp)
-    starts = starts or [code.constant(0, dtype, lanes)] * (len(lefts) * len(rights))
+    starts = [code.constant(0, dtype, lanes)] * (len(lefts) * len(rights))
     parts = ceil_div(max(depth.high, 1), STRETCH) if ahead else 1
     stretch = ceil_div(max(depth.high, 1), parts)
     with code.loop(parts, starts) as loop:

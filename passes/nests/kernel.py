@@ -69,7 +69,7 @@ class Kernel:
                 numbers[node] = len(parts)
                 fields = node.fields
                 if isinstance(node, Addressed):
-                    fields = numbers.get(node.buffer), _local_access(node), *fields[2:]
+                    fields = _local_access(node), *map(numbers.get, fields[1:2]), *fields[2:]
                 parts.append((type(node), node.dtype, fields, *(numbers[a] for a in node.args)))
         return tuple(parts)
 

@@ -119,6 +119,7 @@ class Tiling:
     lanes: int
     tile_rows: int
     tile_vectors: int
+    rounds: int
     rows: int
     columns: int
     strip: int

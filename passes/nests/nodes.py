@@ -124,7 +124,6 @@ class Addressed(Node):
 
     access: Access
     symbols: tuple[Symbol, ...] = ()
-    buffer: Buffer | None = None
 
     @property
     def offset(self) -> Index:
@@ -132,7 +131,7 @@ class Addressed(Node):
 
     @property
     def fields(self) -> tuple[Hashable, ...]:
-        return self.buffer, self.access
+        return (self.access,)
 
     def substitute(self, values: Substitution) -> None:
         self.access = self.access.substitute(values)
@@ -155,17 +154,17 @@ class Position(Addressed):
 
 
 class Load(Addressed):
-    buffer: Buffer  # pyright: ignore[reportIncompatibleVariableOverride]
-
     def __init__(self, buffer: Buffer, access: Access) -> None:
         self.buffer, self.access, self.dtype = buffer, access, buffer.dtype
         self.find_axes()
 
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return self.access, self.buffer
+
 
 class Store(Addressed):
     """See `kern.store`. Its `axes` are the points at which it happens."""
-
-    buffer: Buffer  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __init__(
         self,
@@ -185,7 +184,7 @@ class Store(Addressed):
 
     @property
     def fields(self) -> tuple[Hashable, ...]:
-        return self.buffer, self.access, self.kind, self.over
+        return self.access, self.buffer, self.kind, self.over
 
     def substitute(self, values: Substitution) -> None:
         super().substitute(values)

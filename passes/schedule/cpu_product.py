@@ -2,7 +2,8 @@
 
 The result is seen as `batch` matrices of M x N, where N holds the result's contiguous axis (with
 `swap`, that is the left operand's side). A task computes a block of `rows` x `columns`, in steps
-of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. For each step it packs the
+of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. A tile of
+several dots may take several `rounds` of the registers. For each step, the task packs the
 right operand into panels as wide as a tile, unless that is so already, and the left operand in a
 `strip` at a time, unless its rows can be read where they are.
 """
@@ -64,28 +65,31 @@ def oriented(nest: Nest, product: Product) -> tuple[Nest, bool]:
     return replace(nest, axes=(*kept, *by_stride(dot.over, nest.loads))), swap
 
 
-def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int]:
-    """Lanes, and the rows and vectors of the register tile that wastes the least."""
+def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]:
+    """Lanes; and the rows, vectors and rounds of the tile that wastes the least."""
     lanes = target.vector_bytes // matrices.widest
     dots, height, width = len(matrices.rights), matrices.height, matrices.width
 
-    def cost(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
-        covered = _ceil(height, rows) * _ceil(width, vectors // dots * lanes)
+    def cost(tile: tuple[int, int, int]) -> float:
+        rows, vectors, rounds = tile
+        covered = _ceil(height, rows) * _ceil(width, vectors // dots * lanes) * rounds
+        vectors = _ceil(vectors, rounds)
         # Each cycle takes two FMAs and two loads, and an FMA's result is ready after four.
-        return covered * max(rows * vectors + 0.2 * rows + 0.6 * vectors, 1.5 * (rows + vectors), 8)
+        busy = rows * vectors + 0.2 * rows + 0.8 * vectors
+        return covered * max(busy, 1.5 * (rows + vectors), 8)
 
     tiles = [
-        (rows, vectors)
-        for vectors in range(dots, 7, dots)
+        (rows, vectors, rounds)
+        for vectors in range(dots, max(dots, 6) + 1, dots)
+        for rounds in range(1, dots + 1)
         for rows in range(1, min(height, 8) + 1)
-        if (rows + 1) * vectors + 1 <= target.registers or rows == 1
+        if (rows + 1) * _ceil(vectors, rounds) + 1 <= target.registers
     ]
     return lanes, *min(tiles, key=cost)
 
 
 def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
-    lanes, tile_rows, tile_vectors = choose_tile(matrices, target)
+    lanes, tile_rows, tile_vectors, rounds = choose_tile(matrices, target)
     panel = tile_vectors // len(matrices.rights) * lanes
     # The order of a sum depends on K alone, so that a recomputed product has the same bits.
     length = matrices.length
@@ -110,6 +114,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         lanes,
         tile_rows,
         tile_vectors,
+        rounds,
         best.rows,
         best.columns,
         min(best.rows, _ceil(STRIP, unit) * unit) if packs_left else tile_rows,
@@ -140,7 +145,7 @@ class _Blocks:
     def cycles(self, lanes: int, packs_left: bool, packs_right: bool, threads: int) -> float:
         """A rough time for the whole launch."""
         columns = self.columns * len(self.matrices.rights)
-        moved = self.rows * (6 if packs_left else 2) + columns * (6 if packs_right else 1)
+        moved = self.rows * (12 if packs_left else 3) + columns * (12 if packs_right else 1)
         block = self.matrices.length * (self.rows * columns / 2 + moved) / lanes + 60
         rounds = _ceil(self.tasks, threads) * self.count / self.tasks
         # The last thread to finish is late by some part of a block.

@@ -43,7 +43,7 @@ def _pack(
         return
     if any(given.get(load.buffer) not in invariants or load.access.guards for load in loads):
         return
-    lanes, _, vectors = choose_tile(matrices, target)
+    lanes, _, vectors, _ = choose_tile(matrices, target)
     panel = vectors // len(loads) * lanes
     shape = (-(-matrices.width // panel), matrices.length, len(loads), panel)
     packed = Buffer(shape[0] * shape[1] * shape[2] * shape[3], loads[0].dtype)
@@ -57,7 +57,7 @@ def _pack(
     loop.operands = [*loop.operands, before]
     given[packed] = loop.body.block.insert_arg(type, len(loop.body.block.args))
 
-    flow, column = Dataflow(), matrices.columns[0].index
+    flow, column = Dataflow(), next(iter(matrices.columns)).index
     k = flatten([axis.index for axis in matrices.summed], tuple(a.extent for a in matrices.summed))
     reads: dict[Node, Node] = {
         load: flow.load(packed, flatten((column // panel, k, Index.of(dot), column % panel), shape))
