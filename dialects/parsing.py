@@ -13,7 +13,7 @@ from .registry import LazyContext
 from .text import SourceText
 from .verifier import verify
 
-__all__ = ["SourceText", "new_context", "parse", "to_text", "verify"]
+__all__ = ["SourceText", "TextPrinter", "new_context", "parse", "to_text", "verify"]
 
 
 def new_context() -> Context:
@@ -30,7 +30,7 @@ def parse(source: str | SourceText, filename: str = "<string>") -> ModuleOp:
     return module
 
 
-class _Printer(Printer):
+class TextPrinter(Printer):
     def print_block_argument(self, arg: BlockArgument, print_type: bool = True) -> None:
         """Without its location, which no diagnostic uses."""
         self.print_ssa_value(arg)
@@ -52,5 +52,5 @@ class _Printer(Printer):
 def to_text(op: Operation, *, locations: bool = False, generic: bool = False) -> str:
     """Text that `parse` reads back."""
     stream = StringIO()
-    _Printer(stream, print_generic_format=generic, print_debuginfo=locations).print_op(op)
+    TextPrinter(stream, print_generic_format=generic, print_debuginfo=locations).print_op(op)
     return stream.getvalue() + "\n"

@@ -60,7 +60,7 @@ def _text_attribute(name: str, text: str, *, enum: bool = False) -> Attribute:
 
 def _numbers(text: str) -> list[int]:
     words = re.findall(r"-?\d+|true|false", text)
-    return [int({"true": "1", "false": "0"}.get(word, word)) for word in words]
+    return [int(word == "true") if word.isalpha() else int(word) for word in words]
 
 
 def _array(numbers: Sequence[int]) -> Attribute:

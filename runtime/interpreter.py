@@ -14,7 +14,6 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import ten
 from ..dialects.diagnostics import CompileError, describe
-from ..dialects.ten.indexing import Indexing
 from ..dialects.types import I64, dtype_of, layout_of, shape_of
 from .interpret_attention import evaluate_attention, evaluate_attention_grad
 from .interpret_collectives import evaluate_all_reduce, evaluate_exchange
@@ -207,7 +206,9 @@ def _contract(op: ten.ContractOp, lhs: Array, rhs: Array) -> Array:
     return rounded(contract(widened(lhs), widened(rhs), *op.terms), dtype_of(op.result))
 
 
-def _addresses(op: Indexing, indices: Sequence[Array]) -> tuple[tuple[Array, ...], Array]:
+def _addresses(
+    op: ten.GatherOp | ten.ScatterOp, indices: Sequence[Array]
+) -> tuple[tuple[Array, ...], Array]:
     """Safe indices for the batch axes and the indexed axes, and where they were in range."""
     shape, common, mode = shape_of(op.input), indices[0].shape, op.mode.data
     addresses = [

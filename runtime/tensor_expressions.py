@@ -82,7 +82,7 @@ class _Expression:
             values[op.result] = op.evaluate(operands, dtype_of(op.inputs[-1]), dtype_of(op.result))
         shape, kept = tuple(map(len, box.values())), len(self.op.axes.data)
         if self.factors:
-            return _sum_of_products(*(values[each] for each in self.factors), shape, kept)
+            return _sum_of_products(values[self.factors[0]], values[self.factors[1]], shape, kept)
         whole = np.broadcast_to(values[self.result], shape)
         return reduce(self.kind, whole, range(kept, len(shape))) if self.kind else whole
 

@@ -81,7 +81,7 @@ def failures(programs: list[Program], target: str) -> dict[str, str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--targets", default="numpy,cpu,cuda-sim")
     parser.add_argument("--match", default="", help="only the names with this regular expression")

@@ -9,7 +9,6 @@ from xdsl.dialects.func import FuncOp
 
 from ..dialects import ten
 from ..dialects.diagnostics import Error
-from ..dialects.ten.indexing import Indexing
 from ..dialects.types import shape_of
 from ..runtime.executable import Executable
 from ..runtime.plan import Spec
@@ -57,7 +56,7 @@ class Signature:
     def random(self, seed: int) -> list[np.ndarray]:
         """Normal floats, small for weights; and integers that are valid wherever they may index."""
         generator = np.random.default_rng(seed)
-        indexing = (op for op in self.module.walk() if isinstance(op, Indexing))
+        indexing = (op for op in self.module.walk() if isinstance(op, ten.GatherOp | ten.ScatterOp))
         bound = min(
             (shape_of(op.input)[axis] for op in indexing for axis in op.axes.data), default=2
         )

@@ -76,7 +76,9 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
         problem = "--steps feeds results back, but no result replaces an argument"
         raise CompileError(signature.function, problem, hint=hint)
     inputs = (
-        signature.random(options.seed) if given is None else signature.match(given, options.inputs)
+        signature.random(options.seed)
+        if given is None
+        else signature.match(given, str(options.inputs))
     )
     oracle = _oracle(module, entry) if options.check else None
     results, seconds = _steps(executable, signature, inputs, options.steps, oracle)

@@ -19,7 +19,9 @@ def ints(op: Operation, name: str, default: list[int] | None = None) -> list[int
     """A list, flattened. `default` stands for one that is absent or empty."""
     match value := op.get_attr_or_prop(name):
         case DenseArrayBase():
-            return [int(each) for each in value.get_values()] or default or []
+            return (
+                [int(each) for each in value.elt_type.iter_unpack(value.data.data)] or default or []
+            )
         case DenseIntOrFPElementsAttr():
             return [int(each) for each in dense.array(value).flat] or default or []
         case None if default is not None:

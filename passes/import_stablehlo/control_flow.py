@@ -176,7 +176,7 @@ class _Loop:
         owner = op.input.owner
         if isinstance(op, ten.GatherOp):
             return (owner.parent if isinstance(owner, Operation) else owner) is not self.block
-        pairs = zip(self.block.args, self.end.operands, strict=True)
+        pairs = list(zip(self.block.args, self.end.operands, strict=True))
         is_alone = op.input.has_one_use() and op.result.has_one_use()
         return op.kind.data == "set" and is_alone and (op.input, op.result) in pairs
 

@@ -16,7 +16,7 @@ from ...dialects.ten.constants import Number
 from ...dialects.ten.movement import Movement
 from ...dialects.types import Shape, dtype_of, layout_of, shape_of, tensor
 
-MAX_OPS = 2_000_000  # after inlining
+MAX_OPS = 1_000_000  # after inlining
 MAX_CALL_DEPTH = 100
 
 Rule = Callable[..., SSAValue | Sequence[SSAValue]]

@@ -214,7 +214,6 @@ def _scatter_kind(op: Operation, position: int) -> str | None:
     if result is new:
         return "set"
     owner = result.owner
-    is_difference = isinstance(owner, Operation) and owner.name == "stablehlo.subtract"
-    return (
-        "sub" if is_difference and tuple(owner.operands) == (old, new) else combiner(body, position)
-    )
+    if isinstance(owner, Operation) and owner.name == "stablehlo.subtract":
+        return "sub" if tuple(owner.operands) == (old, new) else None
+    return combiner(body, position)

@@ -180,7 +180,7 @@ def _scatter_reduce(out: Tensor, *args: Any, include_self: bool = True) -> Any:
 
 def _convolve(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
     if x.ndim == 3:
-        options = [1, *stride], [0, *padding], [1, *dilation]
+        options = (1, stride[0]), (0, padding[0]), (1, dilation[0])
         return nn.conv2d(x[:, :, None], weight[:, :, None], None, *options, groups)[:, :, 0]
     if x.ndim != 4:
         raise Unsupported("in three dimensions")

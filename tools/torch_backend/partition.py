@@ -130,7 +130,8 @@ class _Cut:
         self.nodes: list[Node] = list(joint.graph.nodes)
         backward: set[Node] = set()
         for node in self.nodes[:-1]:
-            is_seed = partitioners._is_tangent(node) or partitioners._must_be_in_backward(node)
+            is_tangent = node.op == "placeholder" and "tangents" in str(node.target)
+            is_seed = is_tangent or partitioners._must_be_in_backward(node)
             if is_seed or not backward.isdisjoint(node.all_input_nodes):
                 backward.add(node)
         outputs: Sequence[Any] = self.nodes[-1].args[0]  # pyright: ignore[reportAssignmentType]
