@@ -48,7 +48,8 @@ class Jitted(Generic[P, R]):
         check_nans: bool,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._parameters = fn, parameters
+        self._fn: Callable[..., R] = fn
+        self._parameters = parameters
         self._target, self._budget, self._check_nans = target, budget, check_nans
         self._executables: dict[Key, Executable] = {}
         self._compiles = 0

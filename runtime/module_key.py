@@ -5,12 +5,21 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import secrets
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import xdsl
-from xdsl.dialects.builtin import BytesAttr, DenseIntOrFPElementsAttr, FileLineColLoc, FunctionType
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    BytesAttr,
+    DenseIntOrFPElementsAttr,
+    DictionaryAttr,
+    FileLineColLoc,
+    FunctionType,
+    IntegerAttr,
+)
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from ..dialects.base import Int, Ints, Text, Word
@@ -25,7 +34,10 @@ def module_key(module: Operation, *more: str) -> str:
     hasher = _Hasher()
     hasher.add(module)
     packages = {kind.__module__.partition(".")[0] for kind in hasher.kinds}
-    extensions = _stamps(_loaded_files(packages.difference(_OWN_PACKAGES)))
+    foreign = packages.difference(_OWN_PACKAGES)
+    extensions = _stamps(_loaded_files(foreign))
+    if any(not getattr(sys.modules.get(name), "__file__", None) for name in foreign):
+        extensions = secrets.token_hex()  # an op from a notebook may change at any time
     return cache.key_of(_compiler_stamp(), extensions, "\n".join(hasher.lines), *more)
 
 
@@ -61,9 +73,18 @@ class _Hasher:
         self.lines.append(mark)
 
     def _text(self, attribute: Attribute) -> str:
+        """Printing is slow, so the common attributes are spelled here."""
         if (text := self._texts.get(id(attribute))) is None:
             if isinstance(attribute, Int | Ints | Word | Text):
                 text = repr(attribute.data)
+            elif isinstance(attribute, ArrayAttr):
+                text = f"[{','.join(map(self._text, attribute.data))}]"
+            elif isinstance(attribute, DictionaryAttr):
+                text = str({name: self._text(each) for name, each in attribute.data.items()})
+            elif isinstance(attribute, FunctionType):
+                text = f"{self._text(attribute.inputs)}->{self._text(attribute.outputs)}"
+            elif isinstance(attribute, IntegerAttr):
+                text = f"{attribute.value.data}:{self._text(attribute.type)}"
             elif isinstance(attribute, BytesAttr):
                 text = hashlib.sha256(attribute.data).hexdigest()
             elif isinstance(attribute, FileLineColLoc):

@@ -22,6 +22,7 @@ from .targets import host_device
 LOST = "The donated arguments did not survive this call."
 INTACT = "The donated arguments are intact."
 
+_ARRAYS = (np.ndarray, Array)
 _PACKERS: dict[np.dtype[Any], Callable[[Any], bytes]] = {
     np.dtype(np.float64): struct.Struct("d").pack,
     np.dtype(np.bool_): struct.Struct("?").pack,
@@ -86,7 +87,7 @@ class Compiled(Program):
                     copied.append(at)
             elif at in written:
                 operands.append(private_copy(leaf, self.arguments[at], device))
-            elif isinstance(leaf, np.ndarray | Array):
+            elif isinstance(leaf, _ARRAYS):
                 operands.append(device.borrow(np.asarray(leaf)))
             elif pack := _PACKERS.get(dtype := self.arguments[at].dtype):
                 operands.append(pack(leaf))
@@ -97,9 +98,8 @@ class Compiled(Program):
             copied = [*{*copied, *(at for at in written if counts[id(operands[at])] > 1)}]
         for at in copied:
             operands[at] = private_copy(leaves[at], self.arguments[at], device)
-        for alias, nbytes in self._outputs:
-            operands.append(device.allocate(nbytes) if alias is None else operands[alias])
-        return operands
+        allocate = device.allocate
+        return operands + [allocate(n) if at is None else operands[at] for at, n in self._outputs]
 
 
 class Interpreted(Program):

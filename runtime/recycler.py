@@ -40,18 +40,18 @@ class Recycler:
         self._reserve = reserve
         self._release = release
         self._idle: dict[int, list[int]] = {}
+        self._lists: dict[int, list[int]] = {}  # the same, by each size that was asked for
         self._held = 0  # bytes, idle or not
         self._next_trim = _ALWAYS_KEPT
 
     def allocate(self, nbytes: int) -> Buffer:
-        size = size_class(nbytes)
-        idle = self._idle.get(size)
+        idle = self._lists.get(nbytes)
         if idle is None:
-            idle = self._idle.setdefault(size, [])
+            idle = self._lists[nbytes] = self._idle.setdefault(size_class(nbytes), [])
         try:
             address = idle.pop()
         except IndexError:
-            address = self._fresh(size)
+            address = self._fresh(size_class(nbytes))
         return _Recycled(self._device, address, idle)
 
     def trim(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-import sys
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
@@ -17,7 +16,20 @@ import numpy as np
 from ...dialects.diagnostics import Error
 from ..collectives import Exchanges
 from ..device import Binary, Buffer, Executor
-from ..plan import ARENA_SLOT, ERROR_SLOT, Copy, Launch, Loop, Plan, Ref, Send, Step, Wait
+from ..plan import (
+    ARENA_SLOT,
+    CONSTANTS_SLOT,
+    ERROR_SLOT,
+    FIRST_ARGUMENT_SLOT,
+    Copy,
+    Launch,
+    Loop,
+    Plan,
+    Ref,
+    Send,
+    Step,
+    Wait,
+)
 from .toolchain import find_compiler, load_library, unload_library
 
 if TYPE_CHECKING:
@@ -46,6 +58,11 @@ class CpuExecutor(Executor):
         self._arenas = device.arenas
         self._arenas.serve(self, plan.arena_bytes)
         self._constants = device.upload(np.frombuffer(plan.constants, np.uint8))
+        # Behind the slots lie the error word and room for the scalars, 16 bytes each.
+        self._error_word = plan.slots + plan.slots % 2
+        scalars = sum(not spec.shape for spec in plan.arguments)
+        self._blank_table = array("Q", [0]) * (self._error_word + 2 + 2 * scalars)
+        self._blank_table[CONSTANTS_SLOT] = self._constants.address
         self._run = _native_run()
         self._functions: dict[str, int] = {}
         manifest = json.loads(binary.files["manifest"])
@@ -86,24 +103,16 @@ class CpuExecutor(Executor):
         return words
 
     def run(self, operands: Sequence[Buffer | bytes], seconds: int | None = None) -> None:
-        words = [0, 0, self._constants.address]
-        scalars: list[int] = []
-        for operand in operands:
-            if isinstance(operand, bytes):
-                scalars.append(len(words))
-                words.append(int.from_bytes(operand.ljust(8, b"\0"), sys.byteorder))
-            else:
-                words.append(operand.address)
-        # Behind the slots lie the error word and the scalars, 16 bytes each.
-        error = len(words) + len(words) % 2
-        table = array("Q", words + [0] * (3 + 2 * len(scalars)))
-        address = table.buffer_info()[0]
+        table = self._blank_table[:]
+        address, error = table.buffer_info()[0], self._error_word
         table[ERROR_SLOT] = address + 8 * error
         place = error
-        for slot in scalars:
-            place += 2
-            table[place], table[slot] = table[slot], address + 8 * place
-
+        for slot, operand in enumerate(operands, FIRST_ARGUMENT_SLOT):
+            if isinstance(operand, bytes):
+                place += 2
+                table[place], table[slot] = int.from_bytes(operand, "little"), address + 8 * place
+            else:
+                table[slot] = operand.address
         arena = self._arenas.take(self._plan.arena_bytes)
         table[ARENA_SLOT] = arena[0]
         try:
@@ -114,7 +123,7 @@ class CpuExecutor(Executor):
         finally:
             self._arenas.idle.append(arena)
         if table[error]:
-            raise self._plan.failure(ctypes.c_uint32.from_address(table[ERROR_SLOT]).value)
+            raise self._plan.failure(table[error])
 
     def _run_with_exchanges(self, table: int, seconds: int | None) -> None:
         def host_step(number: int, source: int, destination: int) -> None:

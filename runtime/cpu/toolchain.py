@@ -9,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -87,7 +87,7 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def split_into_units(kernels: dict[str, str]) -> list[list[str]]:
+def split_into_units(kernels: Mapping[str, str]) -> list[list[str]]:
     """The kernels' names in groups of about equal text, one for each core."""
     total = sum(map(len, kernels.values()))
     count = min(usable_cores(), len(kernels), total // _SMALLEST_UNIT + 1)
