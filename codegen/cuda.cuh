@@ -103,8 +103,14 @@ BL_MMA(bf16, "m16n8k16", )
 BL_MMA(tf32, "m16n8k8", bl_tf32)
 
 BL_INLINE f32 widen_f16(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
-BL_INLINE f16 narrow_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
-BL_INLINE bf16 narrow_bf16(f32 x) { bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+#define BL_NARROW(T) \
+  BL_INLINE T narrow_##T(f32 x) { \
+    T y; \
+    asm("cvt.rn." #T ".f32 %0, %1;" : "=h"(y) : "f"(x)); \
+    return y; \
+  }
+BL_NARROW(f16)
+BL_NARROW(bf16)
 BL_INLINE f32 max_f32(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 BL_INLINE f32 min_f32(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 

@@ -113,8 +113,9 @@ class CudaPrinter(Printer):
     def print_splat(self, op: shared.SplatOp) -> None:
         """A splat that only masks loads and stores is printed there, as their one condition."""
         users = (use.operation for use in op.result.uses)
-        accesses = shared.LoadOp | shared.StoreOp
-        if not all(isinstance(user, accesses) and user.mask is op.result for user in users):
+        if not all(
+            isinstance(x, shared.LoadOp | shared.StoreOp) and x.mask is op.result for x in users
+        ):
             super().print_splat(op)
 
     def print_load(self, op: shared.LoadOp) -> None:

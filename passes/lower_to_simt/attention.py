@@ -289,7 +289,7 @@ class _Block:
         ) as loop:
             point = self._cell(row, i, loop.index, position, scores)
             score = self._put(weights, engine.slot(i, loop.index), point, softmax.score, -math.inf)
-            loop.values = [code.combine("max", dtype, *loop.values, score)]
+            loop.values = [code.combine("max", dtype, loop.values[0], score)]
         (peak,) = engine.row_team.reduce([across_lanes(code, Term("max", dtype, *loop.values))])
         code.store(peak, self.by_row[softmax.peak], i)
         row.known[softmax.peak] = peak
@@ -303,7 +303,7 @@ class _Block:
                 engine.slot(i, loop.index),
             )
             point.known[softmax.score] = code.load(weights, slot, engine.lanes)
-            loop.values = [code.combine("add", dtype, *loop.values, point.value(softmax.exps))]
+            loop.values = [code.combine("add", dtype, loop.values[0], point.value(softmax.exps))]
             self._put(weights, slot, point, self.sweep.outer[0].weights, 0)
         added = across_lanes(code, Term("add", dtype, *loop.values)).value
         code.store(code.fma(row.known[softmax.total], factor, added), self.by_row[softmax.total], i)

@@ -116,7 +116,8 @@ class _Rows:
             for point in chunks:
                 point.known |= row.known
                 point.indices |= row.indices
-            terms = dict(zip(each.reductions, self.walk(each, row, chunks, sums), strict=True))
+            parts = self.walk(each, row, chunks, sums)
+            terms = dict[Node, Term](zip(each.reductions, parts, strict=True))
             for store in each.total_partials:
                 node = _folding(store)
                 part = terms.pop(node).value

@@ -31,8 +31,9 @@ class Sweep:
 
     def sides(self, inner: Inner) -> tuple[Load, Load]:
         """The operand that stays with the block, and the one that goes past."""
-        loads = inner.i_side, inner.j_side
-        return loads if self.kept in inner.i_side.axes else loads[::-1]
+        if self.kept in inner.i_side.axes:
+            return inner.i_side, inner.j_side
+        return inner.j_side, inner.i_side
 
     def slices(self, head: int) -> int:
         return max(ceil_div(outer.axis.extent, head) for outer in self.outer)

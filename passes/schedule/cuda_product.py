@@ -58,6 +58,9 @@ def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest
     elif height * width >= LARGE and min(height, width) >= 128:
         tiles = tiles[:2]
 
+    # A thread with one row or column reads more than it multiplies.
+    tiles = [t for t in tiles if t[0] >= min(height, 32) and t[1] >= min(width, 32)] or tiles
+
     def blocks(tile: Shape) -> int:
         return count * shares * ceil_div(height, tile[0]) * ceil_div(width, tile[1])
 

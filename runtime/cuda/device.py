@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ def _bytes_of(array: np.ndarray[Any, Any]) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _unit(text: str, kernels: dict[str, str], names: list[str]) -> str:
+def _unit(text: str, kernels: Mapping[str, str], names: list[str]) -> str:
     """`text` with all other kernels blanked out, so that its lines keep their numbers."""
     parts: list[str] = []
     position = 0
@@ -93,7 +93,7 @@ class CudaDevice(Device):
         from ...codegen.cuda import print_cuda
 
         source = print_cuda(module)
-        groups = split_into_units(source.kernels)
+        groups = split_into_units(dict(source.kernels))
         texts = [_unit(source.text, source.kernels, names) for names in groups]
         with ThreadPoolExecutor(len(texts) or 1) as threads:
             images = list(threads.map(self._compile, texts))

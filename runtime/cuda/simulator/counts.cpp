@@ -60,7 +60,8 @@ void record(Access access, uintptr_t address, unsigned bytes, int line) {
   if (running != sim_position.thread) repetitions.clear();
   running = sim_position.thread;
   uint64_t site = uint64_t(line) << 2 | uint64_t(access);
-  records.push_back({site << 32 | repetitions[site]++, address, uint8_t(running % WARP), uint8_t(bytes)});
+  uint64_t request = site << 32 | repetitions[site]++;
+  records.push_back({request, address, uint8_t(running % WARP), uint8_t(bytes)});
 }
 
 void tally_warp() {

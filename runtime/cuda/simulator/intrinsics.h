@@ -8,6 +8,7 @@
 #define __launch_bounds__(...)
 #define BL_INLINE static inline
 #define SIM_FAST inline __attribute__((always_inline))
+#define SIM_BRIEF __attribute__((optimize("O0")))
 #define SIM_LINE int line = __builtin_LINE()
 #define SIM_ENTRY(name) \
   extern "C" __attribute__((visibility("default"))) void sim_entry_##name(const u64 *words)

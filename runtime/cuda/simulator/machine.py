@@ -29,8 +29,9 @@ _FLAGS = (
     *("-std=c++17", "-fPIC", "-shared", "-pipe", "-w", "-fvisibility=hidden"),
     *("-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-fwrapv"),
 )
-# Most simulated kernels take far longer to optimize than to run.
 _KERNEL_FLAGS = ("-Og", "-fno-exceptions", "-nostdlib", "-fno-asynchronous-unwind-tables")
+_FEW_BLOCKS = 64
+_PRINTED_KERNEL = re.compile(r"^// grid (\d+).*?^}$", re.MULTILINE | re.DOTALL)
 _SIGNATURE = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\)\s*)?(\w+)\(([^)]*)\)")
 
 
@@ -106,9 +107,15 @@ def _arities(source: str) -> dict[str, int]:
     return {name: len(parameters.split(",")) for name, parameters in _SIGNATURE.findall(source)}
 
 
+def _unless_brief(kernel: re.Match[str]) -> str:
+    """Turns optimization off for a kernel that would take longer to optimize than to run."""
+    is_brief = int(kernel[1]) <= _FEW_BLOCKS and not re.search(r"\b(fmaf?|mma_\w+)\(", kernel[0])
+    return kernel[0].replace("__global__", "SIM_BRIEF __global__") if is_brief else kernel[0]
+
+
 def build(source: str) -> bytes:
     """A shared library of the kernels in `source`, which take a table and 64-bit words."""
-    parts = [source]
+    parts = [_PRINTED_KERNEL.sub(_unless_brief, source)]
     for name, arity in _arities(source).items():
         words = "".join(f", words[{i}]" for i in range(1, arity))
         parts.append(f"SIM_ENTRY({name}) {{ {name}((const u64 *)words[0]{words}); }}")

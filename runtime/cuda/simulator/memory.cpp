@@ -1,6 +1,6 @@
 // Device and shared memory, and the checks on every access to them.
 //
-// A clock ticks at every launch, block and barrier, and each access is stamped with it. Two accesses
+// A clock ticks at every block and barrier, and each access is stamped with it. Two accesses
 // by different threads are ordered if the first is older than the block's last barrier.
 // So a race is found from the stamps, whatever order the threads happen to run in.
 #include <algorithm>
@@ -16,7 +16,7 @@
 namespace sim {
 namespace {
 
-uint32_t ticks, block_start, block_barrier;
+uint32_t ticks, block_start;
 
 struct Stamp {
   uint32_t time;
@@ -32,7 +32,7 @@ Stamp now(int line) { return {ticks, uint16_t(sim_position.thread), uint16_t(lin
 
 // Whether an earlier access by this block could still be under way on a GPU.
 inline bool concurrent(Stamp stamp) {
-  return stamp.time >= block_barrier && stamp.thread != sim_position.thread;
+  return stamp.time >= ticks && stamp.thread != sim_position.thread;
 }
 
 inline char *locate(const char *space, const void *base, long count, long index, int element,
@@ -43,7 +43,8 @@ inline char *locate(const char *space, const void *base, long count, long index,
   char *address = const_cast<char *>(static_cast<const char *>(base)) + index * element;
   int bytes = std::min(element * lanes, 16);
   if (int excess = reinterpret_cast<uintptr_t>(address) & (bytes - 1))
-    fault(line, "misaligned %s access: %d bytes at %d past a multiple of that", space, bytes, excess);
+    fault(line, "misaligned %s access: %d bytes at %d past a multiple of that", space, bytes,
+          excess);
   return address;
 }
 
@@ -55,6 +56,9 @@ struct Cell {
 
 alignas(128) char shared[MAX_SHARED_BYTES];
 Cell cells[MAX_SHARED_BYTES];
+// For each 16 bytes, the time at which several threads had read them all. Until the next barrier
+// they cannot be written, so further reads, which are most of a matmul's, need no checks.
+uint32_t common_since[MAX_SHARED_BYTES / 16];
 unsigned shared_size, granule_shift;
 
 struct Cells {
@@ -75,13 +79,15 @@ void refine_granule(int element) {
 
 [[noreturn]] void shared_race(int line, const char *mine, const char *theirs, Stamp stamp) {
   if (stamp.thread == SEVERAL)
-    fault(line, "shared-memory race: this %s what several threads read (last on line %u), "
+    fault(line, "shared-memory race: this %s what several threads read (as on line %u), "
           "with no barrier between", mine, stamp.line);
   fault(line, "shared-memory race: this %s what thread %u %s on line %u, with no barrier between",
         mine, stamp.thread, theirs, stamp.line);
 }
 
-inline void read_cell(Cell &cell, int line) {
+// Returns whether several threads have read it.
+inline bool read_cell(Cell &cell, int line) {
+  if (cell.read.thread == SEVERAL && cell.read.time == ticks) return true;
   Stamp write = cell.write, read = now(line);
   if (write.time < block_start) fault(line, "read of uninitialized shared memory");
   if (write.time == IN_FLIGHT)
@@ -90,6 +96,7 @@ inline void read_cell(Cell &cell, int line) {
   if (concurrent(write)) shared_race(line, "reads", "wrote", write);
   if (concurrent(cell.read)) read.thread = SEVERAL;
   cell.read = read;
+  return read.thread == SEVERAL;
 }
 
 inline void write_cell(Cell &cell, int line) {
@@ -114,8 +121,8 @@ bool any_async;
 // Device memory has a stamp for each element that this launch wrote. Reads leave none: a read that
 // races with a write is found when it comes second, which the order of the blocks arranges.
 
-constexpr unsigned PAGE = 1024;            // elements
-constexpr size_t MAX_PAGES = 32 * 1024;  // 256 MiB of stamps; a launch's further writes go unchecked
+constexpr unsigned PAGE = 1024;          // elements
+constexpr size_t MAX_PAGES = 32 * 1024;  // 256 MiB; races on further writes go unseen
 
 std::map<uintptr_t, size_t> allocations;
 std::unordered_map<uintptr_t, Stamp *> written;
@@ -149,8 +156,8 @@ inline void *access_global(const void *base, long count, long index, int element
   char *address = locate("global", base, count, index, element, lanes, line);
   for (int done = 0; done < element * lanes; done += 16) {
     int bytes = std::min(element * lanes, 16);
-    if (counts)
-      record(write ? Access::GLOBAL_WRITE : Access::GLOBAL_READ, uintptr_t(address + done), bytes, line);
+    Access access = write ? Access::GLOBAL_WRITE : Access::GLOBAL_READ;
+    if (counts) record(access, uintptr_t(address + done), bytes, line);
     Stamp *stamp = stamps_of(address + done, element, write);
     for (; stamp && bytes; bytes -= element, ++stamp) {
       if (stamp->time && (stamp->time < block_start || concurrent(*stamp)))
@@ -163,7 +170,8 @@ inline void *access_global(const void *base, long count, long index, int element
   return address;
 }
 
-inline char *locate_shared(const void *base, long count, long index, int element, int lanes, int line) {
+inline char *locate_shared(const void *base, long count, long index, int element, int lanes,
+                           int line) {
   char *address = locate("shared", base, count, index, element, lanes, line);
   for (int done = 0; counts && done < element * lanes; done += 16)
     record(Access::SHARED, address + done - shared, std::min(element * lanes, 16), line);
@@ -186,6 +194,7 @@ void begin_launch(unsigned shared_bytes) {
   if (ticks > INT32_MAX) {
     ticks = 0;
     std::fill(std::begin(cells), std::end(cells), Cell{});
+    std::fill(std::begin(common_since), std::end(common_since), 0);
   }
   shared_size = shared_bytes;
   granule_shift = 3;
@@ -195,10 +204,10 @@ void begin_launch(unsigned shared_bytes) {
 
 void begin_block() {
   if (any_async) abandon_copies();
-  block_start = block_barrier = ++ticks;
+  block_start = ++ticks;
 }
 
-void order_block() { block_barrier = ++ticks; }
+void order_block() { ++ticks; }
 
 // Small allocations start as NaNs, so that a kernel cannot pass by finding zeros.
 SIM_EXPORT void *sim_allocate(size_t bytes) {
@@ -238,13 +247,21 @@ void *sim_shared_buffer(long offset, long count, int element, int line) {
   return shared + offset;
 }
 
-SIM_ACCESS(sim_global_read) { return access_global(base, count, index, element, lanes, line, false); }
+SIM_ACCESS(sim_global_read) {
+  return access_global(base, count, index, element, lanes, line, false);
+}
 
-SIM_ACCESS(sim_global_write) { return access_global(base, count, index, element, lanes, line, true); }
+SIM_ACCESS(sim_global_write) {
+  return access_global(base, count, index, element, lanes, line, true);
+}
 
 SIM_ACCESS(sim_shared_read) {
   char *address = locate_shared(base, count, index, element, lanes, line);
-  for (Cell &cell : cells_of(address, element * lanes)) read_cell(cell, line);
+  uint32_t &since = common_since[(address - shared) / 16];
+  if (since == ticks && element * lanes <= 16) return address;
+  bool common = element * lanes == 16;
+  for (Cell &cell : cells_of(address, element * lanes)) common &= read_cell(cell, line);
+  if (common) since = ticks;
   return address;
 }
 

@@ -41,7 +41,8 @@ void shuffle(void *const *lanes) {
 
 void ballot(void *const *lanes) {
   unsigned votes = 0;
-  for (unsigned lane = 0; lane < WARP; ++lane) votes |= *static_cast<unsigned *>(lanes[lane]) << lane;
+  for (unsigned lane = 0; lane < WARP; ++lane)
+    votes |= *static_cast<unsigned *>(lanes[lane]) << lane;
   for (unsigned lane = 0; lane < WARP; ++lane) *static_cast<unsigned *>(lanes[lane]) = votes;
 }
 
