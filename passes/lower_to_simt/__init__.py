@@ -27,6 +27,7 @@ from .ordered import lower_cumulate, lower_owners, lower_serial
 from .product import lower_product
 from .rows import lower_rows
 from .threads import Threads
+from .validity import problem_with
 
 STRATEGIES: dict[str, Callable[[Threads, Point, Nest, Index], None]] = {
     "cells": lower_cells,
@@ -72,8 +73,10 @@ class LowerToSimt(ModulePass):
 def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]) -> simt.KernelOp:
     name, arguments = op.sym_name.data, op.body.block.args
     schedules = [nest.schedule for nest in kernel.nests if nest.schedule]
-    if any(each.strategy not in STRATEGIES or "blocks" not in each.numbers for each in schedules):
-        raise CompileError(op, "the kernel has no schedule for CUDA", hint="schedule it for CUDA")
+    for nest in kernel.nests:
+        if problem := problem_with(nest):
+            hint = "mend it, or remove it and run 'schedule' with the target cuda"
+            raise CompileError(op, f"the schedule {nest.schedule} is wrong: {problem}", hint=hint)
     slices = [(name, position) in sliced for position in range(len(arguments))]
     code = Threads(op.body.block.arg_types, BLOCK, slices, op.location)
     for new, old in zip(code.buffers, arguments, strict=True):
@@ -87,6 +90,9 @@ def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]
         with code.when(code.holds([Guard(first, block, last)])), code.shared_scope():
             own = code.within(block - first, last - first)
             STRATEGIES[schedule.strategy](code, Point(code, memory), nest, own)
+    if code.shared_bytes > simt.MAX_SHARED_BYTES:
+        problem = f"the schedule needs {code.shared_bytes} bytes of shared memory"
+        raise CompileError(op, problem, hint=f"a block has {simt.MAX_SHARED_BYTES}")
     return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes)
 
 

@@ -70,6 +70,10 @@ class Tiling:
     def is_whole(self, sweep: Sweep) -> bool:
         return all(each.axis.extent <= self.head for each in (*sweep.inner, *sweep.outer))
 
+    def blocks(self, sweep: Sweep) -> int:
+        """For each point of the batch."""
+        return ceil_div(sweep.kept.extent, self.rows) * sweep.slices(self.head)
+
     def fits(self, sweep: Sweep) -> bool:
         dtype = sweep.inner[0].i_side.dtype
         widths = [padded(each.axis, self.head) for each in sweep.outer]
@@ -107,7 +111,7 @@ def _tilings(attention: Attention) -> Iterator[Tiling]:
 def schedule_attention(nest: Nest, attention: Attention) -> Nest:
     sweeps = sweeps_of(attention)
     tiling = next(each for each in _tilings(attention) if all(map(each.fits, sweeps)))
-    blocks = sum(ceil_div(s.kept.extent, tiling.rows) * s.slices(tiling.head) for s in sweeps)
+    blocks = sum(map(tiling.blocks, sweeps))
     return nest.scheduled(
         nest.axes, "attention", **vars(tiling), blocks=volume(attention.batch) * blocks
     )
