@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
 import time
-import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -58,7 +58,18 @@ class Jitted(Generic[P, R]):
         return f"jit({self._fn!r})"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        method: Any = functools.partial(self, instance)
+        method.compile = functools.partial(self.compile, instance)
+        return method
+
+    def __reduce__(self) -> Any:
+        """A decorated function goes by its name. Any other is jitted again, with no executables."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self._fn, self._target, self._budget, self._parameters, self._check_nans)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.is_tracing():

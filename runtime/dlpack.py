@@ -87,6 +87,8 @@ def receive(value: Any, device: Device) -> np.ndarray[Any, Any] | tuple[Buffer, 
 
     The buffer is lent, so it may only be read.
     """
+    if hasattr(value, "resolve_neg"):  # PyTorch would export a lazily negated view without its sign
+        value = value.resolve_neg()
     kind, number = value.__dlpack_device__()
     if kind in (DLPACK_CPU, _PINNED_HOST):
         return _consume(value, None)

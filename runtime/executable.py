@@ -6,7 +6,7 @@ import importlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -81,6 +81,9 @@ class Executable:
             for specs in (self.program.arguments, self.program.results)
         )
         return f"<Executable ({arguments}) -> ({results}) on {self.target}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # it never changes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(self._leaves(args, kwargs))

@@ -1,6 +1,8 @@
 """Calling compiled functions: signatures, donation, ownership of results, and errors."""
 
 import collections
+import copy
+import pickle
 import threading
 
 import numpy as np
@@ -24,6 +26,7 @@ def test_trees_numbers_and_any_layout_share_one_compile(target):
     unaligned = np.zeros(13, np.float32)[1:].reshape(3, 4)
     unaligned[...] = X
     layouts = [X, np.asfortranarray(X), X.astype(">f4"), unaligned, X[::-1].copy()[::-1]]
+    layouts.append(torch.tensor(-1j * X, dtype=torch.complex64).conj().imag)
     for n, x in enumerate([*layouts, bl.device_put(X, target), bl.device_put(X), torch.tensor(X)]):
         result = f({"x": x, "none": None}, n + 0.5, shift=n)
         assert np.array_equal(result["out"].left, X * (n + 0.5) + n)
@@ -40,6 +43,31 @@ def test_static_arguments_go_by_type_and_value_also_as_keywords():
     assert [np.signbit(float(scale((zero,)))) for zero in (0.0, -0.0)] == [False, True]
     with pytest.raises(TypeError, match="static argument n must be hashable"):
         f(ints, n=[2])
+
+
+@bl.jit(target="numpy")
+def increment(x):
+    return x + 1
+
+
+class Model:
+    def __init__(self, factor):
+        self.factor, self.scaled = factor, bl.jit(self.scale, target="cpu")
+
+    def scale(self, x):
+        return x * self.factor
+
+    method = bl.jit(scale, static_argnums=0, target="numpy")
+
+
+def test_jitted_functions_can_be_methods_and_be_copied():
+    model = Model(2)
+    assert np.array_equal(model.method(X), model.scaled(X))
+    assert model.method.compile(X).stats.kernels == 0
+    twin = copy.deepcopy(model)
+    twin.factor = 3
+    assert np.array_equal(twin.scaled(X), X * 3)
+    assert pickle.loads(pickle.dumps(increment)) is increment
 
 
 def test_an_executable_checks_its_arguments():
