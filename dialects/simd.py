@@ -93,4 +93,6 @@ class EvictOp(shared.Instruction):
 
 
 SHARED = shared.stamp("simd")
-Simd = Dialect("simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, EvictOp, *SHARED.values()])
+Simd = Dialect(
+    "simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, EvictOp, *SHARED.values()]
+)
