@@ -434,7 +434,8 @@ def install():
     driver.callback = signature(driver.dispatch)
     slot = ctypes.c_void_p.in_dll(driver.library, "stand_in")
     slot.value = ctypes.cast(driver.callback, ctypes.c_void_p).value
-    atexit.register(setattr, slot, "value", None)
+    # Until then, this also keeps the driver and its callback alive.
+    atexit.register(lambda _: setattr(slot, "value", None), driver)
     return driver
 
 
