@@ -60,8 +60,8 @@ def page() -> str:
     lines = [
         "# API reference",
         "",
-        "Every public name of `import backlit as bl`, with the start of its docstring; `help` gives",
-        "the rest. `python scripts/api_reference.py` writes this page.",
+        "Every public name of `import backlit as bl`, with the start of its docstring; `help`",
+        "gives the rest. `python scripts/api_reference.py` writes this page.",
         "",
     ]
     rest = {name: getattr(bl, name) for name in dir(bl) if name not in NAMESPACES}
