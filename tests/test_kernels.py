@@ -51,6 +51,15 @@ CELLS = {
     "concat": (lambda x, y: bl.concat([x * 2, y, x], axis=1), normal(5, 17), normal(5, 3)),
     "many pieces": (lambda x: bl.stack([x * n for n in range(21)]), normal(33)),
     "empty": (lambda x: (x + 1, bl.sum(x, axis=1), x.T @ x, x @ x.T), normal(3, 0)),
+    "update of what it reads": (
+        lambda x: (y := bl.exp(x)).at[bl.arange(2)].set(y[:2] * 2),
+        normal(5, 9),
+    ),
+    "update beside its start": (lambda x: bl.exp(x).at[bl.arange(4)].set(x[:4] * 2), normal(4, 9)),
+    "permuted update": (
+        lambda x: (y := bl.exp(x)).at[:, bl.arange(8)].set(y[:, :8] * 2),
+        normal(5, 9),
+    ),
     "gather": (lambda x, i: x[i] + x[i, 3:4], normal(11, 21), integers(11, 4, 9)),
     "gather along": (lambda x, i: bl.take_along_axis(x, i, 1), normal(7, 50), integers(50, 7, 33)),
 }

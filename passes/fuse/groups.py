@@ -27,7 +27,7 @@ class Group:
     before: dict[Group, None] = field(default_factory=lambda: {})
     after: dict[Group, None] = field(default_factory=lambda: {})
     apart: set[Group] = field(default_factory=lambda: set())
-    """The groups that a barrier separates it from."""
+    """The groups that must be complete before it starts, or it before them."""
     notes: dict[Buffer, str] = field(default_factory=lambda: {})
     """Why it does not share a kernel with the writer of a buffer."""
     merged_into: Group | None = None
@@ -72,7 +72,7 @@ class Graph:
     def place(self, first: Group, second: Group, may_hoist: bool) -> dict[Group, float] | str:
         """New positions with which the two could be one group, or why there are none."""
         if second in first.apart:
-            return "a barrier stands between them"
+            return "a barrier or an update in place stands between them"
         if all(each is second or each.position > second.position for each in first.after):
             return {second: second.position}
         # Others need `first` earlier, so `second` moves up to it, with all that it waits for.

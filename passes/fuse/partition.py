@@ -100,7 +100,7 @@ class Partition:
                 graph.add(group)
                 starts = [self.starts[buffer] for buffer in group.writes if buffer in self.starts]
                 graph.outputs.update(starts)
-                graph.wait(group, starts)
+                graph.wait(group, starts, apart=True)
                 self._wait(group, flow.barriers)
 
     def _is_home(self, op: Operation) -> bool:
