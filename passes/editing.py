@@ -36,6 +36,12 @@ def users(value: SSAValue) -> list[Operation]:
     return [use.operation for use in value.uses]
 
 
+def before_barrier(result: SSAValue) -> SSAValue:
+    """The operand that a barrier gives back as `result`."""
+    assert isinstance(result, OpResult)
+    return result.op.operands[result.index]
+
+
 def splat_of(value: SSAValue) -> Number | None:
     """The number that fills `value`, if it is such a constant or one rearranged."""
     while isinstance(op := value.owner, Movement):

@@ -4,6 +4,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.types import shape_of
+from ..editing import before_barrier
 
 
 def source_of(operand: SSAValue) -> SSAValue:
@@ -12,7 +13,7 @@ def source_of(operand: SSAValue) -> SSAValue:
     while True:
         op, shape = value.owner, shape_of(value)
         if isinstance(op, ten.BarrierOp):
-            value = op.inputs[op.outputs.index(value)]  # pyright: ignore[reportArgumentType]
+            value = before_barrier(value)
             continue
         if not isinstance(op, ten.ReshapeOp | ten.PermuteOp | ten.SliceOp | ten.BroadcastOp):
             return value

@@ -17,6 +17,7 @@ from ..editing import function_bodies
 from ..simplify import simplify
 from .hoist import hoist_invariants, hoist_products
 from .loop import Loop
+from .masks import sink_masks
 from .prune import prune
 from .siblings import merge_products, split_products
 from .sink import sink_products
@@ -31,7 +32,7 @@ class OptimizeLoops(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for block in function_bodies(op):
             if any(isinstance(each, ten.ScanOp) for each in block.ops):
-                for step in (prune, simplify, _optimize, prune, simplify):
+                for step in (prune, simplify, _optimize, sink_masks, prune, simplify):
                     step(block)
 
 
