@@ -76,7 +76,7 @@ class _Row:
     arrays: list[SSAValue]
 
 
-def _apply(fn: Callable[..., Any], rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+def _apply(fn: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
     traces: dict[Hashable, _Traced] = {}
     groups: dict[Hashable, list[_Row]] = {}
     group_of: dict[_Traced, list[_Row]] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import reduce
 from typing import Any
 
 from ..frontend import api as bl
@@ -16,7 +17,11 @@ def _norm(tree: Any, element: Callable[[Any], bl.Tensor]) -> bl.Tensor:
     leaves = bl.tree.leaves(tree)
     if not leaves:
         return bl.zeros(())
-    return bl.sqrt(bl.sum(bl.stack(bl.foreach(lambda x: bl.sum(bl.square(element(x))), leaves))))
+    # The sums of leaves of one kind already lie side by side, so stacking those is free.
+    kinds: dict[Any, list[bl.Tensor]] = {}
+    for leaf, total in zip(leaves, bl.foreach(lambda x: bl.sum(bl.square(element(x))), leaves)):
+        kinds.setdefault((bl.result_type(leaf), getattr(leaf, "ndim", 0) == 0), []).append(total)
+    return bl.sqrt(reduce(bl.add, (bl.sum(bl.stack(totals)) for totals in kinds.values())))
 
 
 def global_norm(tree: Any) -> bl.Tensor:

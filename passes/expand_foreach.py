@@ -40,7 +40,7 @@ def expanded(op: ten.ForeachOp) -> Block:
     b, columns = ten.Builder(block, op.location), op.split(block.args)
     results: list[list[SSAValue]] = [[] for _ in terminator(body).operands]
     for row, first in enumerate(columns.over[0]):
-        own = [column[row] for column in columns.over + columns.each]
+        own: list[SSAValue] = [column[row] for column in columns.over + columns.each]
         own += (
             b.reshape(b.slice(x, [row], [row + 1]), ()) if shape_of(x) else x
             for x in columns.shared

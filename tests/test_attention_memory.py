@@ -73,6 +73,8 @@ def test_long_sequences_match_pytorch(compiled_target, program, length):
 
 
 def test_masks_and_dropout_are_the_same_wherever_they_are_computed(compiled_target):
-    (step, arguments), (oracle, _) = (gradient(everything, 45, target=x) for x in (compiled_target, "numpy"))
+    (step, arguments), (oracle, _) = (
+        gradient(everything, 45, target=x) for x in (compiled_target, "numpy")
+    )
     for found, wanted in zip(*(bl.tree.leaves(each(*arguments)) for each in (step, oracle))):
         np.testing.assert_allclose(np.asarray(found), np.asarray(wanted), atol=2e-5)

@@ -124,9 +124,17 @@ def test_lamb_takes_few_launches_and_no_temporary(compiled_target, count):
     assert stats.copies == 0 and stats.arena_bytes < 4096
 
 
-def test_adam_on_5000_tensors(target):
+def test_loss_scaling_and_clipping_take_few_launches(compiled_target):
+    params = tensors(7, [(), *((n + 2,) for n in range(40))], (np.float32, np.float16))
+    scaled = bl.optim.LossScale(bl.optim.LAMB(), max_norm=1.0)
+    stats = optimizer_step(scaled, params, compiled_target).stats
+    assert stats.launches <= 5 and stats.copies == 0
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.slow)])
+def test_adam_on_many_tensors(target, count):
     """The kernels' code does not grow with the number of tensors."""
-    shapes = [(n % 23 + 1,) for n in range(5000)]
+    shapes = [(n % 23 + 1,) for n in range(count)]
     params, grads, adam = tensors(8, shapes), tensors(9, shapes), bl.optim.Adam(0.1)
     moments = {"m": tensors(10, shapes), "v": [x * x for x in tensors(11, shapes)]}
     state = {"step": np.int32(3), **moments}

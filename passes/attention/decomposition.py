@@ -44,7 +44,7 @@ def decomposed(op: ten.Attending) -> Block:
     if isinstance(op, ten.AttentionOp):
         results = plain.forward(bool(op.zeroing))
     else:
-        results = plain.backward(*tensors[3:])[:3]
+        results = filter(None, plain.backward(*tensors[3:])[:3])
     b.insert(ten.YieldOp(*results))
     return block
 

@@ -119,7 +119,7 @@ def _weighing(
         op, position = use.operation, use.index
         if isinstance(op, ten.ContractOp):
             sides = _sides(op, position, labels, E)
-            return sides and (steps, op, sides[1 - position], sides[2])
+            return (steps, op, sides[1 - position], sides[2]) if sides else None
         if isinstance(op, MOVES):
             labels = of_result(op, labels)
         elif not _weighs(op, position):

@@ -1,0 +1,47 @@
+// RUN: backlit-opt %s -p fuse --split-input-file --verify-diagnostics
+
+func.func @f(%q: tensor<3x4xf32>, %k: tensor<5x6xf32>) {
+  // expected-error @+1 {{of one float type, but has (tensor<3x4xf32>, tensor<5x6xf32>, tensor<5x6xf32>)}}
+  %r:3 = ten.attention %q, %k, %k scale 1.0 : tensor<3x6xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x4xf32>) {
+  // expected-error @+1 {{takes q, k, v}}
+  %r:3 = ten.attention %q, %q scale 1.0 : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x4xf32>, %m: tensor<3xi1>) {
+  // expected-error @+1 {{'mask' is tensor<3xi1>, but must be tensor<3x3xi1>}}
+  %r:3 = ten.attention %q, %q, %q scale 1.0 mask %m : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x3xf32>) {
+  // expected-error @+1 {{a fill needs a mask}}
+  %r:3 = ten.attention %q, %q, %q scale 1.0 fill %q : tensor<3x3xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x4xf16>, %row: tensor<3xf16>) {
+  // expected-error @+1 {{'peak' is tensor<3xf16>, but must be tensor<3xf32>}}
+  %r:3 = ten.attention_grad %q, %q, %q, %q, %row, %row, %row scale 1.0 : tensor<3x4xf16>, tensor<3x4xf16>, tensor<3x4xf16>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<1x4xf32>) -> tensor<1x4xf32> {
+  // expected-error @+1 {{has a length or head size below 2}}
+  %r:3 = ten.attention %q, %q, %q scale 1.0 : tensor<1x4xf32>, tensor<1xf32>, tensor<1xf32>
+  func.return %r#0 : tensor<1x4xf32>
+}
