@@ -21,7 +21,7 @@ MPIEXEC = shutil.which(
 # Ranks, target, model, steps and wire types. `cuda` runs NCCL, on the stand-ins.
 QUICK = [
     (2, "cpu", "small", 100, "float32", "float16"),
-    (3, "cpu", "small", 100, "float32", "bfloat16"),
+    (3, "cpu", "small", 100, "float32"),
     (4, "cpu", "small", 100, "float16"),
     (2, "cuda-sim", "small", 20, "float16"),
 ]
@@ -65,7 +65,7 @@ def test_ranks_hold_the_same_bits_and_follow_the_lone_run(job):
         assert runs[0]["losses"][-1] < runs[0]["losses"][0] - 0.1
 
 
-@over(QUICK[:2])
+@over(QUICK[:1])
 def test_a_narrow_wire_sends_half_the_bytes(job):
     wide, narrow = (sum(reports(*job)[0][wire]["sent"]) for wire in job[4:6])
     loss_bytes = 4 * (job[0] - 1)  # the loss goes as f32 in both

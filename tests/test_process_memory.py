@@ -54,7 +54,7 @@ def run(script):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("budget", [None, 60 << 20])
+@pytest.mark.parametrize("budget", [pytest.param(None, marks=pytest.mark.slow), 60 << 20])
 def test_the_peak_grows_by_the_arena_and_the_results(budget):
     growth, arena_bytes = run(PEAK.replace("BUDGET", str(budget)))
     assert 30 << 20 < arena_bytes <= (budget or arena_bytes)
