@@ -115,7 +115,7 @@ def main():
         found = worker.faults(trial, options.targets.split(","), state["coverage"])
         state["failed"] += [start] * bool(found)
         for target, fault in found.items():
-            symptom = re.sub(r"\w*\d\w*", "", fault.splitlines()[0])[:120]
+            symptom = re.sub(r"\w*\d\w*|<.*", "", fault.splitlines()[0])[:120]
             if symptom in symptoms:
                 continue
             if not fault.startswith(("wrong", "crash", "hang")):  # these have many causes
