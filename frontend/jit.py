@@ -57,7 +57,7 @@ class Jitted(Generic[P, R]):
     def __repr__(self) -> str:
         return f"jit({self._fn!r})"
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self: Any, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
         method: Any = functools.partial(self, instance)
