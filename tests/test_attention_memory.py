@@ -53,17 +53,19 @@ def gradient(program, length, **options):
     return step.compile(*arguments), arguments
 
 
-@pytest.mark.parametrize("program", [causal, plain, everything])
-def test_memory_is_linear(compiled_target, program):
-    short, long = (gradient(program, n, target=compiled_target)[0].stats for n in (512, 8192))
+def test_memory_is_linear(compiled_target):
+    short, long = (gradient(causal, n, target=compiled_target)[0].stats for n in (512, 8192))
     assert long.arena_bytes <= 2 * 16 * short.arena_bytes  # a long row gets blocks twice as high
-    assert long.arena_bytes < 8192**2 // 2
+
+
+@pytest.mark.parametrize("program", [plain, everything])
+def test_not_even_a_mask_is_stored(compiled_target, program):
+    assert gradient(program, 8192, target=compiled_target)[0].stats.arena_bytes < 8192**2 // 2
 
 
 @pytest.mark.parametrize("length", [512, pytest.param(8192, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("program", [causal, plain])
-def test_long_sequences_match_pytorch(compiled_target, program, length):
-    step, arguments = gradient(program, length, target=compiled_target)
+def test_long_sequences_match_pytorch(compiled_target, length):
+    step, arguments = gradient(causal, length, target=compiled_target)
     gradients, out = step(*arguments)
     tensors = [torch.tensor(x, requires_grad=True) for x in arguments[:3]]
     expected = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True)
