@@ -77,3 +77,10 @@ def test_shapes_past_the_limits_still_get_a_launch():
     for kernel in plan.kernels.values():
         assert kernel.tasks <= simt.MAX_BLOCKS and kernel.shared_bytes <= simt.MAX_SHARED_BYTES
     assert len(compile_cubin(source.text, 80)[1]) == len(plan.kernels)
+
+
+def test_attention_needs_memory_in_proportion_to_its_length():
+    loss = lambda *qkv: bl.sum(bl.nn.attention(*qkv, causal=True) ** 2)
+    gradient = bl.grad(loss, (0, 1, 2))
+    short, long = (lowered(gradient, *[((4, n, 64), "float32")] * 3)[0] for n in (512, 8192))
+    assert 0 < long.arena_bytes <= 16 * short.arena_bytes

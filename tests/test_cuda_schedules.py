@@ -83,6 +83,18 @@ def test_rows(cuda_target):
         ("resident = 0, steps = [2-9]", norm, normal(48, 2051), normal(2051)),
         ("lanes = 8.*pieces = 2", lambda x: bl.sum(x, axis=0), normal(50, 4104, dtype=F16)),
         ("rows", sums, normal(301, 12)),
+        # Shares of sums that are the same along an axis of their result.
+        (
+            "pieces = 4",
+            lambda x, y: (bl.broadcast_to(x, (128, 1008)) @ y).T,
+            normal(1008),
+            normal(1008, 16),
+        ),
+        (
+            "rows",
+            lambda x: bl.sum(bl.broadcast_to(x[:, None], (99, 5, 16)), axis=0),
+            normal(99, 16),
+        ),
         ("rows", lambda x: (bl.any(x > 3, axis=1), bl.argmax(x, axis=1)), normal(9, 1000)),
         ("rows", lambda x: bl.min(x, axis=1), small_integers(9, 700, dtype=np.int8)),
     ]
@@ -220,6 +232,23 @@ def test_tf32_rounds_only_where_it_is_asked_for(cuda_target):
     both = lambda a, b: (a @ b, bl.matmul(a, b, precision="tf32"))
     plain, rounded = map(np.asarray, bl.jit(both, target=cuda_target)(a, b))
     assert (plain == a).all() and (rounded == 1 + 2**-10).all()
+
+
+@pytest.mark.slow
+def test_attention_at_length_8192(cuda_target):
+    import torch
+
+    qkv = [normal(8192, 16) * scale for scale in (1, -0.5)] + [normal(16, 8192).T.copy()]
+    loss = lambda *qkv: bl.sum(bl.nn.attention(*qkv, causal=True) ** 2)
+    found = bl.jit(bl.grad(loss, (0, 1, 2)), target=cuda_target)(*qkv)
+    tensors = [torch.tensor(x[None, None], dtype=torch.float64, requires_grad=True) for x in qkv]
+    (
+        torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True) ** 2
+    ).sum().backward()
+    for gradient, tensor in zip(found, tensors):
+        np.testing.assert_allclose(
+            gradient, tensor.grad[0, 0], 0, 2e-5 * float(tensor.grad.abs().max())
+        )
 
 
 # What the simulator counts.

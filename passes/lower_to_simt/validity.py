@@ -10,8 +10,9 @@ from ..nests import Cumulate, Form, Nest, form_of, rows_form, volume
 from ..nests.matrices import Matrices
 from ..schedule.cuda import TRANSPOSE_TILE, payload_of
 from ..schedule.cuda_attention import MIN_WIDTH, Tiling, sweeps_of
-from ..schedule.cuda_product import PLAIN_TILES, TENSOR_TILES, first_rounding
+from ..schedule.cuda_product import TENSOR_TILES, first_rounding
 from ..schedule.cuda_sizes import BLOCK, VECTOR_BYTES, ceil_div
+from .engines import Multipliers
 
 Numbers = Mapping[str, int]
 
@@ -117,7 +118,7 @@ def _product(nest: Nest, form: Form, numbers: Numbers) -> int:
         is_known = TENSOR_TILES.get(tile) == numbers["warps_across"]
         is_known &= size == 2 or form.product.dots[0].tf32
     else:
-        is_known = tile in PLAIN_TILES and size > 2
+        is_known = min(tile) >= Multipliers.WIDTH and size > 2
     suits = (
         is_known
         and numbers["depth"] * size >= 2 * VECTOR_BYTES

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from ...dialects.index import Var, flatten
+from ...dialects.index import ZERO, Var, flatten
 from ..nests import Buffer, Dataflow, Folding, Nest, Node, Reduce, Store, ancestors, volume
 
 Stages = list[list[Nest]]
@@ -38,15 +38,17 @@ def split(nest: Nest, foldings: Sequence[Folding], shares: int) -> tuple[Nest, l
     later = _dependents(nest, foldings)
     partials: list[Store] = []
     totals: dict[Node, Node] = {}
-    summed = {axis for node in foldings for axis in node.over}
     for node in foldings:
-        # A dot's partial sums cover its whole nest, as its epilogue did.
-        kept = node.axes if isinstance(node, Reduce) else set(nest.axes) - summed
+        # Partial sums cover the axes of the stores that they stand for, even those along which they
+        # do not vary, so that no two points write one element.
+        users = _dependents(nest, [node])
+        kept = node.axes.union(*(store.axes for store in nest.stores if store in users))
         axes = [share, *(axis for axis in nest.axes if axis in kept)]
         offset = flatten([axis.index for axis in axes], tuple(axis.extent for axis in axes))
         memory, flow.location = Buffer(volume(axes), node.dtype), node.location
         partials.append(flow.store(memory, offset, node.shared(share)))
-        totals[node] = flow.add(Reduce(node.kind, flow.load(memory, offset), (share,)))
+        first = offset.substitute(dict.fromkeys(kept - node.axes, ZERO))
+        totals[node] = flow.add(Reduce(node.kind, flow.load(memory, first), (share,)))
     early = [store for store in nest.stores if store not in later]
     finishing: dict[frozenset[Var], list[Store]] = {}
     for store in nest.stores:
