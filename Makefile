@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: help demo test test-all test-gpu lint format pytest nvrtc lit fuzz stablehlo clean
+.PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
 .PHONY: bench bench-odd bench-matmul bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -40,6 +40,10 @@ lint: $(VENV)/.dev ## ruff and basedpyright
 format: $(VENV)/.dev ## sort imports and format the source
 	$(VENV)/bin/ruff check --select I --fix .
 	$(VENV)/bin/ruff format .
+
+docs: $(VENV)/.base ## write the API, op and pass references from the source
+	$(VENV)/bin/python scripts/api_reference.py
+	$(VENV)/bin/python scripts/ir_reference.py
 
 pytest: $(VENV)/.dev ## the Python tests
 	@rm -rf $(TEST_CACHE)

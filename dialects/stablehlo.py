@@ -28,6 +28,8 @@ from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.traits import IsTerminator
 from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
+from .base import require
+
 Properties = dict[str, Attribute]
 
 
@@ -103,6 +105,7 @@ def _properties(name: str, head: str) -> Properties:
             continue
         numbers = _numbers(value)
         if key == "padding":
+            require(len(numbers) % 2 == 0, "'pad' needs pairs of numbers")
             pairs = TensorType(i64, [len(numbers) // 2, 2])
             found[key] = DenseIntOrFPElementsAttr.from_list(pairs, numbers)
         elif key == "window_reversal":
@@ -268,6 +271,7 @@ def _parse_reduce(cls: type[HloOp], parser: Parser) -> HloOp:
 
 
 def _applying(name: str, scalar: Attribute) -> Region:
+    require(name.startswith("stablehlo."), f"'applies' needs a StableHLO op, not '{name}'")
     block = Block(arg_types=[scalar, scalar])
     combine = op_class(name).create(operands=block.args, result_types=[scalar])
     block.add_ops([combine, op_class("stablehlo.return").create(operands=combine.results)])

@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import ten
 from ..dialects.diagnostics import CompileError, describe
+from ..dialects.extension import ExtensionOp
 from ..dialects.types import I64, dtype_of, layout_of, shape_of
 from .interpret_attention import evaluate_attention, evaluate_attention_grad
 from .interpret_collectives import evaluate_all_reduce, evaluate_exchange
@@ -80,6 +81,11 @@ def evaluate(op: Operation, inputs: Sequence[Array], check_nans: bool = False) -
     """The results of one op. They may be read-only views of `inputs`."""
     if isinstance(op, ten.ScanOp):
         return _scan(op, inputs, check_nans)
+    if isinstance(op, ExtensionOp):
+        body = Block(arg_types=op.operand_types)
+        b = ten.Builder(body, op.location)
+        b.insert(ten.YieldOp(*op.expanded(b, body.args)))
+        return run_block(body, inputs, check_nans)
     if (function := RULES.get(type(op))) is None:
         hint = "it runs `ten` ops, so give it the program as it is before `fuse`"
         raise CompileError(op, f"the numpy target cannot run '{op.name}'", hint=hint)

@@ -147,12 +147,11 @@ class _Cut:
                 self.forward.update(node.all_input_nodes)
 
     def saved(self, price: float) -> list[Node]:
-        """To compute a node again is to "keep" one more input of it, which stands for its work."""
+        def redo(item: Node) -> int:
+            is_extra = item in self.forward and not _is_checkpointed(item)
+            return math.ceil(4 * _work(item)) if is_extra else 0
 
-        def cost(item: Node | tuple[Node]) -> int:
-            if isinstance(item, tuple):
-                is_extra = item[0] in self.forward and not _is_checkpointed(item[0])
-                return math.ceil(4 * _work(item[0])) if is_extra else 0
+        def cost(item: Node) -> int:
             if item.op == "get_attr" or is_view(item) or isinstance(fake(item), list | tuple):
                 return _NEVER
             if item.op == "placeholder":
@@ -163,12 +162,8 @@ class _Cut:
             factor = max(price * self.discounts[item], 1 + is_fused)
             return int(4 * _bytes(item) * factor) + 1 + (item not in self.forward)
 
-        def made_from(item: Node | tuple[Node]) -> list[Any] | None:
-            if isinstance(item, tuple) or not _may_repeat(item):
-                return None
-            return [*item.all_input_nodes, (item,)]
-
-        kept = set(cheapest_to_keep(self.needed, made_from, cost))
+        made_from = lambda node: node.all_input_nodes if _may_repeat(node) else None
+        kept = set(cheapest_to_keep(self.needed, made_from, cost, redo=redo))
         return [node for node in self.nodes if node in kept]
 
     def split(self, saved: Sequence[Node]) -> tuple[GraphModule, GraphModule]:
