@@ -51,7 +51,7 @@ class CudaDevice(Device):
         if driver.gpu is not None:
             self.dlpack_device = (DLPACK_CUDA, driver.gpu)
         # A dropped buffer can be used again at once, since the stream keeps the order.
-        self._recycler = Recycler(self, driver.reserve, lambda address, _: driver.release(address))
+        self._recycler = Recycler(self, self._reserve, self._release)
         self._exported: list[tuple[Buffer, int]] = []  # with the stream of each one's consumer
 
     @property
@@ -114,12 +114,15 @@ class CudaDevice(Device):
                 functions |= driver.load(binary.files[f"unit{i}"], binary.source, shared_bytes)
             return CudaExecutor(self, plan, functions)
 
-    def allocate(self, nbytes: int) -> Buffer:
-        with self.working():
-            return self.take(nbytes)
+    def _reserve(self, nbytes: int) -> int:
+        with self.working() as driver:
+            return driver.reserve(nbytes)
 
-    def take(self, nbytes: int, purpose: str = "an array") -> Buffer:
-        """`allocate`, for callers that are `working`."""
+    def _release(self, address: int, nbytes: int) -> None:
+        with self.working() as driver:
+            driver.release(address)
+
+    def allocate(self, nbytes: int, purpose: str = "an array") -> Buffer:
         try:
             return self._recycler.allocate(nbytes)
         except MemoryError as error:
@@ -130,7 +133,7 @@ class CudaDevice(Device):
 
     def upload(self, array: np.ndarray[Any, Any]) -> Buffer:
         with self.working() as driver:
-            buffer = self.take(array.nbytes)
+            buffer = self.allocate(array.nbytes)
             if array.size:
                 driver.upload(buffer.address, _bytes_of(array))
             return buffer
@@ -144,7 +147,7 @@ class CudaDevice(Device):
         if isinstance(buffer, HostArgument):
             return self.upload(buffer.owner)
         with self.working() as driver:
-            copy = self.take(nbytes)
+            copy = self.allocate(nbytes)
             copy.pending = buffer.pending
             if nbytes:
                 driver.copy(copy.address, buffer.address, nbytes)
@@ -182,4 +185,4 @@ class CudaDevice(Device):
 
     def fill_arena(self, nbytes: int, byte: int) -> None:
         with self.working() as driver:
-            driver.fill(self.take(nbytes).address, byte, nbytes)
+            driver.fill(self.allocate(nbytes).address, byte, nbytes)

@@ -48,7 +48,7 @@ class CudaExecutor(Executor):
         arrays = sum(_aligned(spec.nbytes) for spec in plan.arguments if spec.shape)
         scalars = sum(_SECTOR_BYTES for spec in plan.arguments if not spec.shape)
         self._capacity = _aligned(8 * plan.slots) + scalars + min(arrays, INLINE_BYTES)
-        self._table = device.take(self._capacity)
+        self._table = device.allocate(self._capacity)
         device.ring.grow_to(self._capacity)
 
         # Exchanges between processes cut the launches into several graphs.
@@ -92,7 +92,7 @@ class CudaExecutor(Executor):
     ) -> None:
         device, plan = self._device, self._plan
         with device.working() as driver:
-            arena = device.take(plan.arena_bytes, "this program's working memory")
+            arena = device.allocate(plan.arena_bytes, "this program's working memory")
             block = device.ring.next_block()
             held: list[object] = [self]
             slots, used = self._pack(block, arena, operands, held)

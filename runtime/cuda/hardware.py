@@ -65,8 +65,8 @@ class _Event:
 class _Function:
     """PyCUDA can unload a module only where its context is current, so a dropped one waits."""
 
-    def __init__(self, function: Any, dropped: list[Any]) -> None:
-        self.function, self._dropped = function, dropped
+    def __init__(self, name: str, function: Any, dropped: list[Any]) -> None:
+        self.name, self.function, self._dropped = name, function, dropped
 
     def __del__(self) -> None:
         self._dropped.append(self.function)
@@ -148,7 +148,7 @@ class HardwareDriver(Driver):
         for name, nbytes in shared_bytes.items():
             if nbytes > _DEFAULT_SHARED_BYTES:
                 functions[name].set_attribute(limit, nbytes)
-        return {name: _Function(function, self._dropped) for name, function in functions.items()}
+        return {name: _Function(name, each, self._dropped) for name, each in functions.items()}
 
     def reserve(self, nbytes: int) -> int:
         try:
@@ -193,7 +193,7 @@ class HardwareDriver(Driver):
         _checked(api.cuStreamBeginCapture(capturing.handle, mode))
         try:
             for launch in launches:
-                _launch(launch, capturing)
+                self._launch(launch, capturing)
         finally:
             captured = api.cuStreamEndCapture(capturing.handle)
         graph = _checked(captured)
@@ -217,17 +217,17 @@ class HardwareDriver(Driver):
     def measure(self, launch: KernelLaunch) -> dict[str, float]:
         start, end = self._cuda.Event(), self._cuda.Event()
         start.record(self._stream)
-        _launch(launch, self._stream)
+        self._launch(launch, self._stream)
         end.record(self._stream)
         end.synchronize()
         return {"seconds": end.time_since(start) / 1000}
 
-
-def _launch(launch: KernelLaunch, stream: Any) -> None:
-    launch.function.function.prepare("P" * len(launch.arguments)).prepared_async_call(
-        (launch.blocks, 1, 1),
-        (launch.threads, 1, 1),
-        stream,
-        *launch.arguments,
-        shared_size=launch.shared_bytes,
-    )
+    def _launch(self, launch: KernelLaunch, stream: Any) -> None:
+        function = launch.function.function.prepare("P" * len(launch.arguments))
+        shape = (launch.blocks, 1, 1), (launch.threads, 1, 1)
+        try:
+            function.prepared_async_call(
+                *shape, stream, *launch.arguments, shared_size=launch.shared_bytes
+            )
+        except self._cuda.Error as error:
+            raise DriverError(f"CUDA error: {error}\n  launching {launch.function.name}") from None
