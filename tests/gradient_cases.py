@@ -39,9 +39,9 @@ def elementwise(mnemonic):
 
 
 POSITIVE = np.abs(normal(7, seed=9)) + 0.3
-for (
-    name
-) in ["neg", "abs", "sign", "floor", "ceil", "trunc", "round", "exp", "expm1", "sin", "cos", "tan", "tanh", "sigmoid", "erf", "erfc"]:
+for name in ["neg", "abs", "sign", "floor", "ceil", "trunc", "round", "exp", "expm1"]:
+    case(name, elementwise(name), getattr(torch, name), (7,))
+for name in ["sin", "cos", "tan", "tanh", "sigmoid", "erf", "erfc"]:
     case(name, elementwise(name), getattr(torch, name), (7,))
 for name in ["sqrt", "rsqrt", "log", "log1p"]:
     case(name, elementwise(name), getattr(torch, name), POSITIVE)

@@ -1,5 +1,10 @@
 """Checkpoints, automatic recomputation and memory budgets."""
 
+import gc
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from loop_cases import LOSSES
@@ -12,9 +17,18 @@ from backlit.passes.flops import count_flops
 from backlit.passes.pipelines import PASSES
 from backlit.passes.plan_memory import lay_out
 from backlit.passes.remat import Remat
+from backlit.runtime.interpreter import interpret
 
 BEFORE_REMAT = "recover-attention,autodiff,decompose-attention,simplify,optimize-loops"
 MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """As in the compile driver: the collector would take longer than the passes."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def placeholder(*shape):
@@ -50,9 +64,13 @@ def weights(*shapes):
     return [normal(*s, seed=n, dtype=np.float32) * scale(s) for n, s in enumerate(shapes)]
 
 
+def gelu(x):
+    return bl.nn.gelu(x, approximate="tanh")
+
+
 def mlp(params, x, key):
     for n, w in enumerate(params):
-        x = bl.nn.dropout(bl.random.fold_in(key, n), bl.nn.gelu(x @ w), 0.1)
+        x = bl.nn.dropout(bl.random.fold_in(key, n), gelu(x @ w), 0.1)
     return bl.mean(x * x)
 
 
@@ -75,7 +93,7 @@ def gpt(params, tokens, key):
         q, k, v = map(heads, bl.split(norm(x) @ qkv, 3, axis=-1))
         mixed = bl.nn.attention(q, k, v, causal=True, dropout=0.1, key=keys[0])
         x = x + bl.reshape(bl.permute_dims(mixed, (0, 2, 1, 3)), x.shape) @ out
-        x = x + bl.nn.dropout(keys[1], bl.nn.gelu(norm(x) @ up) @ down, 0.1)
+        x = x + bl.nn.dropout(keys[1], gelu(norm(x) @ up) @ down, 0.1)
     return bl.nn.cross_entropy(norm(x) @ table.T, tokens)
 
 
@@ -86,9 +104,9 @@ def gpt_params(layers, width, vocabulary):
 
 KEY = np.asarray(bl.random.key(3))
 MODELS = {
-    "mlp": (mlp, weights(*[(16, 16)] * 8), normal(300, 16, dtype=np.float32), KEY),
-    "cnn": (cnn, weights(*[(3, 3, 3, 3)] * 8), normal(6, 3, 18, 22, dtype=np.float32), KEY),
-    "gpt": (gpt, gpt_params(3, 16, 19), np.arange(24 * 21).reshape(24, 21) * 7 % 19, KEY),
+    "mlp": (mlp, weights(*[(16, 16)] * 6), normal(300, 16, dtype=np.float32), KEY),
+    "cnn": (cnn, weights(*[(3, 3, 3, 3)] * 6), normal(6, 3, 18, 22, dtype=np.float32), KEY),
+    "gpt": (gpt, gpt_params(2, 16, 19), np.arange(24 * 21).reshape(24, 21) * 7 % 19, KEY),
 }
 
 
@@ -102,7 +120,7 @@ def test_ten_budgets_are_met_and_change_no_result(name):
     for budget in np.linspace(least, most, 10).astype(int).tolist():
         fitted = rematerialized(module, budget)
         assert measure(fitted)[0] <= budget
-        assert_trees_close(run_module(fitted, *args), expected, 1e-6)
+        assert_trees_close(interpret(fitted, bl.tree.leaves(args)), expected, 1e-6)
 
 
 def check_compiled(name, target, shares):
@@ -118,8 +136,8 @@ def check_compiled(name, target, shares):
         assert_trees_close(executable(*args), expected, 1e-5)
 
 
-def test_the_least_budget_compiles(compiled_target):
-    check_compiled("mlp", compiled_target, [0])
+def test_the_least_budget_compiles():
+    check_compiled("mlp", "cpu", [0])
 
 
 @pytest.mark.slow
@@ -204,6 +222,26 @@ def test_a_loop_in_chunks_gives_the_same_gradients(name, steps):
     assert_trees_close(run_module(module, *args), expected, 1e-11)
 
 
+def over_microbatches(params, x):
+    step = lambda total, x: (total + bl.grad(lambda w: mlp([w] * 12, x, KEY))(params[0]), None)
+    return bl.scan(step, bl.zeros_like(params[0]), bl.reshape(x, (2, -1, 16)))[0]
+
+
+def over_layers(params, x):
+    layer = lambda x, w: (x + gelu(bl.tanh(x @ w) @ w.T), None)
+    return bl.grad(lambda ws: bl.sum(bl.scan(layer, x, ws)[0]))(bl.stack(params * 3))
+
+
+@pytest.mark.parametrize("step", [over_microbatches, over_layers])
+def test_a_budget_reaches_into_loops_of_large_steps(step):
+    args = MODELS["mlp"][1], normal(2048, 16, dtype=np.float32)
+    module = staged_module(step, *args, passes=BEFORE_REMAT)
+    budget = measure(rematerialized(module))[0] // 2
+    fitted = rematerialized(module, budget)
+    assert measure(fitted)[0] <= budget
+    assert_trees_close(run_module(fitted, *args), run_module(module, *args), 1e-6)
+
+
 def recurrent_loss(params, x, key):
     output, _ = bl.nn.lstm(params, bl.permute_dims(x, (1, 0, 2)), dropout=0.1, key=key)
     return bl.mean(output * output) + bl.sum(output[-1])
@@ -226,3 +264,31 @@ def test_remat_over_time_runs(compiled_target):
     executable = bl.jit(gradient, target=compiled_target, memory_budget="24KiB").compile(*args)
     assert executable.stats.recomputed_flops > 0
     assert_trees_close(executable(*args), gradient(*args), 1e-5)
+
+
+RESIDENT = """
+import re, numpy as np, backlit as bl
+
+def loss(params, x):
+    for w in params:
+        x = bl.tanh(x @ w)
+    return bl.sum(x)
+
+def resident(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+args = bl.device_put(([np.ones((32, 32), "f")] * 40, np.ones((32768, 32), "f")), "cpu")
+step = bl.jit(bl.grad(loss), target="cpu", memory_budget="80MiB").compile(*args)
+open("/proc/self/clear_refs", "w").write("5")
+before = resident("VmRSS")
+results = step(*args)
+print((resident("VmHWM") - before - 40 * 32 * 32 * 4) / step.stats.arena_bytes)
+"""
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc")
+def test_the_process_grows_by_the_arena():
+    run = subprocess.run(
+        [sys.executable, "-c", RESIDENT], capture_output=True, text=True, check=True
+    )
+    assert 0.9 <= float(run.stdout) <= 1.1

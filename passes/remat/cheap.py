@@ -39,7 +39,7 @@ def recompute_cheap(block: Block, ids: Iterator[int]) -> None:
 class _Timeline:
     def __init__(self, block: Block) -> None:
         self.ops = list(block.ops)
-        self.position = {op: at for at, op in enumerate(self.ops)}
+        self.position: dict[object, int] = {op: at for at, op in enumerate(self.ops)}
         self.heavy = [at for at, op in enumerate(self.ops) if is_heavy(op)]
         self.free = {*block.args, *map(viewed, self.ops[-1].operands), *virtual_values(self.ops)}
         """What takes no working memory."""
@@ -63,7 +63,8 @@ class _Timeline:
         return bisect_left(self.heavy, position)
 
     def made_at(self, value: SSAValue) -> int:
-        return self.position[value.owner] if isinstance(value.owner, Operation) else -1
+        """-1 for an argument, or a value that is new."""
+        return self.position.get(value.owner, -1)
 
     def turn(self) -> int | None:
         """The position at which the most bytes of cheap values wait for a far use."""
@@ -76,7 +77,10 @@ class _Timeline:
                 changes[start] += bytes_of(value)
                 changes[end + 1] -= bytes_of(value)
         waiting = list(accumulate(changes))
-        return waiting.index(max(waiting)) if max(waiting) else None
+        if not (most := max(waiting)):
+            return None
+        first = waiting.index(most)
+        return (first + next(at for at in range(first, len(waiting)) if waiting[at] < most)) // 2
 
     def recompute(self, turn: int, ids: Iterator[int]) -> None:
         first_use: dict[SSAValue, int] = {}
@@ -143,4 +147,4 @@ class _Timeline:
         if not (time := self.time(position)):
             return []
         newest = max(self.ops[self.heavy[time - 1]].operands, key=self.made_at, default=None)
-        return [] if newest is None or newest in held else [newest]
+        return [] if newest is None or newest in held or self.made_at(newest) < 0 else [newest]

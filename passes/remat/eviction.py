@@ -46,6 +46,20 @@ def schedule_within(tasks: Tasks, limit: float) -> Schedule | None:
         return None
 
 
+def unlimited(tasks: Tasks) -> Schedule:
+    return _Memory(tasks, math.inf).play()
+
+
+def leanest(tasks: Tasks) -> Schedule:
+    """A schedule within 2% of the lowest limit that bisection finds."""
+    failed, best = 0, unlimited(tasks)
+    while best.peak - failed > best.peak // 50 + 1:
+        limit = (failed + best.peak) // 2
+        schedule = schedule_within(tasks, limit)
+        failed, best = (failed, schedule) if schedule else (limit, best)
+    return best
+
+
 class _DoesNotFit(Exception):
     pass
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from itertools import chain
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -14,14 +12,15 @@ from xdsl.ir import Region
 from ...dialects import ten
 from ...dialects.budget import format_size
 from ...dialects.diagnostics import BudgetError
-from ...dialects.target import target_of
+from ...dialects.target import Target, target_of
+from ...dialects.types import bytes_of
 from ..editing import barrier_ids, terminator
 from ..fuse import Fuse
 from ..loops.prune import prune
 from ..plan_memory import Layout, lay_out
 from ..schedule import Schedule as SchedulePass
 from .cheap import recompute_cheap
-from .eviction import Schedule, schedule_within
+from .eviction import Schedule, leanest, schedule_within, unlimited
 from .rewrite import write
 from .tasks import Tasks
 from .tiling import tilings
@@ -29,6 +28,8 @@ from .tiling import tilings
 MAX_TRIES = 4
 MARGIN = 0.02
 """The share of a budget that the model leaves for scratch space and gaps, at first."""
+INSIDE_SHARES = (0.6, 0.35, 0.2, 0)
+"""The shares of its own memory that the inside of a loop is cut to, in turn."""
 
 
 def fit(ctx: Context, function: FuncOp, budget: int) -> None:
@@ -37,16 +38,16 @@ def fit(ctx: Context, function: FuncOp, budget: int) -> None:
     The last candidates do not depend on the budget, so the least that they need is always met.
     """
     variants: list[_Variant] = []
-    for region in chain([function.body.clone()], tilings(function.body)):
+    for region in _bodies(function):
         variants.append(_Variant(ctx, function, region))
         if (fitting := variants[-1].aim_at(budget)) is not None:
-            return _adopt(function, fitting)
+            return _replace(function.body, fitting)
     layouts: list[Layout] = []
     for variant in variants:
         for candidate in variant.leanest():
             layouts.append(variant.plan(candidate))
             if layouts[-1].arena_bytes <= budget:
-                return _adopt(function, candidate)
+                return _replace(function.body, candidate)
     least = min(layouts, key=lambda layout: layout.arena_bytes)
     raise BudgetError(
         function,
@@ -57,25 +58,58 @@ def fit(ctx: Context, function: FuncOp, budget: int) -> None:
     )
 
 
-def _adopt(function: FuncOp, body: Region) -> None:
-    function.body.erase_block(0, safe_erase=False)
-    body.move_blocks(function.body)
+def _bodies(function: FuncOp) -> Iterator[Region]:
+    """The body; then with ever leaner insides of its loops; then with its loops in chunks."""
+    body = function.body
+    yield body.clone()
+    sizes = [bytes_of(y) for op in body.block.ops if op.regions for y in op.results]
+    for share in INSIDE_SHARES if sizes else ():
+        lean, is_changed = function.body.clone(), False
+        for loop in [op for op in lean.block.ops if isinstance(op, ten.ScanOp)]:
+            recompute_cheap(loop.body.block, barrier_ids(loop))
+            tasks = Tasks(loop.body.block, {}, _is_cpu(function))
+            peak = unlimited(tasks).peak
+            if 4 * peak > sum(sizes):
+                schedule = schedule_within(tasks, share * peak) or leanest(tasks)
+                _replace(loop.body, _written(tasks, schedule))
+                is_changed |= schedule.peak < peak
+        if not is_changed:
+            break
+        body = lean
+        yield body.clone()
+    yield from tilings(body)
+
+
+def _target(function: FuncOp) -> Target | None:
+    module = function.parent_op()
+    return target_of(module) if isinstance(module, ModuleOp) else None
+
+
+def _is_cpu(function: FuncOp) -> bool:
+    return (target := _target(function)) is None or not target.is_cuda
+
+
+def _written(tasks: Tasks, schedule: Schedule) -> Region:
+    block = write(tasks.block, schedule.runs)
+    prune(block)
+    return Region(block)
+
+
+def _replace(old: Region, new: Region) -> None:
+    old.erase_block(0, safe_erase=False)
+    new.move_blocks(old)
 
 
 class _Variant:
     """One way to write the function's body, from which eviction makes candidates."""
 
     def __init__(self, ctx: Context, function: FuncOp, body: Region) -> None:
-        module, block = function.parent_op(), body.block
-        assert isinstance(module, ModuleOp)
-        self.ctx, self.function, self.body, self.target = ctx, function, body, target_of(module)
+        self.ctx, self.function, self.body, block = ctx, function, body, body.block
         recompute_cheap(block, barrier_ids(body))
         results = terminator(block).operands
         replaced = {block.args[a]: results[r] for a, r in ten.replaced_by(function).items()}
-        self.tasks = Tasks(block, replaced, self.target is None or not self.target.is_cuda)
-        unlimited = schedule_within(self.tasks, math.inf)
-        assert unlimited is not None
-        self.unlimited = unlimited
+        self.tasks = Tasks(block, replaced, _is_cpu(function))
+        self.unlimited = unlimited(self.tasks)
         self.layouts: dict[Region, Layout] = {}
 
     def plan(self, body: Region) -> Layout:
@@ -84,8 +118,8 @@ class _Variant:
             function = self.function.clone_without_regions()
             body.clone_into(function.body)
             module = ModuleOp([function])
-            if self.target is not None:
-                self.target.attach(module)
+            if (target := _target(self.function)) is not None:
+                target.attach(module)
             Fuse().apply(self.ctx, module)
             SchedulePass().apply(self.ctx, module)
             self.layouts[body] = lay_out(function)
@@ -99,7 +133,7 @@ class _Variant:
         for attempt in range(1, MAX_TRIES + 1):
             if (schedule := schedule_within(self.tasks, limit)) is None:
                 return None
-            candidate = self._written(schedule)
+            candidate = _written(self.tasks, schedule)
             if (excess := self.plan(candidate).arena_bytes - budget) <= 0:
                 return candidate
             limit = schedule.peak - excess - attempt * MARGIN * budget
@@ -108,16 +142,7 @@ class _Variant:
     def leanest(self) -> Iterator[Region]:
         """The body as it is, and the schedules at and near the model's lowest limit."""
         yield self.body
-        failed, best = 0, self.unlimited
-        while best.peak - failed > MARGIN * best.peak + 1:
-            limit = (failed + best.peak) // 2
-            schedule = schedule_within(self.tasks, limit)
-            failed, best = (failed, schedule) if schedule else (limit, best)
+        best = leanest(self.tasks)
         if best.peak * 1.2 < self.unlimited.peak:
-            yield self._written(schedule_within(self.tasks, best.peak * 1.2) or self.unlimited)
-        yield self._written(best)
-
-    def _written(self, schedule: Schedule) -> Region:
-        block = write(self.body.block, schedule.runs)
-        prune(block)
-        return Region(block)
+            yield _written(self.tasks, schedule_within(self.tasks, best.peak * 1.2) or best)
+        yield _written(self.tasks, best)

@@ -101,7 +101,10 @@ class Tasks:
         return Task(ops, inputs, outputs, cost, [x for x in inputs if x not in reread])
 
     def _order(self, replaced: Mapping[SSAValue, SSAValue]) -> None:
-        """Runs a step that frees more than it takes, such as a weight's update, once it can."""
+        """Runs a step that frees more than it takes, such as a weight's update, once it can.
+
+        So does one that takes next to nothing, such as the norm that the update waits for.
+        """
         readers: dict[SSAValue, list[Task]] = {x: [] for x in self.size}
         for step in self.steps:
             for x in step.inputs:
@@ -111,8 +114,10 @@ class Tasks:
         writer = {x: step for step in self.steps for x in step.outputs}
         for at, step in enumerate(self.steps[:-1]):
             dying = [x for x in step.inputs if self.size[x] and readers[x][-1] is step]
-            gain = sum(self.size[x] for x in dying) - sum(self.size[x] for x in step.outputs)
-            if gain > 0 and all(map(is_movable, step.ops)):
+            freed, taken, read = (
+                sum(self.size[x] for x in values) for values in (dying, step.outputs, step.inputs)
+            )
+            if (taken < freed or 64 * taken < read) and all(map(is_movable, step.ops)):
                 overwritten = [*dying, *(donor[x] for x in step.outputs if x in donor)]
                 earlier = [writer[x] for x in step.inputs if x in writer]
                 earlier += (each for x in overwritten for each in readers[x] if each is not step)
