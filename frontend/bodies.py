@@ -11,6 +11,11 @@ from .dtypes import is_number
 from .tracing import Trace, Tracer, operand
 
 
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves, and the structure whose `unflatten` puts them back."""
+    return optree.tree_flatten(tree)
+
+
 def is_array(x: Any) -> bool:
     """Whether a leaf is data. Others, Python numbers among them, pass a body as they are."""
     return isinstance(x, Tracer | np.generic) or hasattr(x, "__dlpack__")

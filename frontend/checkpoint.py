@@ -1,16 +1,14 @@
 """Checkpoints: regions whose gradient keeps only their inputs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce, wraps
+from functools import partial, wraps
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
-import optree
-
 from ..dialects.grad import CheckpointOp
 from ..dialects.ten import YieldOp
-from .bodies import as_tracers, describe_tree
+from .bodies import as_tracers, describe_tree, flatten
 from .locations import error
 from .tracing import Trace, Tracer, builder, is_tracing, operand
 
@@ -29,8 +27,7 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
         if not is_tracing():
             return fn(*args, **options)
         with Trace() as body:  # its inputs are whatever it uses, arguments or not
-            result: Any = fn(*args, **options)
-            leaves, structure = optree.tree_flatten(result)
+            leaves, structure = flatten(fn(*args, **options))
             inside = {at: operand(x) for at, x in enumerate(leaves) if isinstance(x, Tracer)}
             builder().insert(YieldOp(*(x.value for x in inside.values())))
         if inside:
@@ -55,8 +52,14 @@ def checkpoint_sequential(
     """
     functions = list(functions)
     for start, stop in pairwise([*_starts(segments, len(functions)), len(functions)]):
-        segment = partial(reduce, lambda value, fn: fn(value), functions[start:stop])
+        segment = partial(_apply_in_turn, functions[start:stop])
         x = checkpoint(segment)(x) if checkpoint_last or stop < len(functions) else segment(x)
+    return x
+
+
+def _apply_in_turn(functions: Iterable[Callable[[Any], Any]], x: Any) -> Any:
+    for fn in functions:
+        x = fn(x)
     return x
 
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import update_wrapper
 from typing import Any
 
-import optree
 from xdsl.ir import SSAValue
 
 from ..dialects.grad import CustomOp
 from ..dialects.ten import YieldOp
 from ..dialects.types import dtype_of, layout_of
 from . import tree
-from .bodies import argument_like, describe_tree, is_array
+from .bodies import argument_like, describe_tree, flatten, is_array
 from .differentiate import ORDER, gradient_like, order_changed
 from .locations import error
 from .tracing import Trace, Tracer, builder, is_tracing, operand, value_of
@@ -68,7 +67,7 @@ class custom_vjp:
     ) -> Any:
         fixed = {at: x for at, x in enumerate(args) if at in self._fixed}
         primals = tuple(x for at, x in enumerate(args) if at not in fixed)
-        leaves, structure = optree.tree_flatten(primals)
+        leaves, structure = flatten(primals)
         inputs = {at: operand(x) for at, x in enumerate(leaves) if is_array(x)}
 
         with Trace() as body:
@@ -78,7 +77,7 @@ class custom_vjp:
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 problem = f"the forward rule of {self._name} returns {describe_tree(pair)}"
                 raise error(problem, hint="return the pair (result, residuals)")
-            outputs, output_structure = optree.tree_flatten(pair[0])
+            outputs, output_structure = flatten(pair[0])
             outputs = [value_of(y) for y in outputs]
             residuals = tree.map(lambda x: operand(x) if isinstance(x, Tracer) else x, pair[1])
             read = dict.fromkeys(x.value for x in tree.leaves(residuals) if isinstance(x, Tracer))

@@ -7,7 +7,6 @@ from functools import wraps
 from numbers import Integral
 from typing import Any, TypeVar
 
-import optree
 from xdsl.ir import SSAValue
 
 from ..dialects.grad import OfOp, StopOp, VariableOp
@@ -15,7 +14,7 @@ from ..dialects.ten import YieldOp
 from ..dialects.types import dtype_of, layout_of
 from ..passes.editing import copy_body
 from . import tree
-from .bodies import describe_tree, is_array
+from .bodies import describe_tree, flatten, is_array
 from .dtypes import is_number, to_numpy
 from .locations import error
 from .tracing import Trace, Tracer, builder, current_trace, operand, staged, value_of
@@ -65,7 +64,7 @@ def value_and_grad(
         for at in positions:
             arguments[at] = _variables(args[at], f"argument {at}")
         wrt = tuple(arguments[at] for at in positions)
-        variables, structure = optree.tree_flatten(wrt)  # before `fn` can change a dict or list
+        variables, structure = flatten(wrt)  # before `fn` can change a dict or list
         with order_changed(1):
             result = fn(*arguments, **options)
         loss = _scalar(_split_aux(result)[0] if has_aux else result)
@@ -81,7 +80,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     `pullback` takes a gradient for the result, and returns a tuple with one for each primal.
     """
     # `fn` is traced once, apart, so that `pullback` also works in a loop's body or in `jit`.
-    leaves, structure = optree.tree_flatten(primals)
+    leaves, structure = flatten(primals)
     leaves = [x if isinstance(x, Tracer) or is_number(x) else to_numpy(x).copy() for x in leaves]
     with Trace() as body, order_changed(1):
         specs = [(x.shape, x.element, x.weak) for x in map(_like, leaves)]
@@ -90,8 +89,8 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
             _check_floats(argument, f"argument {at}")
         result = fn(*arguments)
         output, aux = _split_aux(result) if has_aux else (result, None)
-        outputs, output_structure = optree.tree_flatten(output)
-        extras, aux_structure = optree.tree_flatten(aux)
+        outputs, output_structure = flatten(output)
+        extras, aux_structure = flatten(aux)
         builder().insert(YieldOp(*map(value_of, (*outputs, *filter(is_array, extras)))))
     captures = [Tracer(value, trace=body.parent) for value in body.captures]
     runs: dict[Trace, tuple[list[Tracer], list[SSAValue]]] = {}

@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-import optree
-
 from ..dialects.ten import ScanOp, YieldOp
 from . import tree
-from .bodies import argument_like, as_tracers, describe_tree, is_array
+from .bodies import argument_like, as_tracers, describe_tree, flatten, is_array
 from .dtypes import is_number, join, join_weak
 from .locations import error
 from .tracing import Trace, Tracer, builder, operand, staged, value_of
@@ -28,8 +26,8 @@ def scan(
     Returns the last carry, and each leaf of `y` stacked along a new first axis. With `reverse`
     the steps go from the last position to the first, and each `y` stays beside its `x`.
     """
-    carries, carry_structure = optree.tree_flatten(tree.map(operand, init))
-    sequences, structure = optree.tree_flatten(tree.map(operand, xs))
+    carries, carry_structure = flatten(tree.map(operand, init))
+    sequences, structure = flatten(tree.map(operand, xs))
     length = _length(sequences, xs, length)
     while True:  # again when a carry that starts as a Python number learns its type
         with Trace() as body:
@@ -41,7 +39,7 @@ def scan(
                 raise error(problem, hint="return (carry, y); y may be None")
             following = tree.leaves(pair[0], like=init, name="the new carry")
             following = [_next(c, n, init, at) for at, (c, n) in enumerate(zip(carries, following))]
-            outputs, output_structure = optree.tree_flatten(pair[1])
+            outputs, output_structure = flatten(pair[1])
             builder().insert(YieldOp(*(n.value for n in following), *map(value_of, outputs)))
         if all((c.element, c.weak) == (n.element, n.weak) for c, n in zip(carries, following)):
             break

@@ -223,6 +223,15 @@ for name, fn in {
 }.items():
     case(f"shift_{name}", lambda x, fn=fn: fn(bl, x), lambda x, fn=fn: fn(torch, x), (4, 4))
 
+normalized = lambda m, x: x / m.sqrt(m.sum(x * x))
+case(
+    "foreach",
+    lambda *xs: bl.concat(bl.foreach(lambda x: normalized(bl, x), list(xs))),
+    lambda *xs: torch.cat([normalized(torch, x) for x in xs]),
+    (3,),
+    (5,),
+)
+
 CLASSES = np.array([2, -100, 0])
 for name, ours, theirs, *shapes in [
     ("relu", bl.nn.relu, F.relu, (7,)),

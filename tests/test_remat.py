@@ -105,7 +105,7 @@ def gpt_params(layers, width, vocabulary):
 KEY = np.asarray(bl.random.key(3))
 MODELS = {
     "mlp": (mlp, weights(*[(16, 16)] * 6), normal(300, 16, dtype=np.float32), KEY),
-    "cnn": (cnn, weights(*[(3, 3, 3, 3)] * 6), normal(6, 3, 18, 22, dtype=np.float32), KEY),
+    "cnn": (cnn, weights(*[(3, 3, 3, 3)] * 8), normal(6, 3, 18, 22, dtype=np.float32), KEY),
     "gpt": (gpt, gpt_params(2, 16, 19), np.arange(24 * 21).reshape(24, 21) * 7 % 19, KEY),
 }
 

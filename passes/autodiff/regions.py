@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import compress
 
 from xdsl.dialects.func import CallOp
 from xdsl.ir import SSAValue
 
 from ...dialects import grad, ten
-from ..editing import copy_body, mark_recomputed, splat_of
+from ..editing import copy_body, splat_of
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -26,7 +25,7 @@ def checkpoint_pullback(b: Backward, op: grad.CheckpointOp, *dys: SSAValue | Non
     barrier = b.insert(ten.BarrierOp([*saved, *awaited], next(b.program.barrier_ids)))
     again = dict(zip(saved, barrier.results))
     inputs = [again.get(x, x) for x in op.inputs]
-    return _through_body(b, op, inputs, dys, [b.wants(x) for x in op.inputs])
+    return b.through(op.block, inputs, dys, [b.wants(x) for x in op.inputs], is_repeat=True)
 
 
 @pullback(grad.CustomOp)
@@ -40,9 +39,9 @@ def custom_pullback(b: Backward, op: grad.CustomOp, *dys: SSAValue | None) -> Co
         parts.append(_placed(gradients, op.wrt.data, len(op.inputs)))
         unruled = [wants and at not in op.wrt.data for at, wants in enumerate(wanted)]
         if any(unruled):
-            parts.append(_through_body(b, op, op.inputs, dys[:count], unruled))
+            parts.append(b.through(op.block, op.inputs, dys[:count], unruled))
     if any(dys[count:]):
-        parts.append(_through_body(b, op, op.inputs, [*[None] * count, *dys[count:]], wanted))
+        parts.append(b.through(op.block, op.inputs, [*[None] * count, *dys[count:]], wanted))
     return [
         functools.reduce(b.add, filter(None, terms)) if any(terms) else None
         for terms in zip(*parts, strict=True)
@@ -61,19 +60,3 @@ def call_pullback(b: Backward, op: CallOp, *dys: SSAValue | None) -> Cotangents:
 def _placed(gradients: Sequence[SSAValue], positions: Sequence[int], count: int) -> Cotangents:
     by_position = dict(zip(positions, gradients, strict=True))
     return [by_position.get(at) for at in range(count)]
-
-
-def _through_body(
-    b: Backward,
-    op: grad.Enclosure,
-    inputs: Sequence[SSAValue],
-    dys: Cotangents,
-    wanted: Sequence[bool],
-) -> Cotangents:
-    """Pulls back through a copy of the body. `dys` may stop short of the last results."""
-    variables = [b.value(grad.VariableOp(x)) if wants else x for x, wants in zip(inputs, wanted)]
-    ops, ys = copy_body(b, op.block, variables)
-    if isinstance(op, grad.CheckpointOp):
-        mark_recomputed(ops)
-    gradients = iter(b.pull_back(ops, zip(ys, dys), list(compress(variables, wanted))))
-    return [next(gradients) if wants else None for wants in wanted]

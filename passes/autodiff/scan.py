@@ -35,7 +35,7 @@ def scan_pullback(b: Backward, op: ten.ScanOp, *dys: SSAValue | None) -> Cotange
     carries, slices, invariants = (
         [argument for argument in group if argument in wanted] for group in op.split(body.args)
     )
-    position = {argument: at for at, argument in enumerate(body.args)}
+    position: dict[SSAValue, int] = {argument: at for at, argument in enumerate(body.args)}
     outputs = [at for at in range(count, len(dys)) if dys[at] and yields[at] in reached]
 
     # The reverse body is first written as if it could see the values of the forward one.

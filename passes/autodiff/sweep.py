@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
@@ -13,9 +14,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError
+from ...dialects.grad import VariableOp
 from ...dialects.ten.builder import Operand
 from ...dialects.types import dtype_of, layout_of, shape_of
-from ..editing import splat_of
+from ..editing import copy_body, mark_recomputed, splat_of
 from .activity import active_values
 from .sums import Sum
 
@@ -82,6 +84,25 @@ class Backward(ten.Builder):
     def or_zeros(self, cotangents: Cotangents, values: Sequence[SSAValue]) -> list[SSAValue]:
         pairs = zip(cotangents, values, strict=True)
         return [cotangent or self.full_like(value, 0) for cotangent, value in pairs]
+
+    def through(
+        self,
+        body: Block,
+        inputs: Sequence[SSAValue],
+        dys: Cotangents,
+        wanted: Sequence[bool],
+        is_repeat: bool = False,
+    ) -> Cotangents:
+        """Pulls back through a copy of `body`, to the `wanted` ones of its inputs.
+
+        `dys` may stop short of the last results. `is_repeat` counts the copy as recomputation.
+        """
+        variables = [self.value(VariableOp(x)) if wants else x for x, wants in zip(inputs, wanted)]
+        ops, ys = copy_body(self, body, variables)
+        if is_repeat:
+            mark_recomputed(ops)
+        gradients = iter(self.pull_back(ops, zip(ys, dys), list(compress(variables, wanted))))
+        return [next(gradients) if wants else None for wants in wanted]
 
     def pull_back(
         self,

@@ -3,7 +3,7 @@
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.types import shape_of
+from ...dialects.types import layout_of, shape_of, tensor
 from ..editing import copy, erase, is_dead, replace
 from .loop import Loop
 
@@ -38,7 +38,9 @@ def _forward_operands(loop: Loop) -> None:
         for argument, operand in list(group.items()):
             source, value = operand.owner, first.setdefault(operand, argument)
             if isinstance(source, ten.ConstantOp) and source.is_splat:
-                value = inside.value(ten.ConstantOp(source.value.data, argument.type))
+                value = inside.value(
+                    ten.ConstantOp(source.value.data, tensor(*layout_of(argument)))
+                )
             elif isinstance(source, ten.BroadcastOp):  # the small operand is what enters the loop
                 axes, x = list(source.axes.data), source.input
                 is_sliced = group is loop.sequences and axes[:1] == [0]

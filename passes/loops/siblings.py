@@ -160,7 +160,9 @@ def _merge_siblings(loop: Loop) -> None:
 
 def _merge_sums(loop: Loop) -> None:
     varying, recurrent = loop.varying(), loop.recurrent()
-    position = {x: at for at, op in enumerate(loop.body.ops) for x in op.results}
+    position: dict[SSAValue, int] = {
+        x: at for at, op in enumerate(loop.body.ops) for x in op.results
+    }
     for root in body_ops(loop.body):
         if not isinstance(root, ten.AddOp) or _is_inner_sum(root.result):
             continue

@@ -10,13 +10,13 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from ...dialects import ten
 from ...dialects.types import BOOL, bytes_of, dtype_of
 from ..attention.virtual import virtual_values
 from ..costs import is_cheap, is_heavy, is_view, viewed
-from ..editing import ancestors, copy, erase_dead, rewire, splat_of
+from ..editing import ancestors, copy, erase_dead, operands_of, rewire, splat_of
 from ..min_cut import NEVER, cheapest_to_keep
 
 FAR = 2
@@ -72,7 +72,7 @@ class _Timeline:
         changes = [0] * (len(self.ops) + 1)
         for value, end in last_use.items():
             start = self.made_at(value) + 1
-            is_candidate = value in self.cheap and value not in self.free and value.owner.operands
+            is_candidate = value in self.cheap and value not in self.free and operands_of(value)
             if is_candidate and self.time(end) - self.time(start) >= FAR:
                 changes[start] += bytes_of(value)
                 changes[end + 1] -= bytes_of(value)
@@ -107,7 +107,7 @@ class _Timeline:
         }
 
         def made_from(value: SSAValue) -> Sequence[SSAValue] | None:
-            return value.owner.operands if value in self.cheap else None
+            return operands_of(value) if value in self.cheap else None
 
         def cost(value: SSAValue) -> int:
             if value in free or is_view(value.owner):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Region
+from xdsl.ir import Region, SSAValue
 
 from ...dialects import ten
 from ...dialects.budget import format_size
@@ -106,8 +106,8 @@ class _Variant:
     def __init__(self, ctx: Context, function: FuncOp, body: Region) -> None:
         self.ctx, self.function, self.body, block = ctx, function, body, body.block
         recompute_cheap(block, barrier_ids(body))
-        results = terminator(block).operands
-        replaced = {block.args[a]: results[r] for a, r in ten.replaced_by(function).items()}
+        arguments, results = list[SSAValue](block.args), terminator(block).operands
+        replaced = {arguments[a]: results[r] for a, r in ten.replaced_by(function).items()}
         self.tasks = Tasks(block, replaced, _is_cpu(function))
         self.unlimited = unlimited(self.tasks)
         self.layouts: dict[Region, Layout] = {}

@@ -70,7 +70,8 @@ class Tiling:
 
     def _follow_time(self) -> None:
         loops = (op for op in self.ops if isinstance(op, ten.ScanOp))
-        pending = [(op, cut) for op in loops for cut in cuts_of(op, self.length)]
+        pending: list[tuple[Operation, Cut]] = []
+        pending += ((op, cut) for op in loops for cut in cuts_of(op, self.length))
         while pending:
             op, cut = pending.pop()
             if self.cuts.setdefault(op, cut) is not cut:

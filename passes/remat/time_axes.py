@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.ten.indexing import Indexing
 from ...dialects.types import DType, dtype_of, shape_of, tensor
 from ..loops.loop import is_movable
 
@@ -81,13 +80,13 @@ def _related_axes(op: Operation) -> list[Sequence[Axis]]:
             return [[axis, find(kept, axis)] for axis in axes if folds or axis in kept]
         case ten.ContractOp():
             return [[find(term, letter) for term in op.terms] for letter in op.extents]
-        case Indexing():
+        case ten.GatherOp() | ten.ScatterOp():
             indices, related = len(op.axes.data), list[Sequence[Axis]]()
             for axis in range(len(shape_of(op.operands[-1]))):
                 batch = op.batch_axes[axis] if axis < len(op.batch_axes) else None
                 if isinstance(op, ten.GatherOp):
                     related.append([batch, *[axis] * indices, axis])
-                elif batch is not None or op.properties["kind"].data == "add":
+                elif batch is not None or op.kind.data == "add":
                     related.append([batch, axis, *[axis] * indices, batch])
             return related
         case _:

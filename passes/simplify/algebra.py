@@ -33,7 +33,8 @@ def fold_constants(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
         elements = [
             np.frombuffer(each.value.data, dtype_of(each.result).numpy) for each in constants
         ]
-        return b.value(ten.ConstantOp(op.evaluate(elements, *dtypes).tobytes(), op.result.type))
+        data = op.evaluate(elements, *dtypes).tobytes()
+        return b.value(ten.ConstantOp(data, tensor(shape_of(op.result), dtypes[1])))
     if count_of(op.result) > LARGEST_FOLDED:
         return None
     return b.value(ten.ConstantOp.of(op.evaluate([each.array() for each in constants], *dtypes)))
