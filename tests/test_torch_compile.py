@@ -10,7 +10,7 @@ from torch import nn
 from torch_models import MODELS
 
 import backlit as bl
-from backlit.tools.torch_backend import backend, graph, segment
+from backlit.tools.torch_backend import backend, segment
 
 pytestmark = pytest.mark.filterwarnings("error:backlit cannot compile")
 
@@ -20,7 +20,6 @@ def segments(monkeypatch):
     """The segments that the test compiles."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    monkeypatch.setattr(graph, "_warned", set())
     made, compile = [], segment.Segment.compile
     monkeypatch.setattr(segment.Segment, "compile", lambda s, *a: (made.append(s), compile(s, *a)))
     return made
@@ -170,6 +169,14 @@ def test_an_unsupported_op_runs_in_pytorch_with_one_warning(segments):
     ]
 
 
+def test_a_size_that_depends_on_data():
+    function, x = lambda x: (x * 2)[x > 0].exp().sum(), torch.randn(3, 5, requires_grad=True)
+    fast = torch.compile(function, backend=backend, options={"target": "numpy"}, fullgraph=True)
+    with pytest.warns(UserWarning, match="backlit cannot compile") as caught:
+        close(torch.autograd.grad(fast(x), x), torch.autograd.grad(function(x), x))
+    assert sum("backlit" in str(each.message) for each in caught) == 1
+
+
 def test_views_mutation_and_strides_are_as_in_eager_mode():
     def function(x, counter):
         counter += 1
@@ -195,12 +202,16 @@ def test_tensors_cross_without_a_copy(monkeypatch):
     close(fast(x, w), x @ w)
 
 
-def test_new_sizes_and_unused_results():
+@pytest.mark.parametrize("budget", [None, pytest.param("8MiB", marks=pytest.mark.slow)])
+def test_new_sizes_and_unused_results(budget):
     def function(x):
         y = layer(x).view(len(x) * 2, -1)
         return y.square().mean() * len(x), y.exp()
 
-    layer, fast = nn.Linear(3, 4), compiled(function)
+    layer, fast = (
+        nn.Linear(3, 4),
+        compiled(function, "cpu" if budget else "numpy", memory_budget=budget),
+    )
     for rows, used in [(2, 0), (3, 0), (5, 1), (7, 0)]:
         x = torch.randn(rows, 3)
         close(*(torch.autograd.grad(f(x)[used].sum(), layer.weight) for f in (fast, function)))

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._guards import tracing
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -25,7 +27,6 @@ from .segment import Segment, Untranslatable, fake, is_view
 
 # What PyTorch does for us, with no work in it worth a warning.
 _BOOKKEEPING = (ours.seed.default, aten._assert_async.msg, aten._assert_scalar.default)
-_warned: set[str] = set()
 
 
 @dataclass
@@ -35,6 +36,14 @@ class Settings:
     target: str | None
     budget: int | None
     saved_bytes: int = field(default=0, init=False)
+    has_warned: bool = field(default=False, init=False)
+
+    def warn_once(self, lacking: Sequence[str]) -> None:
+        """An op's gradient is often lacking too, and that is no news."""
+        if lacking and not self.has_warned:
+            self.has_warned = True
+            message = f"backlit cannot compile {', '.join(lacking)}; that runs in PyTorch"
+            warnings.warn(f"{message}, and the rest stays compiled", stacklevel=2)
 
     def target_for(self, nodes: Sequence[Node]) -> str:
         on_gpu = any(tensor.is_cuda for node in nodes for tensor in tensors_of(node))
@@ -53,7 +62,7 @@ def obstacle(node: Node) -> str | None:
         return ""
     try:
         for each in (node, *node.all_input_nodes):
-            if not tensors_of(each) or has_free_symbols(tensors_of(each)):
+            if not tensors_of(each) or any(map(_is_symbolic, tensors_of(each))):
                 return "with a size or a number that depends on data"
             for tensor in tensors_of(each):
                 element(tensor.dtype)
@@ -122,17 +131,14 @@ class Schedule:
         inputs = [node for node in read if node not in self.zeros]
         return Segment(nodes, inputs, outputs, [node for node in read if node in self.zeros])
 
-    def warn(self) -> None:
-        """One warning for the ops that are left to PyTorch, and none for those already named."""
+    def lacking(self) -> list[str]:
+        """The ops that are left to PyTorch."""
         names = {
             f"{node.target} {why}".strip()
             for node, why in self.left.items()
             if tensors_of(node) and node.target not in (operator.getitem, *_BOOKKEEPING)
         }
-        if new := sorted(names - _warned):
-            _warned.update(new)
-            message = f"backlit cannot compile {', '.join(new)}; that runs in PyTorch"
-            warnings.warn(f"{message}, and the rest stays compiled", stacklevel=2)
+        return sorted(names)
 
     def run(self, arguments: Sequence[Any]) -> Any:
         values = dict(zip((node for node in self.nodes if node.op == "placeholder"), arguments))
@@ -166,8 +172,8 @@ class Graph:
     def __init__(self, module: GraphModule, settings: Settings) -> None:
         self._boxed_call = True  # it takes its arguments as one list
         self.module, self.settings = module, settings
-        self.placeholders = module.graph.find_nodes(op="placeholder")
-        self.is_symbolic = any(_is_symbolic(fake(node)) for node in self.placeholders)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.is_symbolic = any(_is_symbolic(fake(node)) for node in placeholders)
         self.schedules: dict[tuple[Any, ...], Schedule] = {}
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -181,38 +187,42 @@ class Graph:
             arguments.clear()
 
     def _compile(self, arguments: list[Any]) -> Schedule:
-        module = self.module
-        if self.is_symbolic:
-            module = make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(
-                *self._examples(arguments)
-            )
+        module = specialized(self.module, arguments)
         pairs = zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
         schedule = Schedule(module, [node for node, x in pairs if x is None and tensors_of(node)])
-        schedule.warn()
+        self.settings.warn_once(schedule.lacking())
         target, budget = self.settings.target_for(schedule.nodes), self.settings.budget
         for segment in schedule.segments:
             segment.compile(target, None if budget is None else budget - self.settings.saved_bytes)
         return schedule
 
-    def _examples(self, arguments: list[Any]) -> list[Any]:
-        """The arguments, with an empty tensor of the right sizes for each absent gradient."""
-        sizes: dict[Any, int] = {}
-        for node, argument in zip(self.placeholders, arguments, strict=True):
-            if isinstance(fake(node), torch.SymInt):
-                sizes[fake(node).node.expr] = argument
-            elif isinstance(argument, torch.Tensor):
-                pairs = zip(fake(node).shape, argument.shape, strict=True)
-                sizes |= {s.node.expr: n for s, n in pairs if isinstance(s, torch.SymInt)}
 
-        def example(like: Any) -> torch.Tensor:
-            shape, strides = (
-                [n if isinstance(n, int) else int(n.node.expr.subs(sizes)) for n in each]
-                for each in (like.shape, like.stride())
-            )
-            return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+def specialized(module: GraphModule, arguments: Sequence[Any] | None = None) -> GraphModule:
+    """A graph with symbolic sizes, traced again with those of the arguments. Where an argument
+    is absent and nothing else tells, a size is the one that the graph was first traced with."""
+    likes = [fake(node) for node in module.graph.find_nodes(op="placeholder")]
+    if not any(map(_is_symbolic, likes)):
+        return module
+    arguments = arguments or [None] * len(likes)
+    sizes: dict[Any, int] = {}
+    for like, argument in zip(likes, arguments, strict=True):
+        is_tensor = isinstance(argument, torch.Tensor)
+        pairs = zip(like.shape, argument.shape) if is_tensor else [(like, argument)]
+        sizes |= {s.node.expr: n for s, n in pairs if isinstance(s, torch.SymInt) and n is not None}
 
-        pairs = zip(self.placeholders, arguments, strict=True)
-        return [example(fake(node)) if x is None and tensors_of(node) else x for node, x in pairs]
+    def size(n: Any) -> int:
+        known = n.node.expr.subs(sizes) if isinstance(n, torch.SymInt) else None
+        return int(known) if known is not None and known.is_number else optimization_hint(n, 1)
+
+    def example(like: Any) -> Any:
+        if not isinstance(like, torch.Tensor):
+            return size(like) if isinstance(like, torch.SymInt) else like
+        shape, strides = list(map(size, like.shape)), list(map(size, like.stride()))
+        return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+
+    with tracing(None), unset_fake_temporarily():
+        examples = [example(like) if x is None else x for like, x in zip(likes, arguments)]
+        return make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
 
 
 def _is_symbolic(value: Any) -> bool:

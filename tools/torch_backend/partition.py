@@ -23,7 +23,7 @@ from ...passes.min_cut import cheapest_to_keep
 from ...passes.stages import lower
 from ...runtime.targets import open_device
 from .composites import aten, ours
-from .graph import Schedule, Settings, tensors_of
+from .graph import Schedule, Settings, specialized, tensors_of
 from .rules import rule_for
 from .segment import fake, is_view
 
@@ -72,7 +72,7 @@ def _shortfall(graphs: Sequence[GraphModule], target: str, budget: int) -> int:
     if target == "numpy":
         return 0
     machine, needed = open_device(target).target(), 0
-    for segment in (each for graph in graphs for each in Schedule(graph).segments):
+    for segment in (each for graph in graphs for each in Schedule(specialized(graph)).segments):
         machine.attach(segment.module)
         set_budget(segment.module, budget)
         try:

@@ -149,7 +149,7 @@ def _where(out: torch.Tensor, condition: Any, x: Any, y: Any) -> Any:
 # Making tensors
 
 
-@rule("empty", "empty_like", "empty_strided", "empty_permuted")
+@rule("empty", "empty_like", "empty_strided", "new_empty_strided", "empty_permuted")
 def _empty(out: torch.Tensor, *_: Any, **options: Any) -> Any:
     return bl.zeros(out.shape, element(out.dtype))
 
