@@ -53,7 +53,8 @@ class CudaPrinter(Printer):
         buffers = op.body.block.args
         parameters = ", ".join(["const u64 *table", *(f"u64 ref{n}" for n in range(len(buffers)))])
         self.line(f"// grid {op.grid.data}, shared memory {op.room} bytes")
-        self.line(f'extern "C" __global__ void __launch_bounds__({op.block.data})')
+        bounds = f"{op.block.data}, 1" if op.roomy else op.block.data
+        self.line(f'extern "C" __global__ void __launch_bounds__({bounds})')
         with self.braces(f"{op.sym_name.data}({parameters})"):
             for place, buffer in enumerate(buffers):
                 address = (

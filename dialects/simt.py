@@ -29,7 +29,7 @@ from xdsl.irdl import (
 from xdsl.utils.exceptions import VerifyException
 
 from . import shared
-from .base import Int, Word, require, require_word
+from .base import Int, Word, flag, require, require_word
 from .registers import check_buffer, register, register_of
 from .types import BOOL, F32, I32, bytes_of, dtype_of
 
@@ -42,17 +42,25 @@ MAX_SHARED_BYTES = 99 << 10
 
 @irdl_op_definition
 class KernelOp(shared.KernelOp):
-    """A function of flat buffers, run by `grid` blocks of `block` threads."""
+    """A function of flat buffers, run by `grid` blocks of `block` threads.
+
+    With `roomy`, the CUDA compiler spills no register to fit more blocks on a multiprocessor.
+    """
 
     name = "simt.kernel"
     grid = prop_def(Int)
     block = prop_def(Int)
     shared_bytes = opt_prop_def(Int)
-    SYNTAX = "grid $grid block $block{ shared $shared_bytes}"
+    roomy = opt_prop_def(UnitAttr)
+    SYNTAX = "grid $grid block $block{ shared $shared_bytes}{ $roomy}"
 
-    def __init__(self, name: str, body: Block, grid: int, block: int, shared_bytes: int) -> None:
+    def __init__(
+        self, name: str, body: Block, grid: int, block: int, shared_bytes: int, roomy: bool = False
+    ) -> None:
         room = Int(shared_bytes) if shared_bytes else None
-        self.setup_kernel(name, body, grid=Int(grid), block=Int(block), shared_bytes=room)
+        self.setup_kernel(
+            name, body, grid=Int(grid), block=Int(block), shared_bytes=room, roomy=flag(roomy)
+        )
 
     @property
     def room(self) -> int:

@@ -259,6 +259,10 @@ class StandIn:
     def cuCtxPopCurrent(self, out):
         put(out, self._contexts().pop())
 
+    def cuCtxSynchronize(self):
+        for stream in (self._legacy, *self._streams):
+            self._finish(stream.last)
+
     # Memory
 
     def _allocate(self, out, nbytes, sizes):

@@ -26,7 +26,7 @@ driver = stand_in.install()
 import pycuda.driver as cuda  # noqa: E402
 
 WAITS = ("cuStreamSynchronize", "cuEventSynchronize")
-retired = []  # devices that were replaced, and whose memory must outlive their queued work
+retired = []  # replaced devices and contexts, which must outlive the work queued on them
 
 
 @pytest.fixture
@@ -181,7 +181,7 @@ def test_profiling_times_each_kernel():
 
 @pytest.fixture
 def other_stream():
-    context = cuda.Device(0).retain_primary_context()
+    retired.append(context := cuda.Device(0).retain_primary_context())
     context.push()
     yield cuda.Stream(flags=1)
     context.pop()
@@ -211,7 +211,12 @@ def test_an_exported_buffer_is_not_reused_under_its_consumer(other_stream):
     cuda.memcpy_dtoh_async(seen, address, other_stream)
     del capsule
     results = [function(X, 6.0).block_until_ready() for _ in range(3)]
-    assert address in [result.buffer.address for result in results]
+    assert address not in [result.buffer.address for result in results]
+    for _ in range(2):  # but such buffers do not pile up
+        with counting() as calls:
+            for _ in range(40):
+                function(X, 7.0).__dlpack__(stream=other_stream.handle)
+    assert not calls["cuMemAlloc"] and calls["cuCtxSynchronize"] <= 3
     other_stream.synchronize()
     np.testing.assert_array_equal(seen, X * 5 + 1)
 

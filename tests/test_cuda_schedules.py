@@ -74,7 +74,7 @@ def test_rows(cuda_target):
     cases = [
         ("team = 8,", softmax, normal(70, 7)),
         ("team = 32, chunks = 2", softmax, normal(19, 252)),
-        ("team = 128.*resident = 1", softmax, normal(5, 1028)),
+        ("team = 128.*resident = 1", softmax, normal(5, 1000)),
         ("lanes = 8.*resident = 1", bl.nn.softmax, normal(5, 776, dtype=BF16)),
         ("team = 256.*resident = 0", softmax, normal(2, 9001)),
         ("along = 1.*pieces = [4-9]", lambda x: bl.sum(x * x, axis=1), normal(2, 40004)),
@@ -260,7 +260,7 @@ def test_the_rows_workload_moves_little_more_than_it_must():
     arguments = x, normal(1024), normal(1024) + 1, t
     executable = bl.jit(bl.value_and_grad(rows, (0, 1, 2)), target="cuda-sim").compile(*arguments)
     counts = counters(executable, *arguments)
-    assert "steps = 12" in schedules(executable)[0] and executable.stats.launches <= 3
+    assert "steps = 24" in schedules(executable)[0] and executable.stats.launches <= 3
     assert 1 <= 32 * (counts["sectors_read"] + counts["sectors_written"]) / (3 * x.nbytes) <= 1.2
 
 

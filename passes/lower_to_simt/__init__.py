@@ -93,7 +93,9 @@ def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]
     if code.shared_bytes > simt.MAX_SHARED_BYTES:
         problem = f"the schedule needs {code.shared_bytes} bytes of shared memory"
         raise CompileError(op, problem, hint=f"a block has {simt.MAX_SHARED_BYTES}")
-    return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes)
+    # Threads that go down columns gain more from loads in flight than from further blocks.
+    roomy = any(each.strategy == "rows" and not each["along"] for each in schedules)
+    return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, roomy)
 
 
 def _launch_copies(module: ModuleOp) -> None:

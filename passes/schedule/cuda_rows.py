@@ -87,7 +87,9 @@ def _along(nest: Nest, row: Sequence[Var], most_lanes: int) -> dict[str, int]:
     lanes = math.gcd(length, 4)
     vectors = length // lanes
     team = power_at_least(vectors)
-    if team > WARP:
+    if vectors >= BLOCK:
+        team = BLOCK
+    elif team > WARP:
         team = min(BLOCK, max(WARP, power_at_least(ceil_div(vectors, 3 if lanes == 4 else 4))))
     chunks, kept = ceil_div(vectors, team), _kept_registers(nest, row)
     resident = chunks == 1 or (chunks <= MAX_RESIDENT_CHUNKS and kept * chunks * lanes <= REGISTERS)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ...dialects.target import Target
 
 _NO_STREAM = -1  # a DLPack consumer that orders its own work
+_DROPPED_EXPORTS = 16
 
 
 def _bytes_of(array: np.ndarray[Any, Any]) -> Bytes:
@@ -52,7 +53,7 @@ class CudaDevice(Device):
             self.dlpack_device = (DLPACK_CUDA, driver.gpu)
         # A dropped buffer can be used again at once, since the stream keeps the order.
         self._recycler = Recycler(self, self._reserve, self._release)
-        self._exported: list[tuple[Buffer, int]] = []  # with the stream of each one's consumer
+        self._exported: set[Buffer] = set()  # to other streams; each counts as a view
 
     @property
     def stream(self) -> int | None:
@@ -63,23 +64,22 @@ class CudaDevice(Device):
         """Makes the driver current, and names the kernel in any error that one has caused."""
         try:
             with self.driver.current():
-                if self._exported:
-                    self._reclaim()
                 yield self.driver
         except DriverError as error:
             raise self.ring.blame(error) from None
 
-    def _reclaim(self) -> None:
-        """Before buffers that others have dropped are overwritten, waits for their last reads."""
-        exported, self._exported = self._exported, []
-        streams: set[int] = set()
-        for buffer, stream in exported:
-            if buffer.views:
-                self._exported.append((buffer, stream))
-            else:
-                streams.add(stream)
-        for stream in streams:
-            self.driver.order(stream, self.stream or 0)
+    def _reclaim(self, at_least: int) -> None:
+        """Takes back the buffers that their consumers have dropped, if there are so many.
+
+        A consumer's stream may still be reading one, and may have been destroyed. So it takes a
+        wait for the whole device, which is better made seldom.
+        """
+        dropped = [buffer for buffer in self._exported if buffer.views == 1]
+        if len(dropped) >= at_least:
+            self.driver.wait_for_all_streams()
+            for buffer in dropped:
+                self._exported.remove(buffer)
+                buffer.views -= 1
 
     def target(self) -> Target:
         from ...dialects.target import CUDA
@@ -126,6 +126,11 @@ class CudaDevice(Device):
         try:
             return self._recycler.allocate(nbytes)
         except MemoryError as error:
+            before = len(self._exported)
+            with self.working():
+                self._reclaim(1)
+            if len(self._exported) < before:
+                return self.allocate(nbytes, purpose)
             raise OutOfMemoryError(
                 f"out of device memory: {purpose} needs {nbytes:,} bytes, and {error}; "
                 "pass a smaller memory_budget to jit, donate arguments, or use a smaller batch"
@@ -157,20 +162,22 @@ class CudaDevice(Device):
 
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray[Any, Any]:
         if self.driver.gpu is None:
-            self.wait(buffer)
+            if buffer.pending is not None:
+                buffer.pending.check()
             return view(buffer, spec)
         data = np.empty(spec.nbytes, np.uint8)
         with self.working() as driver:
             if spec.nbytes:
                 driver.download(buffer.address, data)
-            self.wait(buffer)
+            if buffer.pending is not None:
+                self.wait(buffer)
         return data.view(spec.dtype).reshape(spec.shape)
 
     def wait(self, buffer: Buffer) -> None:
-        if (call := buffer.pending) is not None:
-            with self.working():
-                self.ring.wait(call)
-            call.check()
+        with self.working():
+            call = buffer.pending or self.ring.hold(None)  # an upload has no call of its own
+            self.ring.wait(call)
+        call.check()
 
     def hand_over(self, buffer: Buffer, stream: int | None) -> None:
         if buffer.pending is not None:
@@ -181,7 +188,9 @@ class CudaDevice(Device):
         with self.working() as driver:
             driver.order(self.stream, consumer)
             if consumer != LEGACY_STREAM:  # which our stream waits for in any case
-                self._exported.append((buffer, consumer))
+                self._reclaim(_DROPPED_EXPORTS)
+                buffer.views += buffer not in self._exported
+                self._exported.add(buffer)
 
     def fill_arena(self, nbytes: int, byte: int) -> None:
         with self.working() as driver:

@@ -98,6 +98,9 @@ class Driver(ABC):
         """Makes later work on the stream `then` wait for the work now on the stream `first`."""
 
     @abstractmethod
+    def wait_for_all_streams(self) -> None: ...
+
+    @abstractmethod
     def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
         """A function that queues all of `launches`, in order."""
 

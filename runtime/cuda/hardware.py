@@ -187,6 +187,9 @@ class HardwareDriver(Driver):
         _checked(self._bindings.cuEventRecord(self._fence, first))
         _checked(self._bindings.cuStreamWaitEvent(then, self._fence, 0))
 
+    def wait_for_all_streams(self) -> None:
+        self._context.synchronize()
+
     def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
         api, capturing = self._bindings, self._capturing
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -89,11 +89,12 @@ class Ring:
         self._flights.append(_Flight(call, block, plan, held))
         block.event.record()
 
-    def hold(self, thing: object) -> None:
-        """Keeps `thing` alive until the work that has been queued is done."""
+    def hold(self, thing: object) -> Call:
+        """Keeps `thing` alive until the work that has been queued, which it gives, is done."""
         self.grow_to(1)
         self.next_block()
-        self.submit(Call(()), None, thing)
+        self.submit(call := Call(()), None, thing)
+        return call
 
     def wait(self, call: Call) -> None:
         while not call.finished:

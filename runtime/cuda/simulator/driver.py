@@ -81,6 +81,9 @@ class SimulatedDriver(Driver):
     def order(self, first: int, then: int) -> None:
         pass
 
+    def wait_for_all_streams(self) -> None:
+        pass
+
     def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
         def replay() -> None:
             for function, *configuration in launches:

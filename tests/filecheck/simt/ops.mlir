@@ -1,7 +1,7 @@
 // RUN: %roundtrip
 // RUN: backlit-opt %s -t cuda | filecheck %s --check-prefix=CUDA
 
-// CHECK-LABEL: simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 {
+// CHECK-LABEL: simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 roomy {
 // CHECK-NEXT:    simt.announce 1
 // CHECK-NEXT:    %t = simt.thread : i32
 // CHECK-NEXT:    %b = simt.block : i32
@@ -11,6 +11,7 @@
 // CHECK:         %votes = simt.ballot %low : i32
 
 // CUDA:       typedef Vector<f32, 4> f32x4;
+// CUDA:       __launch_bounds__(32, 1)
 // CUDA-LABEL: lanes(const u64 *table, u64 ref0) {
 // CUDA-NEXT:    auto [[X:\w+]] = bl_global<f32>(table, ref0, 64);
 // CUDA-NEXT:    bl_announce(table, 1);
@@ -25,7 +26,7 @@
 // A vector under one condition for all its lanes is still one access.
 // CUDA-NEXT:    f32x4 [[FOUR:\w+]] = [[LOW]] ? load<4>([[X]], [[VOTES]]) : f32x4{};
 // CUDA-NEXT:    if ([[LOW]]) store([[X]], [[VOTES]] + 4, [[FOUR]]);
-simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 {
+simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 roomy {
   simt.announce 1
   %t = simt.thread : i32
   %b = simt.block : i32
