@@ -23,3 +23,11 @@ def test_a_row_kernel_may_overwrite_its_only_row(target):
     x = np.array([1.0, 2.0, 3.0])
     got = bl.jit(bl.nn.log_softmax, target=target, donate_argnums=0)(bl.device_put(x, target))
     np.testing.assert_allclose(got, x - np.log(np.exp(x).sum()), rtol=1e-14)
+
+
+def test_a_long_sum_that_is_the_same_along_an_axis_of_the_result(target):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(2, 8, 63)), rng.normal(size=(2, 8, 63, 8, 2))
+    product = lambda x, w: bl.einsum("abcd,bcdxy->xya", bl.broadcast_to(x, (2, *x.shape)), w)
+    wanted = np.einsum("bcd,bcdxy->xy", x, w)[..., None].repeat(2, -1)
+    np.testing.assert_allclose(bl.jit(product, target=target)(x, w), wanted, atol=1e-12)

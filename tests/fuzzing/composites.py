@@ -133,7 +133,8 @@ def attention(p):
     if not p[q].size or not keys or p[q].size // width * keys > p.most or p.wild:
         raise Rejected
     k, v = (p.like((*batch, keys, n), dtype) for n in (width, p.rng.choice([width, p.extent()])))
-    if p.chance(0.3):
+    # Recovered attention rounds elsewhere than the plain code, which shows in 16 bits.
+    if p.chance(0.3) and dtype.itemsize > 2:
         plain = lambda q, k, v: bl.nn.softmax(bl.matmul(q, bl.matrix_transpose(k)) * 0.3) @ v
         p.add("plain attention", lambda *xs: plain(*map(bl.asarray, xs)), q, k, v)
         return

@@ -29,6 +29,8 @@ simd.kernel @memory(%x: memref<64xbf16>, %flags: memref<64xi1>, %y: memref<64xui
   simd.prefetch %x[%i + 512]
   // CHECK-NEXT: simd.stream %g to %y[%i + 4]
   simd.stream %g to %y[%i + 4]
+  // CHECK-NEXT: simd.evict
+  simd.evict
   // CHECK-NEXT: %bad = simd.any %m : i1
   %bad = simd.any %m : i1
   // CHECK-NEXT: scf.if %bad {
