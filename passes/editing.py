@@ -154,7 +154,9 @@ def inline(op: Operation, block: Block) -> list[Operation]:
 
 
 def is_dead(op: Operation) -> bool:
-    if not op.results or any(result.first_use is not None for result in op.results):
+    if any(result.first_use is not None for result in op.results):
+        return False
+    if not op.results and not op.regions:  # a terminator, unlike a loop that has lost its results
         return False
     return op.name.startswith(("ten.", "grad.")) or op.has_trait(Pure)
 

@@ -111,6 +111,15 @@ def overwritten_carries(p, xs):
 
 
 @loss(w=(INPUT, HIDDEN), u=(HIDDEN, HIDDEN))
+def inner_loop_of_no_use(p, xs):
+    def step(h, x):
+        h, x = bl.scan(lambda same, row: (same, row), h, x)
+        return bl.tanh(x @ p["w"] + h @ p["u"]), None
+
+    return bl.sum(bl.scan(step, zeros(xs), xs)[0])
+
+
+@loss(w=(INPUT, HIDDEN), u=(HIDDEN, HIDDEN))
 def odd_carries(p, xs):
     """Carries that swap, count, never change or are never read; outputs that need no loop."""
 

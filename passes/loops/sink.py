@@ -71,11 +71,7 @@ class _Sinking:
 
     def _summands(self, op: object) -> Sequence[int]:
         """The operands in which `op` is linear, if all that vary are among them."""
-        if (
-            not isinstance(op, Operation)
-            or op is self.loop.end
-            or not dtype_of(op.results[0]).is_float
-        ):
+        if not isinstance(op, Operation) or not op.results or not dtype_of(op.results[0]).is_float:
             return ()
         varies = [x in self.varying for x in op.operands]
         if isinstance(op, ten.MulOp | ten.ChainOp | ten.DivOp) and varies == [True, False]:

@@ -28,6 +28,8 @@ from .tiling import tilings
 MAX_TRIES = 4
 MARGIN = 0.02
 """The share of a budget that the model leaves for scratch space and gaps, at first."""
+SPARE = 0.15
+"""The share of a budget that may stay unused, without a try at recomputing less."""
 INSIDE_SHARES = (0.6, 0.35, 0.2, 0)
 """The shares of its own memory that the inside of a loop is cut to, in turn."""
 
@@ -126,18 +128,28 @@ class _Variant:
         return self.layouts[body]
 
     def aim_at(self, budget: int) -> Region | None:
-        """Lowers the model's limit by what the real plan is over, until that fits."""
+        """Lowers the model's limit by what the real plan is over, until that fits.
+
+        If that leaves much of the budget unused, it bisects back up.
+        """
         if self.unlimited.peak <= 1.25 * budget and self.plan(self.body).arena_bytes <= budget:
             return self.body
-        limit = budget * (1 - MARGIN)
+        limit, too_high = budget * (1 - MARGIN), 0
+        best: tuple[Schedule, Region] | None = None
         for attempt in range(1, MAX_TRIES + 1):
             if (schedule := schedule_within(self.tasks, limit)) is None:
-                return None
+                break
             candidate = _written(self.tasks, schedule)
-            if (excess := self.plan(candidate).arena_bytes - budget) <= 0:
-                return candidate
-            limit = schedule.peak - excess - attempt * MARGIN * budget
-        return None
+            excess = self.plan(candidate).arena_bytes - budget
+            if excess > 0:
+                too_high = schedule.peak
+            elif best is None or schedule.cost < best[0].cost:
+                best = schedule, candidate
+            if excess <= 0 and (not too_high or -excess <= SPARE * budget):
+                break
+            lower = too_high - excess - attempt * MARGIN * budget
+            limit = lower if best is None else (best[0].peak + too_high) / 2
+        return best and best[1]
 
     def leanest(self) -> Iterator[Region]:
         """The body as it is, and the schedules at and near the model's lowest limit."""
