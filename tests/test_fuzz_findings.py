@@ -31,3 +31,13 @@ def test_a_long_sum_that_is_the_same_along_an_axis_of_the_result(target):
     product = lambda x, w: bl.einsum("abcd,bcdxy->xya", bl.broadcast_to(x, (2, *x.shape)), w)
     wanted = np.einsum("bcd,bcdxy->xy", x, w)[..., None].repeat(2, -1)
     np.testing.assert_allclose(bl.jit(product, target=target)(x, w), wanted, atol=1e-12)
+
+
+def test_a_carry_that_a_foreach_reads_and_an_invariant_replaces(target):
+    def last(first, xs, w):
+        def step(carry, x):
+            return w, bl.foreach(lambda a, b: a - b * b, [x + w, x], [w, carry])
+
+        return bl.scan(step, first, xs)[0]
+
+    assert float(bl.jit(last, target=target)(np.array(1.0), np.ones(3), np.array(2.0))) == 2
