@@ -150,6 +150,7 @@ def inline(op: Operation, block: Block) -> list[Operation]:
     for each in ops:
         op.parent.insert_op_before(block.detach_op(each), op)
     replace(op, terminator(block).operands)
+    terminator(block).drop_all_references()  # a free-standing block does not go with `op`
     return ops
 
 

@@ -100,6 +100,16 @@ def test_a_loop_of_no_steps(passes):
     assert (dh == 2 * args[0]).all() and dxs.shape == (0, 3)
 
 
+def test_an_expanded_op_leaves_no_stale_user():
+    def loop(w, xs):
+        step = lambda h, x: (bl.foreach(lambda v: v / bl.sum(v * v), [h @ w, x])[0], None)
+        return bl.scan(step, xs[0], xs)[0]
+
+    module = staged_module(loop, normal(3, 3), normal(5, 2, 3), passes="autodiff,expand-foreach")
+    uses = (use for op in module.walk() for y in op.results for use in y.uses)
+    assert {use.operation for use in uses} <= set(module.walk())
+
+
 def test_a_number_as_carry_takes_the_type_that_the_step_gives_it():
     (total, count), _ = bl.scan(lambda c, x: ((c[0] + x, c[1] + 1), None), (0, 0), np.full(3, 0.1))
     assert total.dtype == np.float64 and float(total) == 0.1 + 0.1 + 0.1
