@@ -43,7 +43,11 @@ def test_each_large_kernel_has_work_for_64_threads(name):
         for op in module.ops
         if isinstance(op, kern.KernelOp)
         for nests in [Kernel.read(op).nests]
-        if (op.flops >= 1 << 25 if op.flops else volume(set(nests[0].axes) - {nests[0].share}) >= 1 << 19)
+        if (
+            op.flops >= 1 << 25
+            if op.flops
+            else volume(set(nests[0].axes) - {nests[0].share}) >= 1 << 19
+        )
     }
     assert tasks
     assert {name: count for name, count in tasks.items() if count < 64} == {}
