@@ -38,17 +38,12 @@ def test_plain_code_takes_few_launches_on_cuda():
 @pytest.mark.parametrize("name", ["mlp", "gpt", "rows", "lstm"])
 def test_each_large_kernel_has_work_for_64_threads(name):
     module = scheduled(name, "nn", Target("cpu", vector_bytes=64, registers=32, threads=64))
-    tasks = {
-        op.sym_name.data: sum(nest.schedule["tasks"] for nest in nests)
-        for op in module.ops
-        if isinstance(op, kern.KernelOp)
-        for nests in [Kernel.read(op).nests]
-        if (
-            op.flops >= 1 << 25
-            if op.flops
-            else volume(set(nests[0].axes) - {nests[0].share}) >= 1 << 19
-        )
-    }
+    tasks = {}
+    for op in (op for op in module.ops if isinstance(op, kern.KernelOp)):
+        nests = Kernel.read(op).nests
+        points = volume(set(nests[0].axes) - {nests[0].share})
+        if op.flops >= 1 << 25 or (not op.flops and points >= 1 << 19):
+            tasks[op.sym_name.data] = sum(nest.schedule["tasks"] for nest in nests)
     assert tasks
     assert {name: count for name, count in tasks.items() if count < 64} == {}
 
