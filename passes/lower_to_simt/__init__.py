@@ -94,7 +94,8 @@ def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]
         problem = f"the schedule needs {code.shared_bytes} bytes of shared memory"
         raise CompileError(op, problem, hint=f"a block has {simt.MAX_SHARED_BYTES}")
     # Threads that go down columns gain more from loads in flight than from further blocks.
-    roomy = any(each.strategy == "rows" and not each["along"] for each in schedules)
+    rows = [each for each in schedules if each.strategy == "rows"]
+    roomy = any(not each["along"] or min(each["steps"], each["unroll"]) > 1 for each in rows)
     return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, roomy)
 
 
