@@ -20,6 +20,7 @@ from ..dialects.index import Guard, Index, Var, bounds
 from ..dialects.index_syntax import Access
 from ..dialects.ten import Builder, ComputeOp, ConstantOp, Elementwise, SelectOp, YieldOp, identity
 from ..dialects.types import BOOL, I64, dtype_of, shape_of, tensor
+from .closures import with_indexable_arrays
 from .conditions import Condition, find_conditions, merged
 from .creation import ShapeLike
 from .locations import IndexRangeError, error
@@ -43,7 +44,7 @@ def compute(shape: ShapeLike, fn: Callable[..., ArrayLike]) -> Tensor:
     axes = [new_axis(extent) for extent in shape]
     names = _parameter_names(fn, len(shape))
     with ExpressionTrace() as trace:
-        result = value_of(fn(*(Position(axis.index) for axis in axes)))
+        result = value_of(with_indexable_arrays(fn)(*(Position(axis.index) for axis in axes)))
     if shape_of(result):
         raise error(f"compute's function must return a scalar, but returns {result.type}")
     if 0 in shape:

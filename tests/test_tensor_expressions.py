@@ -144,3 +144,15 @@ def test_misused_axes():
         bl.compute((7, 7), lambda i: v[i])
     with pytest.raises(bl.CompileError, match="outside the function given to"):
         v[K]
+
+
+def test_numpy_arrays_can_be_indexed():
+    def product(a, b):
+        return bl.compute((5, 3), lambda i, j: bl.sum(a[i, K] * b[K, j], axis=K))
+
+    np.testing.assert_allclose(product(A, B), A @ B)
+    np.testing.assert_allclose(bl.grad(lambda a: product(a, B).sum())(A), np.ones((5, 3)) @ B.T)
+    params = {"a": A, "scale": np.float64([4, 9])}
+    element = lambda i, v=V: params["a"].T[i, 0] * np.sqrt(params["scale"])[1] + v[i] * B[i, 2]
+    np.testing.assert_allclose(bl.compute(7, element), A[0] * 3 + V * B[:, 2])
+    assert type(params["a"]) is type(B) is np.ndarray
