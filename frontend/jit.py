@@ -193,6 +193,8 @@ def jit(
     donate_argnums: int | Sequence[int] = (),
     static_argnums: int | Sequence[int] = (),
     check_nans: bool = False,
+    donate_argnames: str | Sequence[str] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> Jitted[P, R]: ...
 @overload
 def jit(
@@ -202,6 +204,8 @@ def jit(
     donate_argnums: int | Sequence[int] = (),
     static_argnums: int | Sequence[int] = (),
     check_nans: bool = False,
+    donate_argnames: str | Sequence[str] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
@@ -211,14 +215,17 @@ def jit(
     donate_argnums: int | Sequence[int] = (),
     static_argnums: int | Sequence[int] = (),
     check_nans: bool = False,
+    donate_argnames: str | Sequence[str] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> Any:
     """Compiles `fn` on the first use of each signature. Also a decorator, with or without options.
 
     `target` is "cuda", "cpu", "cuda-sim" or "numpy". `memory_budget` bounds a call's working
     memory, in bytes or as text such as "512MiB". The arrays in donated arguments give their memory
     to the results, and cannot be used again. A static argument is any hashable value; it is
-    fixed while tracing, so each new one compiles again. With `check_nans`, a NaN in a result
-    raises `FloatingPointError` with the line that made the first one.
+    fixed while tracing, so each new one compiles again. Both kinds are given by position or by
+    name. With `check_nans`, a NaN in a result raises `FloatingPointError` with the line that made
+    the first one.
     """
     budget = None if memory_budget is None else parse_size(memory_budget)
     if target is not None:
@@ -227,7 +234,9 @@ def jit(
     def decorate(fn: Callable[P, R]) -> Jitted[P, R]:
         if not callable(fn):
             raise TypeError(f"jit takes a function, not a {type(fn).__name__}; for IR, use compile")
-        parameters = Parameters(fn, static_argnums, donate_argnums)
+        parameters = Parameters(
+            fn, static_argnums, donate_argnums, static_argnames, donate_argnames
+        )
         return Jitted(fn, target, budget, parameters, check_nans)
 
     return decorate if fn is None else decorate(fn)

@@ -27,17 +27,28 @@ def _kind(value: object) -> object:
 class Parameters:
     """A function's parameters, some of them static or donated, by position or by keyword."""
 
-    def __init__(self, fn: Callable[..., Any], static: Any, donated: Any) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        static: Any,
+        donated: Any,
+        static_names: Any,
+        donated_names: Any,
+    ) -> None:
         try:
             parameters = list(inspect.signature(fn).parameters.values())
         except (TypeError, ValueError):
-            parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         self.names = [each.name for each in parameters if each.kind in kinds]
         self._is_variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+        self._keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+        self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.static = self._select(static, "static_argnums")
+        self.static |= self._select_names(static_names, "static_argnames")
         self.donated = self._select(donated, "donate_argnums")
-        if both := sorted(at for at in self.static & self.donated if isinstance(at, int)):
+        self.donated |= self._select_names(donated_names, "donate_argnames")
+        if both := sorted(map(self.name, self.static & self.donated)):
             raise ValueError(f"argument {both[0]} cannot be both static and donated")
 
     def _select(self, numbers: Any, option: str) -> frozenset[int | str]:
@@ -50,6 +61,20 @@ class Parameters:
                 raise ValueError(f"{option} has {number}, but the function has no such argument")
             at = number + count if number < 0 else number
             chosen.update([at, *self.names[at : at + 1]])
+        return frozenset(chosen)
+
+    def _select_names(self, names: Any, option: str) -> frozenset[int | str]:
+        chosen: set[int | str] = set()
+        for name in (
+            names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        ):
+            if not isinstance(name, str):
+                raise TypeError(f"{option} takes the names of arguments, not {names!r}")
+            if name in self.names:
+                chosen.add(self.names.index(name))
+            elif name not in self._keywords and not self._takes_any_keyword:
+                raise ValueError(f"{option} has {name!r}, but the function has no such argument")
+            chosen.add(name)
         return frozenset(chosen)
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Statics]:
@@ -90,7 +115,7 @@ class Parameters:
 
 
 class TreeConvention(Convention):
-    """Arguments of one structure, with the static ones at the values that were traced."""
+    """Arguments of one structure. The static ones have the traced values, or are all left out."""
 
     def __init__(
         self,
@@ -104,8 +129,15 @@ class TreeConvention(Convention):
         )
         self._parameters, self._statics = parameters, statics
         self._arguments, self._results = arguments, results
+        self._count = sum(each.num_children for each in arguments.children())
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        if self._statics and len(args) + len(kwargs) + len(self._statics) == self._count:
+            for at, _, value in self._statics:
+                if isinstance(at, int):
+                    args = (*args[:at], value, *args[at:])
+                else:
+                    kwargs = {at: value, **kwargs}
         dynamic, statics = self._parameters.split(args, kwargs)
         leaves, structure = optree.tree_flatten(dynamic)
         if statics != self._statics or structure != self._arguments:

@@ -188,3 +188,22 @@ def test_check_nans_names_the_line_that_made_the_first(target):
     with pytest.raises(FloatingPointError, match="argument x"):
         f(X * np.nan)
     assert np.isfinite(np.asarray(f(X + 2))).all()
+
+
+def test_arguments_are_static_or_donated_by_name():
+    def head(n, x, *, negate=False):
+        return -x[:n] if negate else x[:n]
+
+    f = bl.jit(head, target="numpy", static_argnames=("n", "negate"), donate_argnames="x")
+    x = bl.device_put(X, "numpy")
+    assert np.array_equal(f(2, x, negate=True), -X[:2])
+    with pytest.raises(RuntimeError, match="donated"):
+        np.asarray(x)
+    assert np.array_equal(f(x=X, n=1), X[:1])
+    with pytest.raises(ValueError, match="static_argnames has 'm'"):
+        bl.jit(head, static_argnames="m")
+    with pytest.raises(ValueError, match="argument x cannot be both"):
+        bl.jit(head, static_argnames="x", donate_argnums=1)
+
+    executable = f.compile(2, X, negate=True)
+    assert np.array_equal(executable(X), executable(2, X, negate=True))
