@@ -7,7 +7,7 @@ from ..dialects.ten import CumulateOp
 from ..dialects.types import BOOL, F32, I64, U64, DType
 from .creation import astype, full
 from .dtypes import element_type
-from .elementwise import sqrt, truth
+from .elementwise import sqrt, truth, where
 from .locations import error
 from .manipulation import concat, reshaped, sliced
 from .positions import reduce_over, reduced_axes
@@ -149,9 +149,10 @@ def var(
 def std(
     x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
-    """The square root of `var`."""
+    """The square root of `var`. Where that is 0 its gradient is 0, as in PyTorch."""
     wide, dtype = _wide_floats(x)
-    return astype(sqrt(_variance("std", wide, axis, correction, keepdims)), dtype)
+    variance = _variance("std", wide, axis, correction, keepdims)
+    return astype(where(variance == 0, 0, sqrt(variance)), dtype)
 
 
 def _cumulate(

@@ -5,6 +5,7 @@ Each is the array function of that name, which it finds through `__array_namespa
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
@@ -130,6 +131,10 @@ class Tensor:
         everything = order is None or not axes
         return _PACKAGE.permute_dims(self, range(self.ndim)[::-1] if everything else order)
 
+    def copy(self) -> Tensor:
+        """An array that stays usable if this one is donated."""
+        return copy.copy(self)
+
     def flatten(self) -> Tensor:
         return self.reshape(self.size)
 
@@ -139,6 +144,8 @@ class Tensor:
     var, std, clip = _method("var"), _method("std"), _method("clip")
     max, min, all, any = _method("max"), _method("min"), _method("all"), _method("any")
     argmax, argmin, cumsum = _method("argmax"), _method("argmin"), _method("cumsum")
+    cumprod, round = _method("cumprod"), _method("round")
+    take, repeat = _method("take"), _method("repeat")
 
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
@@ -157,6 +164,12 @@ class Tensor:
     __rshift__, __rrshift__ = _binary("bitwise_right_shift")
     __lt__, __gt__ = _binary("less")[0], _binary("greater")[0]
     __le__, __ge__ = _binary("less_equal")[0], _binary("greater_equal")[0]
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
     def __eq__(self, other: object) -> Any:
         return _PACKAGE.equal(self, other) if _is_comparable(other) else NotImplemented

@@ -54,6 +54,10 @@ class Tracer(Tensor):
     def dtype(self) -> np.dtype[Any]:
         return self.settled.numpy
 
+    @property
+    def device(self) -> None:
+        """The default one, as in `zeros(n, device=x.device)`: a program has a single target."""
+
     def __repr__(self) -> str:
         elements = self.trace.evaluate(self.value)
         return f"<traced {self.type}{'' if elements is None else f' {elements}'}>"

@@ -174,3 +174,18 @@ bl.nn.relu(bl.ones(2))
 assert not {"ml_dtypes", "torch", "backlit.codegen", "backlit.runtime.cuda"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-P", "-c", program], check=True)
+
+
+def test_the_methods_that_numpy_code_calls():
+    def methods(x):
+        rows = x.copy().take(np.array([1, 0]), axis=0).repeat(2, axis=1)
+        zeros = x.__array_namespace__().zeros(2, device=x.device)
+        return (rows / 3).round(), x.cumprod(1), *divmod(x, 4), *divmod(7, x + 1), zeros
+
+    for found in (jit(methods)(X), methods(bl.asarray(X))):
+        assert all(map(np.array_equal, found, methods(X)))
+
+
+def test_the_gradient_of_a_zero_deviation_is_zero():
+    gradient = bl.grad(lambda x: bl.std(x, axis=1).sum())(np.float32([[3, 3], [1, 5]]))
+    assert gradient.tolist() == [[0, 0], [-0.5, 0.5]]
