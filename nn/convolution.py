@@ -27,6 +27,11 @@ class _Window:
     def inside(self, index: Any) -> Any:
         return (index >= 0) & (index < self.length)
 
+    def first_offsets(self) -> bl.Tensor:
+        """For each position, the first offset that is not in the leading padding."""
+        start = self.at(bl.arange(self.count, dtype=bl.int32), 0)
+        return bl.maximum(self.dilation - 1 - start, 0) // self.dilation
+
 
 def _pair(layer: str, name: str, value: Any, least: int) -> tuple[int, int]:
     pair = tuple(value) if isinstance(value, tuple | list) else (value,)
@@ -153,6 +158,9 @@ def max_pool2d(
 
     def forward(windows: bl.Tensor) -> tuple[bl.Tensor, bl.Tensor]:
         first = bl.argmax(windows, axis=-1, keepdims=True)
+        if rows.before or columns.before:  # the padding ties with a window of -inf
+            corner = rows.first_offsets()[:, None] * columns.size + columns.first_offsets()
+            first = bl.maximum(first, corner[..., None])
         first = bl.astype(first, bl.uint8 if size <= 256 else bl.int32)  # all that is saved
         return bl.max(windows, axis=-1), first
 

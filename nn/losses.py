@@ -35,9 +35,11 @@ def _classes_last(
     scores, labels = bl.asarray(scores), bl.asarray(labels)
     moved = bl.moveaxis(scores, axis, -1)
     if not bl.isdtype(labels.dtype, "integral") or labels.shape != moved.shape[:-1]:
+        hint = f"with classes on axis {axis}, pass integer labels of shape {moved.shape[:-1]}"
+        if scores.ndim > 2 and labels.shape == (len(scores), *scores.shape[2:]):
+            hint += "; for PyTorch's layout, pass axis=1"
         raise bl.program_error(
-            f"{loss} got the scores {scores.type} and the labels {labels.type}",
-            hint=f"with classes on axis {axis}, pass integer labels of shape {moved.shape[:-1]}",
+            f"{loss} got the scores {scores.type} and the labels {labels.type}", hint=hint
         )
     counted = labels != ignore_index
     # A look-up that changes nothing, so that a gradient without the loss checks the range too.

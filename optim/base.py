@@ -13,6 +13,10 @@ State = dict[str, Any]
 Rate = float | bl.Tensor | Callable[[bl.Tensor], Any]
 
 
+class OptionError(bl.CompileError, ValueError):
+    """An option that makes no sense. PyTorch's optimizers raise `ValueError` for one."""
+
+
 def check_option(owner: object, name: str, wanted: str, valid: Callable[[Any], bool]) -> None:
     """Refuses a nonsensical option. A traced one has no value yet, and is let through."""
     value = getattr(owner, name)
@@ -21,9 +25,13 @@ def check_option(owner: object, name: str, wanted: str, valid: Callable[[Any], b
             return
         value = float(value)
     if not isinstance(value, Real) or not valid(value):
-        raise bl.program_error(
-            f"{type(owner).__name__} got {name}={value!r}", hint=f"pass {wanted}"
-        )
+        refusal = bl.program_error(f"{type(owner).__name__} got {name}={value!r}")
+        raise OptionError(refusal.position, refusal.problem, hint=f"pass {wanted}")
+
+
+def check_switch(owner: object, *names: str) -> None:
+    for name in names:
+        check_option(owner, name, "True or False", lambda x: x in (0, 1))
 
 
 def check_non_negative(owner: object, *names: str) -> None:

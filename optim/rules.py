@@ -5,7 +5,14 @@ from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from ..frontend import api as bl
-from .base import Optimizer, check_decay_rate, check_non_negative, check_option, is_zero
+from .base import (
+    Optimizer,
+    check_decay_rate,
+    check_non_negative,
+    check_option,
+    check_switch,
+    is_zero,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class SGD(Optimizer):
         super().__post_init__()
         check_decay_rate(self, "momentum")
         check_non_negative(self, "weight_decay")
+        check_switch(self, "nesterov")
         if self.nesterov:
             check_option(self, "momentum", "a positive momentum with nesterov", lambda x: x > 0)
 
@@ -129,6 +137,7 @@ class LAMB(_TwoMoments):
 
     def __post_init__(self, betas: tuple[float, float] | None) -> None:
         super().__post_init__(betas)
+        check_switch(self, "bias_correction", "multi_tensor")
         check_non_negative(self, "grad_scale")
         if self.lower_bound is not None:
             check_non_negative(self, "lower_bound")

@@ -206,3 +206,17 @@ def test_starting_weights_follow_pytorch(name, module, arguments, options):
     for key, value in ours.items():
         assert float(value.std()) == pytest.approx(float(theirs[key].std()), rel=0.15)
     assert len({value.flatten()[0].item() for value in ours.values()}) == len(ours)
+
+
+def test_padding_takes_no_gradient_from_a_masked_window():
+    x = np.where(normal(1, 2, 6, 5) > 1, 1.0, -np.inf)
+    for window in ((2, 2, 1), (3, 1, 1), (3, 2, 1, 2), ((2, 4), 1, (0, 2))):
+        theirs = torch.tensor(x, requires_grad=True)
+        F.max_pool2d(theirs, *window).sum().backward()
+        ours = bl.grad(lambda x, window=window: nn.max_pool2d(x, *window).sum())(x)
+        assert np.array_equal(ours, theirs.grad)
+
+
+def test_classes_on_the_second_axis_get_a_hint():
+    with pytest.raises(bl.CompileError, match="pass axis=1"):
+        nn.cross_entropy(normal(2, 3, 4), np.zeros((2, 4), int))

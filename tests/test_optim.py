@@ -188,3 +188,12 @@ def test_faults(function, message):
     with pytest.raises(bl.Error, match=re.escape(message)) as caught:
         function()
     assert str(caught.value).startswith(__file__)
+
+
+def test_a_bad_option_is_a_value_error_as_in_pytorch():
+    with pytest.raises(ValueError, match=r"test_optim.py:\d+.* Adam got lr=-1"):
+        optim.Adam(lr=-1)
+    with pytest.raises(ValueError, match="multi_tensor='no'"):
+        optim.LAMB(multi_tensor="no")
+    with pytest.raises(ValueError, match=r"nesterov=0\.01"):
+        optim.SGD(0.1, 0.9, 0.01)  # PyTorch has dampening in this place
