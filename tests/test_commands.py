@@ -192,3 +192,16 @@ def test_a_failed_check(call, monkeypatch):
 def test_the_profile_names_source_lines(call):
     status, out, _ = call(run, MLP, "--target", "cpu", "--profile", "--budget", "1.5 MiB")
     assert status == 0 and "GFLOP/s" in out and "mlp.mlir:" in out
+
+
+def test_repeated_passes_and_the_spellings_of_mlir_opt(call):
+    ours = call(opt, MLP, "-p", "autodiff,simplify", "--print-op-generic", "--split-input-file")
+    flags = "--mlir-print-op-generic", "-split-input-file"
+    assert ours[0] == 0 and ours == call(opt, MLP, "-p", "autodiff", "-p", "simplify", *flags)
+    assert ours == call(opt, MLP, "--pass-pipeline=builtin.module(autodiff, simplify)", *flags)
+
+
+def test_the_version(call, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        call(run, "--version")
+    assert capsys.readouterr().out.startswith("backlit-run ")

@@ -30,9 +30,13 @@ class ArgumentParser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser, namespace, values, option_string=None) -> None:
-        from importlib.metadata import version
+        from importlib.metadata import PackageNotFoundError, version
 
-        print(f"{parser.prog} {version('backlit')} (xDSL {version('xdsl')})")
+        try:
+            ours = version("backlit")
+        except PackageNotFoundError:
+            ours = "from a checkout that is not installed"
+        print(f"{parser.prog} {ours} (xDSL {version('xdsl')})")
         parser.exit()
 
 

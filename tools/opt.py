@@ -16,6 +16,15 @@ from .command import ArgumentParser, check_writable, report, run_command
 from .expectations import mismatches, read_expectations
 from .pass_list import all_passes, options_of, parse_passes, summary
 
+_MLIR_SPELLINGS = {
+    "--split-input-file": ["-split-input-file"],
+    "--verify-diagnostics": ["-verify-diagnostics"],
+    "--print-between-passes": ["--mlir-print-ir-after-all", "-mlir-print-ir-after-all"],
+    "--time-passes": ["--mlir-timing", "-mlir-timing"],
+    "--print-debuginfo": ["--mlir-print-debuginfo", "-mlir-print-debuginfo"],
+    "--print-op-generic": ["--mlir-print-op-generic", "-mlir-print-op-generic"],
+}
+
 
 class _Parser(ArgumentParser):
     def format_help(self) -> str:
@@ -35,7 +44,8 @@ class _Parser(ArgumentParser):
 def _parser() -> ArgumentParser:
     parser = _Parser("backlit-opt", "Runs passes on IR, and prints the result.")
     add = parser.add_argument
-    add("-p", "--passes", default="", help="""such as 'autodiff,remat{budget="64MiB"},fuse'""")
+    example = """such as 'autodiff,remat{budget="64MiB"},fuse'"""
+    add("-p", "--passes", "--pass-pipeline", action="append", default=[], help=example)
     add("-t", "--target", choices=("mlir", "c", "cuda"), default="mlir", help="what to print")
     add("-o", "--output-file", metavar="OUT", help="write here, not to standard output")
     for flag, text in {
@@ -46,7 +56,8 @@ def _parser() -> ArgumentParser:
         "--print-debuginfo": "print each op's source location",
         "--print-op-generic": "print ops in the generic syntax",
     }.items():
-        add(flag, action="store_true", help=text)
+        action = add(flag, action="store_true", help=text)
+        add(*_MLIR_SPELLINGS[flag], action="store_true", dest=action.dest, help=argparse.SUPPRESS)
     return parser
 
 
@@ -55,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _optimize(options: argparse.Namespace, source: SourceText) -> int:
-    passes = parse_passes(options.passes)
+    passes = [each for text in options.passes for each in parse_passes(text)]
     check_writable(options.output_file)
     outputs: list[str] = []
     failed = False

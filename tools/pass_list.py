@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 
@@ -21,6 +22,8 @@ def all_passes() -> dict[str, Callable[[], type[ModulePass]]]:
 
 def parse_passes(text: str) -> list[ModulePass]:
     """The passes of `fuse,remat{budget="1GiB"}`, with each pipeline replaced by its own."""
+    if anchored := re.fullmatch(r"\s*builtin\.module\((.*)\)\s*", text, re.DOTALL):
+        text = anchored[1]
     try:
         specs = list(parse_pipeline(_without_spaces(text)))
     except ArgSpecParseError as error:
