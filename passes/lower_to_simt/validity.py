@@ -116,7 +116,7 @@ def _product(nest: Nest, form: Form, numbers: Numbers) -> int:
     tile, size = (numbers["rows"], numbers["columns"]), matrices.left.dtype.bytes
     if numbers["warps_across"]:
         is_known = TENSOR_TILES.get(tile) == numbers["warps_across"]
-        is_known &= size == 2 or matrices.dots[0].tf32
+        is_known &= size == 2 or all(dot.tf32 for dot in matrices.dots)
     else:
         is_known = min(tile) >= Multipliers.WIDTH and size > 2
     suits = (
