@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import cast
 
-from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc
+from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc, StringAttr
 from xdsl.ir import Attribute, Operation
 from xdsl.utils.exceptions import DiagnosticException
 
@@ -68,3 +68,16 @@ def describe(where: Operation | Attribute | None) -> str:
     if (position := position_of(where)) is None:
         return "<unknown>"
     return f"{position.filename.data}:{position.line.data}:{position.column.data}"
+
+
+def with_hint(where: FileLineColLoc, hint: str) -> NameLoc:
+    """A location for an op that can fail while it runs, with what to tell the user then."""
+    return NameLoc(StringAttr(f"hint: {hint}"), where)
+
+
+def failure_at(op: Operation, problem: str) -> str:
+    """The message for a check that `op` fails while it runs."""
+    name = op.location.desc.data if isinstance(op.location, NameLoc) else ""
+    return f"{describe(op)}: error: {problem}" + (
+        f"\n  {name}" if name.startswith("hint: ") else ""
+    )

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ..dialects.diagnostics import with_hint
 from ..dialects.ten import GatherOp, ScatterOp
 from ..dialects.ten.indexing import MODES
 from ..dialects.types import BOOL, I64, Shape
 from .creation import arange, astype, full
 from .dtypes import to_numpy
 from .elementwise import apply, where
-from .locations import error, index_error
+from .locations import error, index_error, location
 from .manipulation import broadcast_to, flip, moveaxis, permuted, reshaped
 from .positions import Position, read
 from .promotion import axis_of, broadcast, described, integer
@@ -150,7 +151,7 @@ def _end(each: range) -> int:
 
 
 @staged
-def _get(x: ArrayLike, key: Any, mode: str) -> Tensor:
+def _get(x: ArrayLike, key: Any, mode: str, hint: str | None = None) -> Tensor:
     x = operand(x)
     if any(isinstance(entry, Position) for entry in (key if isinstance(key, tuple) else (key,))):
         return read(x, key if isinstance(key, tuple) else (key,))
@@ -161,7 +162,10 @@ def _get(x: ArrayLike, key: Any, mode: str) -> Tensor:
     result = flip(result, backward)
     if axes := selection.axes(Tracer):
         indices = [value_of(broadcast_to(selection.picks[n], selection.common)) for n in axes]
-        result = Tracer(builder().value(GatherOp(value_of(result), indices, axes, mode=mode)))
+        gather = builder().insert(GatherOp(value_of(result), indices, axes, mode=mode))
+        if hint is not None:
+            gather.location = with_hint(location(), hint)
+        result = Tracer(gather.result)
         front = range(len(selection.common))
         result = moveaxis(result, front, [selection.place + n for n in front])
     return reshaped(result, selection.shape)
@@ -285,17 +289,23 @@ class Indexed:
 
 @staged
 def take(
-    x: ArrayLike, indices: ArrayLike, /, axis: int | None = None, *, mode: str = "wrap"
+    x: ArrayLike,
+    indices: ArrayLike,
+    /,
+    axis: int | None = None,
+    *,
+    mode: str = "wrap",
+    hint: str | None = None,
 ) -> Tensor:
     """The slices of `x` at `indices` along `axis`, or the elements of the flattened array.
 
-    `mode` is as for `x.at[...]`.
+    `mode` is as for `x.at[...]`. `hint` is added to the error for an index out of range.
     """
     x = operand(x)
     indices = _integer_indices(indices, x)
     if axis is None:
         x, axis = reshaped(x, [x.size]), 0
-    return _get(x, (slice(None),) * axis_of("take", x, axis) + (indices,), mode)
+    return _get(x, (slice(None),) * axis_of("take", x, axis) + (indices,), mode, hint)
 
 
 @staged

@@ -1,8 +1,8 @@
 """Layers and losses, as functions of their inputs and weights. They follow PyTorch."""
 
+from ..frontend.api import attention
 from . import init
 from .activations import dropout, gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax
-from .attention import attention
 from .convolution import avg_pool2d, conv2d, max_pool2d
 from .losses import cross_entropy, embedding, nll_loss
 from .normalization import batch_norm, layer_norm, rms_norm

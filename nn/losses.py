@@ -44,7 +44,9 @@ def _classes_last(
     counted = labels != ignore_index
     # A look-up that changes nothing, so that a gradient without the loss checks the range too.
     classes = bl.arange(moved.shape[-1], dtype=bl.int32)
-    return widen(moved), bl.take(classes, bl.where(counted, labels, 0), mode="strict"), counted
+    hint = f"{loss}'s labels must be from 0 to {len(classes) - 1}, or ignore_index"
+    labels = bl.take(classes, bl.where(counted, labels, 0), mode="strict", hint=hint)
+    return widen(moved), labels, counted
 
 
 def _pick(scores: bl.Tensor, labels: bl.Tensor) -> bl.Tensor:

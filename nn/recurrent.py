@@ -112,12 +112,9 @@ def _live_steps(name: str, x: bl.Tensor, lengths: bl.ArrayLike) -> bl.Tensor:
             f"{name} got the lengths {lengths.type} for the input {x.type}",
             hint=f"pass {batch} integers from 0 to {steps}",
         )
-    for sequence, length in enumerate(lengths.tolist() if isinstance(lengths, bl.Array) else ()):
-        if not 0 <= length <= steps:
-            problem = f"{name} got the length {length} for sequence {sequence} of {x.type}"
-            raise IndexError(str(bl.program_error(problem, hint=f"pass lengths from 0 to {steps}")))
-    # The look-up changes nothing, but raises IndexError for a traced length outside 0 to `steps`.
-    lengths = bl.take(bl.arange(steps + 1, dtype=bl.int32), lengths, mode="strict")
+    # The look-up changes nothing, but raises IndexError for a length outside 0 to `steps`.
+    hint = f"{name}'s lengths must be from 0 to {steps}, the steps of its input"
+    lengths = bl.take(bl.arange(steps + 1, dtype=bl.int32), lengths, mode="strict", hint=hint)
     return (bl.arange(steps, dtype=bl.int32)[:, None] < lengths)[..., None]
 
 

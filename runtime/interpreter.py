@@ -13,7 +13,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import ten
-from ..dialects.diagnostics import CompileError, describe
+from ..dialects.diagnostics import CompileError, describe, failure_at
 from ..dialects.extension import ExtensionOp
 from ..dialects.types import I64, dtype_of, layout_of, shape_of
 from .interpret_attention import evaluate_attention, evaluate_attention_grad
@@ -229,7 +229,7 @@ def _addresses(
         valid = (index >= 0) & (index < size)
         if mode in ("wrap", "strict") and not valid.all():
             problem = f"index {given[~valid][0]} is out of range for an axis of size {size}"
-            raise IndexError(f"{describe(op)}: error: {problem}")
+            raise IndexError(failure_at(op, problem))
         if mode == "drop":
             inside &= valid
         addresses.append(np.clip(index, 0, size - 1))

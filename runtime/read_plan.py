@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import host, kern
 from ..dialects.base import Int, Text
-from ..dialects.diagnostics import CompileError, describe, position_of
+from ..dialects.diagnostics import CompileError, describe, failure_at, position_of
 from ..dialects.types import bytes_of, count_of
 from .plan import (
     ARENA_SLOT,
@@ -52,7 +52,7 @@ def read_plan(module: ModuleOp, work: Mapping[str, Kernel]) -> Plan:
         for inner in op.walk():
             message = inner.properties.get("message")
             if inner.name.endswith(".fail") and isinstance(message, Text):
-                failures[_number(inner, "code")] = f"{describe(inner)}: {message.data}"
+                failures[_number(inner, "code")] = failure_at(inner, message.data)
     return Plan(
         arguments=tuple(spec_of(op.buffer.type) for op in program.arguments),
         results=tuple(spec_of(op.buffer.type) for op in program.outputs),

@@ -15,11 +15,8 @@ def test_the_reference_is_true():
     assert "|  |" not in script["page"](), "a public name has no docstring"
 
 
-def test_layers_and_optimizers_use_the_public_api_alone():
-    named_op = ROOT / "nn" / "attention.py"  # is itself the public face of a primitive
-    for path in {*ROOT.glob("nn/*.py"), *ROOT.glob("optim/*.py")} - {named_op}:
+def test_layers_and_optimizers_use_only_documented_names():
+    for path in (*ROOT.glob("nn/*.py"), *ROOT.glob("optim/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level > 1:
-                assert (node.module, node.names[0].name) == ("frontend", "api"), path
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "bl":
                 assert node.attr in dir(bl), path

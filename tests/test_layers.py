@@ -64,6 +64,4 @@ def test_layers_and_optimizers_use_the_public_api_alone():
         and layer(name) not in ("nn", "optim")
         and not name.startswith("frontend.api")
     }
-    # Attention is the one layer that is an op, and no public function makes that op.
-    allowed = {"frontend.attention.attend", "frontend.tracing.staged"}
-    assert private - {("nn.attention", name) for name in allowed} == set()
+    assert private == set()

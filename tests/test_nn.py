@@ -220,3 +220,9 @@ def test_padding_takes_no_gradient_from_a_masked_window():
 def test_classes_on_the_second_axis_get_a_hint():
     with pytest.raises(bl.CompileError, match="pass axis=1"):
         nn.cross_entropy(normal(2, 3, 4), np.zeros((2, 4), int))
+
+
+def test_a_label_out_of_range_is_called_a_label(target):
+    step = bl.jit(bl.value_and_grad(nn.cross_entropy), target=target)
+    with pytest.raises(IndexError, match="cross_entropy's labels must be from 0 to 2"):
+        np.asarray(step(np.float32(normal(2, 3)), np.array([0, 3]))[0])

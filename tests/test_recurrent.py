@@ -132,10 +132,7 @@ def test_faulty_states_and_lengths(target):
         bl.nn.lstm(PARAMS, X, np.zeros((4, 3, 4)))
     lstm = bl.jit(bl.nn.lstm, target=target)
     for length in (-1, 5):
-        with pytest.raises(IndexError, match=r"test_recurrent\.py"):
+        with pytest.raises(
+            IndexError, match=r"(?s)test_recurrent\.py.*lengths must be from 0 to 4"
+        ):
             np.asarray(lstm(PARAMS, X, lengths=np.int32([1, length, 2]))[0])
-
-
-def test_a_known_length_out_of_range_is_named():
-    with pytest.raises(IndexError, match="the length 5 for sequence 1"):
-        bl.nn.lstm(PARAMS, X, lengths=[1, 5, 2])
