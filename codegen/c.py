@@ -45,23 +45,18 @@ class CPrinter(Printer):
     def __init__(self) -> None:
         super().__init__()
         self.lane_counts: set[int] = set()
-        self.streams = False
 
     def kernel(self, op: simd.KernelOp) -> None:
-        self.streams = False
         parameters = "const u64 *table, const u64 *refs, i64 task, i64 worker"
         with self.braces(f"void {op.sym_name.data}({parameters})"):
             for place, buffer in enumerate(op.body.block.args):
                 pointer = f"{self.element_name(buffer)} *{self.name(buffer, 'p')}"
                 self.line(f"{pointer} = bl_address(table, refs[{place}]);")
             self.block(op.body.block)
-            if self.streams:
-                self.line("bl_stream_fence();")
 
     def type_name(self, type: Attribute) -> str:
-        element, lanes = register_of(type)
-        self.lane_counts.add(lanes)
-        return element.name if lanes == 1 else f"{element.name}x{lanes}"
+        self.lane_counts.add(register_of(type)[1])
+        return super().type_name(type)
 
     def unroll_pragma(self, count: int) -> str:
         return f"#pragma GCC unroll {count}"
@@ -177,12 +172,6 @@ class CPrinter(Printer):
     @prints(simd.EvictOp)
     def print_evict(self, op: simd.EvictOp) -> None:
         self.line("bl_evict();")
-
-    @prints(simd.StreamOp)
-    def print_stream(self, op: simd.StreamOp) -> None:
-        self.streams = True
-        pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
-        self.line(f"{self.call('stream', op.value, pointer, self[op.value])};")
 
 
 def _mask(predicate: str, op: Operation, operands: Sequence[str]) -> str:

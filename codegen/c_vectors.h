@@ -116,7 +116,7 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #define BL_FMA_f64x8 __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
 #endif
 
-/* Streaming stores are weakly ordered: a kernel that has some ends with this. */
+/* Claims to overwrite every vector register, so that the compiler keeps no value in one. */
 #define BL_EIGHT(n) n "0", n "1", n "2", n "3", n "4", n "5", n "6", n "7"
 #if defined(__AVX512F__)
 #define bl_evict() __asm__ volatile("" ::: BL_EIGHT("xmm"), "xmm8", "xmm9", BL_EIGHT("xmm1"), \
@@ -127,8 +127,6 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #else
 #define bl_evict() (void)0
 #endif
-
-#define bl_stream_fence() BL_IF_X86(__asm__ volatile("sfence" ::: "memory"), (void)0)
 
 /* ---- Any vector ---- */
 
@@ -212,11 +210,6 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
   } \
   BL_INLINE V load_##V(const T *p) { return *(const V##_any *)p; } \
   BL_INLINE void store_##V(T *p, V x) { *(V##_any *)p = x; } \
-  BL_INLINE void stream_##V(T *p, V x) { \
-    BL_IF_X86_REGISTER(BYTES, if ((u64)p % BYTES == 0) { \
-      __asm__("vmovntps %1, %0" : "=m"(*(V##_any *)p) : "v"(x)); return; }, ) \
-    store_##V(p, x); \
-  } \
   BL_INLINE V masked_load_##V(const T *p, i1x##N m) { \
     V r = {0}; \
     BL_IF_X86_REGISTER(BYTES, BL_MASKED_LOAD(V, BITS, N), ); \

@@ -278,12 +278,6 @@ class Printer:
     def print_extract(self, op: shared.ExtractOp) -> None:
         self.define(op.result, self.lane(op.vector, op.lane.data))
 
-    @prints(shared.InsertOp)
-    def print_insert(self, op: shared.InsertOp) -> None:
-        lanes = [self.lane(op.vector, n) for n in range(lanes_of(op.result))]
-        lanes[op.lane.data] = self[op.input]
-        self.define_lanes(op.result, lanes)
-
     @prints(shared.ShuffleOp)
     def print_shuffle(self, op: shared.ShuffleOp) -> None:
         places = (divmod(pick, lanes_of(op.lhs)) for pick in op.picks.data)

@@ -106,11 +106,6 @@ def _check_offsets(offsets: SSAValue, data: SSAValue) -> None:
         raise VerifyException(f"{data.type} needs an i32 or i64 offset a lane, not {offsets.type}")
 
 
-def _check_lane(vector: SSAValue, lane: Int) -> None:
-    _require_vector(vector)
-    require(0 <= lane.data < lanes_of(vector), f"there is no lane {lane.data}")
-
-
 class LocalOp(Instruction):
     """A small uninitialized array, private to a thread: on its stack or in its registers."""
 
@@ -252,22 +247,9 @@ class ExtractOp(PureOp):
     SYNTAX = "$vector[$lane]"
 
     def verify_(self) -> None:
-        _check_lane(self.vector, self.lane)
+        _require_vector(self.vector)
+        require(0 <= self.lane.data < lanes_of(self.vector), f"there is no lane {self.lane.data}")
         self.expect(element_of(self.vector).type)
-
-
-class InsertOp(PureOp):
-    """A vector with one lane replaced."""
-
-    input = operand_def()
-    vector = operand_def()
-    lane = prop_def(Int)
-    SYNTAX = "$input into $vector[$lane]"
-
-    def verify_(self) -> None:
-        _check_lane(self.vector, self.lane)
-        _require_type(self.input, element_of(self.vector).type, "the new lane")
-        self.expect(self.vector.type)
 
 
 class ShuffleOp(PureOp):
@@ -385,7 +367,7 @@ Stamped = dict[type[Op], type[Op]]
 
 _SHARED = (
     *(LocalOp, ResolveOp, LoadOp, StoreOp, GatherOp, ScatterOp, FailOp),
-    *(SplatOp, IotaOp, PackOp, ExtractOp, InsertOp, ShuffleOp, AnyOp),
+    *(SplatOp, IotaOp, PackOp, ExtractOp, ShuffleOp, AnyOp),
     *(CompareOp, SelectOp, ConvertOp, RoundOp, MathOp),
 )
 

@@ -15,7 +15,6 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
 
 from . import shared
 from .base import Int, require
-from .registers import lanes_of
 from .types import I64
 
 
@@ -70,22 +69,6 @@ class PrefetchOp(shared.Instruction):
 
 
 @irdl_op_definition
-class StreamOp(shared.Instruction):
-    """Stores a vector, past the caches if its address is a multiple of its size."""
-
-    name = "simd.stream"
-    value = operand_def()
-    buffer = operand_def()
-    index = operand_def()
-    offset = opt_prop_def(Int)
-    SYNTAX = "$value to $buffer[$index{ + $offset}]"
-
-    def verify_(self) -> None:
-        shared.check_access(self.buffer, self.index, self.value)
-        require(lanes_of(self.value) > 1, "only vectors are streamed")
-
-
-@irdl_op_definition
 class EvictOp(shared.Instruction):
     """Changes nothing, but leaves no vector in a register, so that the next loop has them all."""
 
@@ -93,6 +76,4 @@ class EvictOp(shared.Instruction):
 
 
 SHARED = shared.stamp("simd")
-Simd = Dialect(
-    "simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, EvictOp, *SHARED.values()]
-)
+Simd = Dialect("simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, EvictOp, *SHARED.values()])

@@ -91,12 +91,6 @@ class _Hasher:
                 text = repr((attribute.filename.data, attribute.line.data, attribute.column.data))
             elif isinstance(attribute, DenseIntOrFPElementsAttr):  # xDSL prints some inexactly
                 text = self._text(attribute.type) + self._text(attribute.data)
-            elif isinstance(
-                attribute, FunctionType
-            ):  # it may repeat a few types thousands of times
-                text = repr(
-                    [list(map(self._text, side)) for side in (attribute.inputs, attribute.outputs)]
-                )
             else:
                 text = str(attribute)
             self._texts[id(attribute)] = text

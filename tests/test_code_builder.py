@@ -134,7 +134,7 @@ def test_lanes_move(machine):
             dtype.numpy
         )
         picks = np.random.default_rng(2).integers(0, 2 * n, n).tolist()
-        got = np.zeros((8, n), dtype.numpy)
+        got = np.zeros((7, n), dtype.numpy)
         code = kernels.add(x, got)
         source, result = code.buffers
         a, b = code.load(source, 0, n), code.load(source, n, n)
@@ -145,7 +145,6 @@ def test_lanes_move(machine):
         rows = [
             code.shuffle(a, b, picks),
             code.load(source, n - code.lane(n)),
-            code.replace_lane(a, 1, code.extract(b, n - 1)),
             code.pack([code.extract(b, lane // 2 + lane % 2) for lane in range(n)]),
             code.load(local, 1, n),
             code.combine_lanes("max", dtype, b),
@@ -153,34 +152,15 @@ def test_lanes_move(machine):
         ]
         for row, value in enumerate(rows):
             code.store(value, result, row * n + code.lane(n))
-        at, offset = code.address(7 * n)
+        at, offset = code.address(6 * n)
         code.effect(simd.PrefetchOp, (source, at), offset=offset)
-        code.effect(simd.StreamOp, (code.to_stored(b, dtype), result, at), offset=offset)
-        wanted = [x[picks], x[n:0:-1], [x[0], x[-1], *x[2:n]], x[n + (np.arange(n) + 1) // 2]]
+        code.store(b, result, 6 * n)
+        wanted = [x[picks], x[n:0:-1], x[n + (np.arange(n) + 1) // 2]]
         wanted += [[*x[n + 1 :], x[0]], [x[n:].max()] * n, [x.dtype.type(2) in x[:n]] * n, x[n:]]
         runs.append((got, np.array(wanted).astype(dtype.numpy)))
     kernels.run(machine)
     for got, wanted in runs:
         np.testing.assert_array_equal(got, wanted)
-
-
-@machines(quick=GCC[:1])
-def test_argmax_takes_the_first_nan_or_the_first_of_a_tie(machine):
-    x = np.random.default_rng(0).choice([0, 1, 2, np.nan], (60, 5), p=[0.3, 0.3, 0.3, 0.1])
-    kernels, got = Kernels(), np.zeros((2, 60), np.int64)
-    code = kernels.add(x, got)
-    with code.loop(60, step=2) as loop:
-        row = loop.index + code.lane(2)
-        for place, kind in enumerate(("argmax", "argmin")):
-            best, *others = (
-                (code.load(code.buffers[0], row * 5 + k), code.constant(k, I64))
-                for k in (3, 0, 4, 2, 1)
-            )
-            for other in others:
-                best = code.better(kind, F64, best, other)
-            code.store(best[1], code.buffers[1], row + 60 * place)
-    kernels.run(machine)
-    np.testing.assert_array_equal(got, [x.argmax(1), x.argmin(1)])
 
 
 @machines(quick=GCC[:1])

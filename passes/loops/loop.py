@@ -44,9 +44,6 @@ class Loop:
     def next_of(self, carry: Carry) -> SSAValue:
         return self.end.operands[self.carries.index(carry)]
 
-    def set_next(self, carry: Carry, value: SSAValue) -> None:
-        self.end.operands[self.carries.index(carry)] = value
-
     def stacked(self) -> list[tuple[SSAValue, SSAValue]]:
         """Each output, as the value of one step and the stack of them all."""
         return list(zip(self.end.operands[len(self.carries) :], self.outputs, strict=True))

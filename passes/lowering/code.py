@@ -18,9 +18,6 @@ from ...dialects.types import BOOL, I32, I64, DType, buffer, dtype_of
 from .elementwise import emit
 from .indices import Indices
 
-Candidate = tuple[SSAValue, SSAValue]
-"""A value and its position."""
-
 
 class Code(Indices):
     """Builds the body of one `simd` or `simt` kernel. Scalars and vectors mix freely."""
@@ -133,18 +130,6 @@ class Code(Indices):
             return self.extract(vector, 0), self.extract(vector, 1)
         low, high = range(lanes // 2), range(lanes // 2, lanes)
         return self.shuffle(vector, vector, low), self.shuffle(vector, vector, high)
-
-    def better(self, kind: str, dtype: DType, first: Candidate, second: Candidate) -> Candidate:
-        """One step of argmax or argmin, in any order: a NaN wins, and a tie goes to the earlier."""
-        (x, i), (y, j) = first, second
-        wins = self.apply("gt" if kind == "argmax" else "lt", dtype, y, x)
-        ties = self.apply("eq", dtype, y, x)
-        if dtype.is_float:
-            x_is_nan, y_is_nan = self.compare("ne", x, x), self.compare("ne", y, y)
-            wins = self.apply("or", BOOL, wins, self.apply("gt", BOOL, y_is_nan, x_is_nan))
-            ties = self.apply("or", BOOL, ties, self.apply("and", BOOL, x_is_nan, y_is_nan))
-        wins = self.apply("or", BOOL, wins, self.apply("and", BOOL, ties, self.compare("lt", j, i)))
-        return self.select(wins, y, x), self.select(wins, j, i)
 
     def fail(self, message: str) -> None:
         """Reports an IndexError. `shared.number_failures` gives the codes, once all is lowered."""

@@ -228,9 +228,6 @@ class Values:
             return owner.operands[lane % len(owner.operands)]
         return self.pure(shared.ExtractOp, (vector,), element.type, lane=Int(lane))
 
-    def replace_lane(self, vector: SSAValue, lane: int, scalar: SSAValue) -> SSAValue:
-        return self.pure(shared.InsertOp, (scalar, vector), vector.type, lane=Int(lane))
-
     def shuffle(self, first: SSAValue, second: SSAValue, picks: Sequence[int]) -> SSAValue:
         """Lane i is lane `picks[i]` of the two vectors laid end to end."""
         type = register(element_of(first), len(picks))

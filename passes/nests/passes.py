@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...dialects.index import Var
@@ -49,11 +49,9 @@ def depths(nodes: Sequence[Node]) -> dict[Node, int]:
     return found
 
 
-def plan_passes(
-    stores: Sequence[Store], row: frozenset[Var], keep: int = 0, given: Container[Node] = ()
-) -> list[Pass]:
+def plan_passes(stores: Sequence[Store], row: frozenset[Var], keep: int = 0) -> list[Pass]:
     """The passes that do `stores`, with at most `keep` values kept from one to another."""
-    nodes = ancestors(stores, given)
+    nodes = ancestors(stores)
     depth = depths(nodes)
     passes = [Pass() for _ in range(max(depth.values()) + 1)]
     for node in nodes:
@@ -69,13 +67,11 @@ def plan_passes(
             (own.column_partials if along else kinds).append(node)
         else:
             (passes[depth[node]].stores if along else passes[depth[node]].row_stores).append(node)
-    _keep_values(passes, row, keep, given)
+    _keep_values(passes, row, keep)
     return passes
 
 
-def _keep_values(
-    passes: list[Pass], row: frozenset[Var], room: int, given: Container[Node]
-) -> None:
+def _keep_values(passes: list[Pass], row: frozenset[Var], room: int) -> None:
     made_in: dict[Node, Pass] = {}
     kept: set[Node] = set()
     for each in passes:
@@ -83,7 +79,7 @@ def _keep_values(
         pending = each.roots
         while pending:
             node = pending.pop()
-            if node in seen or node in given or row.isdisjoint(node.axes):
+            if node in seen or row.isdisjoint(node.axes):
                 continue
             seen.add(node)
             if node in made_in and node not in kept and len(kept) < room and _is_dear(node, kept):

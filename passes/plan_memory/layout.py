@@ -56,9 +56,9 @@ class Layout:
         found = [each for each in self.temporaries.values() if each.first <= peak <= each.last]
         return sorted(found, key=lambda each: -each.nbytes)
 
-    def describe_peak(self, most: int = 5) -> str:
+    def describe_peak(self) -> str:
         """Lines for an error message."""
-        lines = (f"\n    {each}" for each in self.live_at_peak()[:most])
+        lines = (f"\n    {each}" for each in self.live_at_peak()[:5])
         return "the largest tensors that are live at the peak:" + "".join(lines)
 
 

@@ -88,15 +88,6 @@ simd.kernel @k() tasks 1 {
 
 // -----
 
-simd.kernel @k(%x: memref<8xf32>) tasks 1 {
-  %i = simd.task : i64
-  %f = arith.constant 1.0 : f32
-  // expected-error @+1 {{only vectors are streamed}}
-  simd.stream %f to %x[%i]
-}
-
-// -----
-
 simd.kernel @k() tasks 1 {
   // expected-error @+1 {{an error code is a positive}}
   simd.fail 0 "no error"
@@ -138,15 +129,6 @@ simd.kernel @k() tasks 1 {
   %v = simd.iota : vector<4xi32>
   // expected-error @+1 {{there is no lane 4}}
   %r = simd.extract %v[4] : i32
-}
-
-// -----
-
-simd.kernel @k() tasks 1 {
-  %v = simd.iota : vector<4xi32>
-  %f = arith.constant 1.0 : f32
-  // expected-error @+1 {{the new lane must be i32, not f32}}
-  %r = simd.insert %f into %v[0] : vector<4xi32>
 }
 
 // -----

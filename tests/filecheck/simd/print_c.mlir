@@ -14,8 +14,7 @@
 // CHECK-NEXT:      f32x8 [[NEXT:\w+]] = fma_f32x8([[V]], [[V]], [[SUM]]);
 // CHECK-NEXT:      [[SUM]] = [[NEXT]];
 // CHECK-NEXT:    }
-// CHECK-NEXT:    stream_f32x8([[X]] + task, [[SUM]]);
-// CHECK-NEXT:    bl_stream_fence();
+// CHECK-NEXT:    store_f32x8([[X]] + task, [[SUM]]);
 simd.kernel @sum_0(%x: memref<64xf32>) tasks 1 {
   %task = simd.task : i64
   %c8 = arith.constant 8 : i64
@@ -27,7 +26,7 @@ simd.kernel @sum_0(%x: memref<64xf32>) tasks 1 {
     %next = math.fma %v, %v, %s : vector<8xf32>
     scf.yield %next : vector<8xf32>
   } {unroll = 2}
-  simd.stream %sum to %x[%task]
+  simd.store %sum to %x[%task]
 }
 
 // Integers wrap unless the op promises that they need not. A message stays out of the source.

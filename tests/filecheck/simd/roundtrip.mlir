@@ -27,8 +27,6 @@ simd.kernel @memory(%x: memref<64xbf16>, %flags: memref<64xi1>, %y: memref<64xui
   simd.scatter %g to %y[%i + %lane]
   // CHECK-NEXT: simd.prefetch %x[%i + 512]
   simd.prefetch %x[%i + 512]
-  // CHECK-NEXT: simd.stream %g to %y[%i + 4]
-  simd.stream %g to %y[%i + 4]
   // CHECK-NEXT: simd.evict
   simd.evict
   // CHECK-NEXT: %bad = simd.any %m : i1
@@ -48,12 +46,10 @@ simd.kernel @lanes() tasks 1 {
   %v = simd.splat %a : vector<4xf32>
   // CHECK-NEXT: %b = simd.extract %v[3] : f32
   %b = simd.extract %v[3] : f32
-  // CHECK-NEXT: %u = simd.insert %b into %v[1] : vector<4xf32>
-  %u = simd.insert %b into %v[1] : vector<4xf32>
   // CHECK-NEXT: %p = simd.pack %a, %b : vector<2xf32>
   %p = simd.pack %a, %b : vector<2xf32>
-  // CHECK-NEXT: %s = simd.shuffle %u, %v by [7, 0] : vector<2xf32>
-  %s = simd.shuffle %u, %v by [7, 0] : vector<2xf32>
+  // CHECK-NEXT: %s = simd.shuffle %v, %v by [7, 0] : vector<2xf32>
+  %s = simd.shuffle %v, %v by [7, 0] : vector<2xf32>
   // CHECK-NEXT: %m = simd.compare ne %p, %s : vector<2xi1>
   %m = simd.compare ne %p, %s : vector<2xi1>
   // CHECK-NEXT: %c = simd.select %m, %p, %s : vector<2xf32>
