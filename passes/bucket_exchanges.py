@@ -27,6 +27,7 @@ from ..dialects.diagnostics import CompileError
 from ..dialects.ten import AllReduceOp, Builder, ExchangeOp
 from ..dialects.ten.collectives import RANKS
 from ..dialects.types import BOOL, BY_NAME, U8, DType, count_of, dtype_of, shape_of
+from .rounding import ceil_div
 
 _BUCKETS = 8  # aimed for, between these numbers of elements in one
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 10, 1 << 22
@@ -137,7 +138,7 @@ def _exchange(
         rows = b.value(ExchangeOp(sent, ranks, False, contents))
         b = before(needed)
     else:
-        part = -(-count // ranks)
+        part = ceil_div(count, ranks)
         sent = b.reshape(b.pad(sent, [0], [part * ranks - count]), [ranks, part])
         rows = b.value(ExchangeOp(sent, ranks, True, contents))
         # The parts have had time to arrive when the next bucket is sent.

@@ -16,6 +16,7 @@ from ...dialects.index import FloorDiv, Guard, Mod, Var, bounds
 from ...dialects.index_syntax import Access
 from ...dialects.types import dtype_of, shape_of, tensor
 from ..editing import body_ops, copy_body, erase_dead, terminator
+from ..rounding import ceil_div
 from .inversion import Preimage, invert
 from .reductions import product_of_others
 from .sweep import Backward, Cotangents, pullback
@@ -75,7 +76,7 @@ class _Gradient:
         phased, element, start = [], [], []
         for axis, name in zip(axes, names[len(shape) :]):
             period, shift = _period(axis, points)
-            major, phase = Var(axis.name, -(-(axis.extent + shift) // period)), Var(name, period)
+            major, phase = Var(axis.name, ceil_div(axis.extent + shift, period)), Var(name, period)
             phased += [major, phase] if period > 1 else [axis]
             element.append(major.index * period + phase.index - shift)
             start.append(shift)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from ...dialects.index import FloorDiv, Guard, Index, Mod, Var
 from ...dialects.index_syntax import Access
+from ..rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,10 @@ class _Solver:
             if not is_dense and (split := _congruence(factors)) is not None:
                 # The other factors share a divisor, which fixes this unknown's remainder.
                 unknown, divisor = split
-                factor, quotient = factors.pop(unknown), self._fresh(-(-unknown.extent // divisor))
+                factor, quotient = (
+                    factors.pop(unknown),
+                    self._fresh(ceil_div(unknown.extent, divisor)),
+                )
                 remainder = rest * pow(factor, -1, divisor) % divisor
                 self._assign(unknown, quotient.index * divisor + remainder)
                 others = Index({v: s // divisor for v, s in factors.items()})

@@ -11,6 +11,7 @@ from ...dialects import ten
 from ...dialects.index import Guard, Index, Var
 from ...dialects.index_syntax import Access
 from ...dialects.types import BOOL, I32, count_of, dtype_of, shape_of, tensor
+from ..rounding import ceil_div
 from .attributes import integer, ints, text
 from .importer import Importer, Unsupported, returned, rule, splat
 from .movement import pad
@@ -256,7 +257,7 @@ def _select_and_scatter(
 
     # Element p lies at offset p mod stride + j * stride of window p // stride - j.
     axes, strides = _axes("p", shape_of(x)), pooling.strides
-    steps = _axes("j", [-(-size // stride) for size, stride in zip(pooling.sizes, strides)])
+    steps = _axes("j", [ceil_div(size, stride) for size, stride in zip(pooling.sizes, strides)])
     places = [p.index + low for p, low in zip(axes, pooling.low, strict=True)]
     window = [p // stride - j.index for p, stride, j in zip(places, strides, steps, strict=True)]
     offset = [p % stride + j.index * stride for p, stride, j in zip(places, strides, steps)]

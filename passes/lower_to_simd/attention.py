@@ -25,7 +25,8 @@ from ..nests import Folding, Load, Nest, Node, Reduce, form_of, volume
 from ..nests.attention import Attention, Inner, Outer
 from ..nests.attention_blocks import Area, Blocking
 from ..nests.matrices import spread
-from .loops import ceil_div, dealt, fold
+from ..rounding import ceil_div
+from .loops import dealt, fold
 from .tiles import Packer, Span, multiply_tile
 
 

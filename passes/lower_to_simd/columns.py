@@ -12,7 +12,8 @@ from ..lowering.points import Point
 from ..nests import Cumulate, Folding, Nest, volume
 from ..nests.matrices import spread
 from ..nests.passes import plan_passes
-from .loops import BLOCK, ceil_div, dealt, fold
+from ..rounding import ceil_div
+from .loops import BLOCK, dealt, fold
 from .rows import Row, Visit, run_passes
 
 

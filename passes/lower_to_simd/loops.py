@@ -10,13 +10,10 @@ from xdsl.ir import SSAValue
 from ...dialects.index import Index
 from ..lowering import Code
 from ..nests import Folding
+from ..rounding import ceil_div
 
 BLOCK = 256
 """Terms that one accumulator takes in a long sum, before it is added to an outer one."""
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def share_of(code: Code, count: int, share: Index, shares: int) -> tuple[Index, Index]:

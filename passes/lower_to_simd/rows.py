@@ -16,7 +16,8 @@ from ..lowering.points import Point
 from ..nests import Folding, Nest, Node, Reduce, Store, volume
 from ..nests.matrices import spread
 from ..nests.passes import Pass, plan_passes
-from .loops import ceil_div, combined, dealt, fold, share_of
+from ..rounding import round_up
+from .loops import combined, dealt, fold, share_of
 
 STACK_BYTES = 192 << 10
 
@@ -106,7 +107,7 @@ class Row:
     @property
     def padded(self) -> int:
         """The last axis in whole vectors."""
-        return ceil_div(self.axes[-1].extent, self.lanes) * self.lanes
+        return round_up(self.axes[-1].extent, self.lanes)
 
     @property
     def size(self) -> int:

@@ -11,7 +11,8 @@ from ...dialects.index import Guard, Index
 from ..lowering.points import Point
 from ..nests import Nest, Node, crossing_loads, volume
 from ..nests.matrices import spread
-from .loops import ceil_div, dealt
+from ..rounding import ceil_div
+from .loops import dealt
 from .tiles import Packer, Span
 
 

@@ -30,6 +30,7 @@ from ..lowering.points import Point
 from ..nests import Check, Folding, Load, Nest, Node, ancestors, form_of, volume
 from ..nests.attention import Attention, Outer, Softmax
 from ..nests.matrices import spread
+from ..rounding import ceil_div, round_up
 from ..schedule.cuda_attention import MIN_WIDTH, Sweep, Tiling, padded, sweeps_of
 from .cells import at_position
 from .engines import Engine, Multipliers, TensorCores
@@ -44,7 +45,7 @@ def lower_attention(code: Threads, start: Point, nest: Nest, block: Index) -> No
     attention, first = form.attention, 0
     tiling = Tiling(**{name: n for name, n in schedule.numbers.items() if name != "blocks"})
     for sweep in sweeps_of(attention):
-        tiles, slices = -(-sweep.kept.extent // tiling.rows), sweep.slices(tiling.head)
+        tiles, slices = ceil_div(sweep.kept.extent, tiling.rows), sweep.slices(tiling.head)
         count = volume(attention.batch) * tiles * slices
         with code.when(code.holds([Guard(first, block, first + count)])), code.shared_scope():
             own = code.within(block - first, count)
@@ -85,7 +86,7 @@ class _Block:
         return Multipliers(self.code, shape, self.dtype)
 
     def _width(self, axis: Var) -> int:
-        tight = -(-axis.extent // MIN_WIDTH) * MIN_WIDTH
+        tight = round_up(axis.extent, MIN_WIDTH)
         width = padded(axis, self.tiling.head)
         return min(width, tight) if self.tiling.tensor else width
 
@@ -108,7 +109,7 @@ class _Block:
     def _range(self) -> tuple[Index, Index]:
         """The first step that meets the band, and how many do."""
         code, band, step = self.code, self.attention.band, self.tiling.step
-        steps = -(-self.sweep.summed.extent // step)
+        steps = ceil_div(self.sweep.summed.extent, step)
         if band is None:
             return ZERO, Index.of(steps)
         ends = band.low, band.high - 1
@@ -176,7 +177,9 @@ class _Block:
             multiply = partial(
                 self.engine.multiply, sums, left.tile, right.tile, left.tile.shape[1]
             )
-            pipeline(code, -(-inner.axis.extent // head), 1, feeds, lambda *_, do=multiply: do())
+            pipeline(
+                code, ceil_div(inner.axis.extent, head), 1, feeds, lambda *_, do=multiply: do()
+            )
         weights = self._weigh(scores, position)
         feeds = [self._outer_feed(*pair) for pair in zip(self.engines, sweep.outer, strict=True)]
         sources = [(feed, lambda _: (self.left, position)) for feed in feeds]

@@ -11,6 +11,7 @@ from ...dialects.types import DType
 from ..lowering.points import Point
 from ..nests import Nest, volume
 from ..nests.matrices import spread
+from ..rounding import ceil_div
 from ..schedule.cuda import TRANSPOSE_TILE, crossing
 from .threads import Threads
 
@@ -54,7 +55,7 @@ def lower_transpose(code: Threads, start: Point, nest: Nest, block: Index) -> No
     """
     *outer, down, across = nest.axes
     side, lines = TRANSPOSE_TILE, code.size // TRANSPOSE_TILE
-    rows, columns = (-(-axis.extent // side) for axis in (down, across))
+    rows, columns = (ceil_div(axis.extent, side) for axis in (down, across))
     corner = block // columns % rows * side, block % columns * side
     start = start.at(spread(outer, block // (rows * columns)))
     loads = crossing(nest.loads, down, across)

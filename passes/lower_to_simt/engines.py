@@ -18,9 +18,10 @@ from ...dialects.index import Index
 from ...dialects.registers import register
 from ...dialects.simt import WARP
 from ...dialects.types import F32, I32, DType
-from ..schedule.cuda_sizes import power_at_least
+from ..rounding import ceil_div, power_at_least
+from ..schedule.cuda_sizes import VECTOR_BYTES
 from .teams import Team
-from .threads import WIDEST_ACCESS, Threads
+from .threads import Threads
 from .tiles import Tile
 
 
@@ -86,7 +87,7 @@ class Multipliers(Engine):
 
     def __init__(self, code: Threads, shape: tuple[int, int], dtype: DType) -> None:
         super().__init__(code, shape, dtype)
-        self.chunk = WIDEST_ACCESS // dtype.bytes
+        self.chunk = VECTOR_BYTES // dtype.bytes
         self.grid = code.size // self.WIDTH, self.WIDTH
         self.place = code.thread // self.WIDTH, code.thread % self.WIDTH
         self.own = [extent // threads for extent, threads in zip(shape, self.grid)]
@@ -130,7 +131,7 @@ class Multipliers(Engine):
 
     def multiply(self, sums: SSAValue, left: Tile, right: Tile, depth: int) -> None:
         code, (height, width) = self.code, self.own
-        steps = -(-depth // self.chunk)
+        steps = ceil_div(depth, self.chunk)
         with code.loop(steps, unroll=min(steps, 4)) as loop:
             a = self._fetch(0, left, loop.index * self.chunk)
             b = self._fetch(1, right, loop.index * self.chunk)
@@ -157,7 +158,7 @@ class TensorCores(Engine):
         own = shape[0] // (code.size // WARP // warps_across), shape[1] // warps_across
         self.corner = warp // warps_across * own[0], warp % warps_across * own[1]
         self.height, self.runs = own[0] // 8, own[1] // 8
-        self.chunk = WIDEST_ACCESS // dtype.bytes  # half the depth of one instruction
+        self.chunk = VECTOR_BYTES // dtype.bytes  # half the depth of one instruction
         self.row_team = Team(code, 4)
 
     def row(self, i: Index) -> Index:
@@ -203,7 +204,7 @@ class TensorCores(Engine):
         """As `multiply`, with `left(n, k)` in place of `fragment` for the left operand."""
         code, tall = self.code, self.height // 2
         precision = Word("tf32" if self.dtype is F32 else self.dtype.name)
-        with code.unrolled(-(-depth // (2 * self.chunk))) as step:
+        with code.unrolled(ceil_div(depth, 2 * self.chunk)) as step:
             k, lefts = step * 2 * self.chunk, code.local(4 * tall, I32)
             with code.unrolled(tall) as i:
                 code.store(left(i, k), lefts, i * 4)

@@ -14,6 +14,7 @@ from ...dialects.types import BOOL, I32
 from ..lowering.points import Point
 from ..nests import Cumulate, Nest, volume
 from ..nests.matrices import spread
+from ..rounding import ceil_div
 from ..schedule.cuda import payload_of
 from .cells import at_position
 from .teams import Team, Term
@@ -71,7 +72,7 @@ def lower_owners(code: Threads, start: Point, nest: Nest, block: Index) -> None:
     lanes, owners = nest.schedule["lanes"], nest.schedule["owners"]
     payload = payload_of(store, free)
     batch = [axis for axis in free if axis not in payload]
-    slabs = -(-volume(payload) // (WARP * lanes))
+    slabs = ceil_div(volume(payload), WARP * lanes)
     warp, lane = block * (code.size // WARP) + code.thread // WARP, code.thread % WARP
     with code.when(code.below(warp, volume(batch) * owners * slabs)):
         start = start.at(spread(batch, warp // (owners * slabs)))

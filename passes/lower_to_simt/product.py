@@ -12,6 +12,7 @@ from ...dialects.index import Index
 from ..lowering.points import Point
 from ..nests import Nest, form_of, volume
 from ..nests.matrices import Matrices, spread
+from ..rounding import ceil_div
 from ..schedule.cuda_product import first_rounding
 from .engines import Engine, Multipliers, TensorCores
 from .threads import Threads
@@ -36,7 +37,7 @@ def lower_product(code: Threads, start: Point, nest: Nest, block: Index) -> None
     else:
         engine = Multipliers(code, shape, matrices.left.dtype)
 
-    down, across = -(-matrices.height // shape[0]), -(-matrices.width // shape[1])
+    down, across = ceil_div(matrices.height, shape[0]), ceil_div(matrices.width, shape[1])
     number, tile, band = block // (down * across), block % (down * across), math.gcd(down, BAND)
     corner = (
         (tile // (band * across) * band + tile % band) * shape[0],
@@ -47,7 +48,7 @@ def lower_product(code: Threads, start: Point, nest: Nest, block: Index) -> None
     if nest.share:
         start = start.at({nest.share: share})
 
-    sums, steps = engine.zeros(), -(-matrices.length // depth)
+    sums, steps = engine.zeros(), ceil_div(matrices.length, depth)
     with code.shared_scope():
         operands = (
             Matrix(matrices.left, matrices.rows, matrices.summed),

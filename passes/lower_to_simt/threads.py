@@ -15,8 +15,8 @@ from ...dialects.index import Guard, Index
 from ...dialects.registers import lanes_of, register, stored
 from ...dialects.types import I32, DType, buffer, bytes_of, dtype_of
 from ..lowering import Code
-
-WIDEST_ACCESS = 16
+from ..rounding import round_up
+from ..schedule.cuda_sizes import VECTOR_BYTES
 
 
 def is_multiple(index: Index, of: int) -> bool:
@@ -41,7 +41,7 @@ class Threads(Code):
         self.shared_bytes = 0
         self._shared_top = 0
         self._alignments = {
-            id(each): math.gcd(bytes_of(each), WIDEST_ACCESS)
+            id(each): math.gcd(bytes_of(each), VECTOR_BYTES)
             for each, is_slice in zip(self.buffers, slices, strict=True)
             if is_slice
         }
@@ -63,7 +63,7 @@ class Threads(Code):
     def shared(self, count: int, dtype: DType) -> SSAValue:
         """A buffer that starts at the first bank."""
         offset = self._shared_top
-        self._shared_top += -(-count * dtype.bytes // 128) * 128
+        self._shared_top += round_up(count * dtype.bytes, 128)
         self.shared_bytes = max(self.shared_bytes, self._shared_top)
         return self.pure(simt.SharedOp, (), buffer(count, dtype), True, offset=Int(offset))
 
@@ -108,8 +108,8 @@ class Threads(Code):
         if offsets is not None or isinstance(memory.owner, shared.LocalOp):
             return base if offsets is None else None
         size = dtype_of(memory).bytes
-        nbytes = min(lanes * size, WIDEST_ACCESS)
-        fits = self._alignments.get(id(memory), WIDEST_ACCESS) >= nbytes
+        nbytes = min(lanes * size, VECTOR_BYTES)
+        fits = self._alignments.get(id(memory), VECTOR_BYTES) >= nbytes
         return base if fits and is_multiple(base, nbytes // size) else None
 
     def _is_misaligned(self, memory: SSAValue, index: Index) -> bool:

@@ -14,8 +14,10 @@ from ...dialects.types import DType, dtype_of
 from ..lowering.points import Point
 from ..nests import Load, Node, ancestors, volume
 from ..nests.matrices import spread
+from ..rounding import ceil_div
+from ..schedule.cuda_sizes import VECTOR_BYTES
 from .cells import at_position
-from .threads import WIDEST_ACCESS, Threads
+from .threads import Threads
 
 CHUNKS = 8
 """Shared memory's 32 banks, in chunks of 16 bytes."""
@@ -56,7 +58,7 @@ class Tile:
     @property
     def chunk(self) -> int:
         """Elements in 16 bytes."""
-        return WIDEST_ACCESS // self.dtype.bytes
+        return VECTOR_BYTES // self.dtype.bytes
 
     @property
     def line(self) -> int:
@@ -88,7 +90,7 @@ class Tile:
         return (fast, slow, mask) if self.transposed else (slow, fast, mask)
 
     def steps(self, lanes: int) -> int:
-        return -(-self.shape[0] * self.shape[1] // (self.code.size * lanes))
+        return ceil_div(self.shape[0] * self.shape[1], self.code.size * lanes)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from dataclasses import fields
 from ...dialects.simt import WARP
 from ..nests import Cumulate, Form, Nest, form_of, rows_form, volume
 from ..nests.matrices import Matrices
+from ..rounding import ceil_div
 from ..schedule.cuda import TRANSPOSE_TILE, payload_of
 from ..schedule.cuda_attention import MIN_WIDTH, Tiling, sweeps_of
 from ..schedule.cuda_product import TENSOR_TILES, first_rounding
-from ..schedule.cuda_sizes import BLOCK, VECTOR_BYTES, ceil_div
+from ..schedule.cuda_sizes import BLOCK, VECTOR_BYTES
 from .engines import Multipliers
 
 Numbers = Mapping[str, int]

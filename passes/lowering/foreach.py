@@ -18,6 +18,7 @@ from ...dialects.index import Guard, Index
 from ...dialects.types import I64, buffer
 from ..nests import Buffer, Reduce
 from ..nests.foreach import Member, Walk, scheduled_members
+from ..rounding import ceil_div
 from .code import Code
 from .points import Point
 
@@ -94,7 +95,7 @@ class Pieces(ABC):
         row = self._word(piece + placed.work + 2 * rows, rows - 1)
         size = self._word(row + placed.work, longest)
         first = self._word(row + placed.work + rows, len(member.work.rows) - 1)
-        number = code.variable(code.index(piece - first), -(-longest // chunk))
+        number = code.variable(code.index(piece - first), ceil_div(longest, chunk))
         count = code.variable(
             code.index(code.minimum(chunk, size - number * chunk)), min(chunk, longest) + 1
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...dialects.index import Var
+from ..rounding import ceil_div, round_up
 from .attention import Attention
 from .nodes import Node
 
@@ -31,17 +32,17 @@ class Blocking:
 
     def vectors(self, axis: Var) -> int:
         """Of each of the equal tiles that cover a head."""
-        count = -(-axis.extent // self.lanes)
-        return -(-count // -(-count // self.tile_vectors))
+        count = ceil_div(axis.extent, self.lanes)
+        return ceil_div(count, ceil_div(count, self.tile_vectors))
 
     def head(self, axis: Var) -> int:
         """A head's size in whole tiles."""
         width = self.vectors(axis) * self.lanes
-        return -(-axis.extent // width) * width
+        return round_up(axis.extent, width)
 
     def keys(self, view: Attention) -> int:
         """The number of keys in whole panels."""
-        return -(-view.j.extent // self.panel) * self.panel
+        return round_up(view.j.extent, self.panel)
 
     def line(self, view: Attention) -> int:
         """The distance between two rows of scores: an odd number of vectors, to spread the sets."""
@@ -49,7 +50,7 @@ class Blocking:
 
     def scratch_sizes(self, view: Attention) -> dict[Area, int]:
         """The areas of one thread's scratch, in order."""
-        rows, keys = -(-self.rows // self.lanes) * self.lanes, self.keys(view)
+        rows, keys = round_up(self.rows, self.lanes), self.keys(view)
         sizes: dict[Area, int] = {}
         for inner in view.inner:
             sizes["panels", inner.j_side] = keys * self.head(inner.axis)

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from ...dialects.index import Index, Var, unflatten
 from ...dialects.types import DType
+from ..rounding import ceil_div
 from .form import Product
 from .nest import Nest
 from .nodes import Addressed, Check, Dot, Load, Node, volume
@@ -70,7 +71,7 @@ class Matrices:
     @cached_property
     def length(self) -> int:
         """Of one share of K."""
-        return -(-volume(self.summed) // self.shares)
+        return ceil_div(volume(self.summed), self.shares)
 
     @property
     def widest(self) -> int:
@@ -99,7 +100,7 @@ class Matrices:
 
     def has_panels(self, panel: int) -> bool:
         """Whether the right operands are in memory as whole panels with their rows together."""
-        lane, number = Var("lane", panel), Var("number", -(-self.width // panel))
+        lane, number = Var("lane", panel), Var("number", ceil_div(self.width, panel))
         point = spread(self.columns, number.index * panel + lane.index)
         for right in self.rights:
             stride = self.stride(right, self.summed)
@@ -130,7 +131,7 @@ class Tiling:
 
     def padded(self, extent: int) -> int:
         """`extent` in an odd number of vectors, so that rows fall into different cache sets."""
-        return (-(-extent // self.lanes) | 1) * self.lanes
+        return (ceil_div(extent, self.lanes) | 1) * self.lanes
 
     def scratch_layout(self, matrices: Matrices) -> tuple[int, int, int]:
         """Where, in a thread's scratch, the panels, the left operand and the partial sums end."""

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from ..rounding import round_up
+
 ALIGNMENT = 64
 _TIGHT_ENOUGH = 1.01
 
@@ -25,7 +27,7 @@ class Request(NamedTuple):
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
 def live_bytes(requests: Sequence[Request], steps: int) -> list[int]:

@@ -21,6 +21,7 @@ from ...dialects import ten
 from ...dialects.types import bytes_of
 from ..editing import ancestors, body_ops, erase, rewire
 from ..loops.prune import prune
+from ..rounding import ceil_div
 from ..simplify import simplify
 from .phase import Phase
 from .time_axes import Cut, cuts_of
@@ -49,7 +50,7 @@ def tilings(body: Region) -> Iterator[Region]:
 def _steps(length: int, wanted: float) -> int:
     """Near `wanted`, and if possible a divisor of `length`."""
     nearest = max(round(wanted), 1)
-    divisors = [n for n in range(-(-2 * nearest // 3), 3 * nearest // 2 + 1) if length % n == 0]
+    divisors = [n for n in range(ceil_div(2 * nearest, 3), 3 * nearest // 2 + 1) if length % n == 0]
     return min(divisors, key=lambda n: abs(n - wanted), default=nearest)
 
 

@@ -15,6 +15,7 @@ from ...dialects.index import Var
 from ...dialects.target import Target
 from ..fuse.merging import LONG_ROW, MANY_ROWS
 from ..nests import Apply, Form, Nest, contiguous_axis, crossing_loads, volume
+from ..rounding import ceil_div
 from .cpu_attention import schedule_attention
 from .cpu_product import schedule_product
 from .cpu_sizes import TASKS_PER_THREAD, by_stride, lanes_for
@@ -65,7 +66,7 @@ def _stages(first: Nest, finishing: Sequence[Nest], target: Target) -> Stages:
 def _shares(points: int, sizes: range, target: Target) -> int:
     """It depends on the shape alone, so that a sum has one order whatever it is fused with."""
     wanted = min(target.threads * TASKS_PER_THREAD, points // sizes.start)
-    return max(2, wanted, -(-points // (sizes.stop - 1)))
+    return max(2, wanted, ceil_div(points, sizes[-1]))
 
 
 def _tasks(nest: Nest, lanes: int, target: Target) -> int:
@@ -85,7 +86,7 @@ def _vector_cost(nest: Nest, axis: Var, target: Target) -> float:
             regular = {1: 2, -1: 3} if is_store else {1: 2, -1: 3, 2: 5}
             cost += regular.get(stride or 0, SCATTER if is_store else GATHER)
     lanes = target.vector_bytes // 4
-    return cost * -(-axis.extent // lanes) / axis.extent
+    return cost * ceil_div(axis.extent, lanes) / axis.extent
 
 
 def _is_short(row: Sequence[Var]) -> bool:
@@ -110,7 +111,7 @@ def _cells(nest: Nest, target: Target) -> Nest:
                 outer = [axis for axis in axes if axis not in (down, along)]
                 few = len(crossing_loads(nest, down, along)) <= MAX_SQUARES
                 side = SQUARE if few else lanes
-                blocks = volume(outer) * -(-down.extent // side) * -(-along.extent // side)
+                blocks = volume(outer) * ceil_div(down.extent, side) * ceil_div(along.extent, side)
                 tasks = min(_tasks(nest, lanes, target), blocks)
                 order = [*outer, down, along]
                 return nest.scheduled(order, "squares", lanes=lanes, side=side, tasks=tasks)
@@ -145,12 +146,12 @@ def _columns(nest: Nest, ordered: Sequence[Var], target: Target) -> Nest:
         axes, columns = [*free, *ordered], volume(free)
     else:
         axes = [*free[:-1], *ordered, free[-1]]
-        columns = volume(free[:-1]) * -(-free[-1].extent // lanes)
+        columns = volume(free[:-1]) * ceil_div(free[-1].extent, lanes)
     tasks, owners = _tasks(nest, lanes, target), 1
     symbols = [symbol for store in nest.stores for symbol in store.symbols]
     if ordered and lanes > 1 and symbols and not any(free[-1] in s.check.axes for s in symbols):
         # Each owner reads all of a scatter's indices, and moves only the rows that are its own.
-        owners = -(-min(tasks, target.threads) // volume(free[:-1]))
+        owners = ceil_div(min(tasks, target.threads), volume(free[:-1]))
     return nest.scheduled(
         axes,
         "columns",

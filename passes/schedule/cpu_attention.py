@@ -12,6 +12,7 @@ from ...dialects.target import Target
 from ..nests import Buffer, Nest, form_of, volume
 from ..nests.attention import Attention
 from ..nests.attention_blocks import Blocking
+from ..rounding import ceil_div, round_up
 from .cpu_sizes import TASKS_PER_THREAD, lanes_for
 
 TASK_WORK = 300_000
@@ -41,14 +42,14 @@ def _scheduled(nest: Nest, view: Attention, target: Target) -> Nest:
     lanes = min(lanes_for(nest, axis, target) for axis in (view.j, view.d, view.e))
     tile_rows = min(target.registers // 4, 8, 2 * lanes)
     rows = 64 if view.j.extent > LONG else 32
-    rows = min(rows, -(-view.i.extent // tile_rows) * tile_rows)
+    rows = min(rows, round_up(view.i.extent, tile_rows))
     matrices, work = volume(view.batch), volume((view.i, view.j, view.d))
     most = target.threads * TASKS_PER_THREAD if target.threads > 1 else 1
     parts = 1
     if len({each.summed for each in view.outer}) == 1:
         # Each part packs the keys again, so it needs enough rows to pay for that.
         longest = min(view.i.extent, view.j.extent) // 64
-        parts = max(1, min(-(-most // matrices), longest, work // TASK_WORK))
+        parts = max(1, min(ceil_div(most, matrices), longest, work // TASK_WORK))
     tasks = max(1, min(matrices * parts, matrices * work // TASK_WORK))
     vectors = (target.registers - 1) // (tile_rows + 1)
     blocking = Blocking(lanes, tile_rows, vectors, rows, parts, tasks)

@@ -19,10 +19,11 @@ from ...dialects.index import Var
 from ...dialects.simt import WARP
 from ...dialects.target import Target
 from ..nests import Addressed, Cumulate, Form, Nest, Store, contiguous_axis, volume
+from ..rounding import ceil_div, power_at_least
 from .cuda_attention import schedule_attention
 from .cuda_product import schedule_product
 from .cuda_rows import schedule_finish, schedule_rows
-from .cuda_sizes import BLOCK, ceil_div, in_memory_order, lanes_for, power_at_least
+from .cuda_sizes import BLOCK, in_memory_order, lanes_for
 from .splitting import Stages
 
 AddressedT = TypeVar("AddressedT", bound=Addressed)

@@ -13,7 +13,8 @@ from ...dialects.index import Var
 from ...dialects.simt import MAX_SHARED_BYTES
 from ..nests import Load, Nest, ancestors, volume
 from ..nests.attention import Attention, Inner, Outer
-from .cuda_sizes import BLOCK, ceil_div, power_at_least
+from ..rounding import ceil_div, power_at_least
+from .cuda_sizes import BLOCK
 
 MIN_WIDTH = 16
 REGISTERS = 168

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 from ...dialects.target import Target
 from ..nests import Apply, Dot, Nest, Node, Product, volume
+from ..rounding import ceil_div, power_at_least
 from .cpu_sizes import by_stride
-from .cuda_sizes import VECTOR_BYTES, ceil_div, power_at_least
+from .cuda_sizes import VECTOR_BYTES
 from .splitting import split
 
 Shape = tuple[int, int]

@@ -17,7 +17,8 @@ from ...dialects.simt import WARP
 from ...dialects.target import Target
 from ..nests import Form, Load, Nest, Node, Reduce, ancestors, contiguous_axis, volume
 from ..nests.passes import plan_passes
-from .cuda_sizes import BLOCK, ceil_div, in_memory_order, lanes_for, power_at_least
+from ..rounding import ceil_div, power_at_least
+from .cuda_sizes import BLOCK, in_memory_order, lanes_for
 from .splitting import is_terminal, split
 
 REGISTERS = 160

@@ -12,14 +12,7 @@ from .cpu_sizes import by_stride
 BLOCK = 256
 """Threads in a block."""
 VECTOR_BYTES = 16
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_at_least(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
+"""The widest access that a thread can make."""
 
 
 def in_memory_order(axes: Iterable[Var], nest: Nest) -> list[Var]:

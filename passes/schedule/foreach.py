@@ -26,6 +26,7 @@ from ...dialects.types import tensor
 from .. import editing
 from ..nests import Buffer, Dataflow, Nest, Node, Reduce, Store, ancestors
 from ..nests.foreach import Member, Walk, add_foreach, members_of
+from ..rounding import ceil_div, power_at_least
 from . import cpu_sizes, cuda_sizes
 
 CHUNKS = {"cpu": (1 << 13, 1 << 16), "cuda": (1 << 11, 1 << 14)}
@@ -74,10 +75,10 @@ def _stages(member: Member, total: int, target: Target) -> list[Member]:
     """What a member does in each launch. `total` counts the elements of all members."""
     longest, (least, most) = max(member.sizes), CHUNKS[target.kind]
     workers = target.threads * (BLOCKS_PER_MULTIPROCESSOR if target.is_cuda else TASKS_PER_THREAD)
-    chunk = min(max(cuda_sizes.power_at_least(total // workers), least), most)
+    chunk = min(max(power_at_least(total // workers), least), most)
     if not member.nest.foldings:
         return [_scheduled(member, chunk, total, target)]
-    chunk = max(chunk, cuda_sizes.power_at_least(longest // MAX_PIECES))
+    chunk = max(chunk, power_at_least(longest // MAX_PIECES))
     keeps_all_busy = target.threads == 1 or 2 * longest * target.threads <= total
     if longest <= chunk or (keeps_all_busy and not target.is_cuda):
         return [_scheduled(member, max(longest, chunk), total, target)]
@@ -85,7 +86,7 @@ def _stages(member: Member, total: int, target: Target) -> list[Member]:
 
 
 def _pieces(sizes: Sequence[int], chunk: int) -> int:
-    return sum(-(-size // chunk) for size in sizes)
+    return sum(ceil_div(size, chunk) for size in sizes)
 
 
 def _by_pass(member: Member, chunk: int) -> list[Member]:
@@ -117,7 +118,7 @@ def _scheduled(member: Member, chunk: int, total: int, target: Target) -> Member
     else:
         lanes = cpu_sizes.lanes_for(nest, member.element, target)
         most = min(target.threads * TASKS_PER_THREAD, total // CHUNKS["cpu"][0])
-        tasks = max(1, min(tasks, -(-most * sum(member.sizes) // total)))
+        tasks = max(1, min(tasks, ceil_div(most * sum(member.sizes), total)))
     nest = nest.scheduled(nest.axes, "pieces", chunk=chunk, lanes=lanes, tasks=tasks)
     kernel = replace(member.kernel, nests=[nest], reuses=_reusable(member))
     return replace(member, kernel=kernel)

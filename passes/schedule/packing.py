@@ -14,6 +14,7 @@ from ...dialects.target import Target
 from ...dialects.types import tensor
 from ..nests import Buffer, Dataflow, Kernel, KernelTable, Load, Nest, Node, Store, form_of
 from ..nests.matrices import Matrices
+from ..rounding import ceil_div
 from .cpu_product import choose_tile, oriented
 
 
@@ -45,7 +46,7 @@ def _pack(
         return
     lanes, _, vectors, _ = choose_tile(matrices, target)
     panel = vectors // len(loads) * lanes
-    shape = (-(-matrices.width // panel), matrices.length, len(loads), panel)
+    shape = (ceil_div(matrices.width, panel), matrices.length, len(loads), panel)
     packed = Buffer(shape[0] * shape[1] * shape[2] * shape[3], loads[0].dtype)
 
     packing = Kernel.around([_packing_nest(matrices, loads, packed, shape)])
