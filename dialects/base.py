@@ -20,7 +20,7 @@ from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Attribute, Data, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Data, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation, VariadicDef, irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
@@ -115,6 +115,11 @@ def require(condition: object, problem: str) -> None:
 def require_word(word: str, allowed: Iterable[str], what: str) -> None:
     if word not in allowed:
         raise VerifyException(f"'{word}' is no {what}; choose from {', '.join(allowed)}")
+
+
+def block_of(value: SSAValue) -> Block | None:
+    """The block that defines `value`."""
+    return value.owner.parent if isinstance(value.owner, Operation) else value.owner
 
 
 def listed(types: Iterable[object]) -> str:

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
-from .base import require
+from .base import block_of, require
 from .diagnostics import CompileError
 from .registry import FOREIGN
 from .types import layout_of
@@ -92,8 +92,7 @@ def _verify_block(parent: Operation, block: Block, visible: set[SSAValue], locat
 def _undefined(op: Operation, position: int, locate: Locate) -> CompileError:
     value = op.operands[position]
     name = f"%{value.name_hint}" if value.name_hint else f"operand {position}"
-    owner = value.owner
-    home = owner.parent if isinstance(owner, Operation) else owner
+    owner, home = value.owner, block_of(value)
     user = op if home is None else home.find_ancestor_op_in_block(op)
     if user is None or home is None:
         return CompileError(locate(op), f"'{op.name}' uses {name}, which is not defined here")

@@ -27,6 +27,7 @@ from ..dialects.diagnostics import CompileError
 from ..dialects.ten import AllReduceOp, Builder, ExchangeOp
 from ..dialects.ten.collectives import RANKS
 from ..dialects.types import BOOL, BY_NAME, U8, DType, count_of, dtype_of, shape_of
+from .editing import replace
 from .rounding import ceil_div
 
 _BUCKETS = 8  # aimed for, between these numbers of elements in one
@@ -55,7 +56,7 @@ class BucketExchanges(ModulePass):
             if not isinstance(each, AllReduceOp) or each.parent is None:
                 continue
             if ranks == 1 or not count_of(each.input):
-                _replace(each, each.input)
+                replace(each, [each.input])
             else:
                 blocks.setdefault(each.parent, []).append(each)
         for block, ops in blocks.items():
@@ -65,13 +66,7 @@ class BucketExchanges(ModulePass):
             for bucket, following in zip(buckets, [*buckets[1:], None]):
                 results += _exchange(bucket, following, timeline, ranks)
             for old, new in zip((old for bucket in buckets for old in bucket.ops), results):
-                _replace(old, new)
-
-
-def _replace(op: AllReduceOp, value: SSAValue) -> None:
-    op.result.replace_all_uses_with(value)
-    op.detach()
-    op.erase()
+                replace(old, [new])
 
 
 @dataclass

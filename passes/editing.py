@@ -14,8 +14,12 @@ from ..dialects.types import DType, dtype_of
 from .flops import RECOMPUTED
 
 
+def defined_functions(module: ModuleOp) -> list[FuncOp]:
+    return [op for op in module.ops if isinstance(op, FuncOp) and op.body.blocks]
+
+
 def function_bodies(module: ModuleOp) -> list[Block]:
-    return [op.body.block for op in module.ops if isinstance(op, FuncOp) and op.body.blocks]
+    return [function.body.block for function in defined_functions(module)]
 
 
 def inner_blocks(op: Operation) -> Iterator[Block]:

@@ -51,8 +51,7 @@ def interpret(
     With `check_nans`, the first op that makes a NaN out of none raises `FloatingPointError`.
     """
     if isinstance(program, ModuleOp):
-        functions = (op for op in program.ops if isinstance(op, FuncOp))
-        program = next(f for f in functions if getattr(f.sym_visibility, "data", "") != "private")
+        program = ten.public_functions(program)[0]
     results = run_block(program.body.block, arguments, check_nans)
     taken = {id(argument) for argument in arguments}
     for position, result in enumerate(results):

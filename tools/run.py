@@ -15,6 +15,7 @@ from ..dialects.parsing import SourceText, parse
 from ..frontend.driver import compile
 from ..runtime.executable import Executable
 from ..runtime.plan import Spec
+from ..runtime.targets import TARGETS
 from .array_files import SUFFIXES, read_arrays, write_arrays
 from .command import ArgumentParser, UsageError, check_writable, run_command
 from .comparison import difference
@@ -46,7 +47,7 @@ def _parser() -> ArgumentParser:
     )
     add = parser.add_argument
     add("--entry", metavar="NAME", default="main", help="the function to run (default: main)")
-    add("--target", choices=("cuda", "cpu", "cuda-sim", "numpy"), help="default: cuda, else cpu")
+    add("--target", choices=TARGETS, help="default: cuda, else cpu")
     add("--budget", metavar="SIZE", type=size, help="a bound on working memory, such as 512MiB")
     add("--inputs", metavar="F", help="arguments, in .npz or .safetensors (default: random)")
     add("--outputs", metavar="F", type=output, help="write the results here, as result0, ...")

@@ -64,7 +64,7 @@ from .elementwise import (
     XorOp,
 )
 from .foreach import Columns, FoldOp, ForeachOp
-from .functions import REPLACED_BY, donate, public_functions, replaced_by
+from .functions import REPLACED_BY, donate, is_public, public_functions, replaced_by
 from .indexing import GatherOp, ScatterOp
 from .movement import (
     BarrierOp,
@@ -75,6 +75,7 @@ from .movement import (
     ReshapeOp,
     ReverseOp,
     SliceOp,
+    inverse_order,
 )
 from .reductions import COMBINERS, ContractOp, CumulateOp, ReduceOp, identity
 from .regions import ComputeOp, ScanOp, YieldOp

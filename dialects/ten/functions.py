@@ -13,9 +13,12 @@ REPLACED_BY = "ten.replaced_by"
 """An argument's attribute: it is donated, and the result of this number takes its place."""
 
 
+def is_public(function: FuncOp) -> bool:
+    return function.sym_visibility is None or function.sym_visibility.data == "public"
+
+
 def public_functions(module: ModuleOp) -> list[FuncOp]:
-    functions = (op for op in module.ops if isinstance(op, FuncOp))
-    return [op for op in functions if getattr(op.sym_visibility, "data", "") != "private"]
+    return [op for op in module.ops if isinstance(op, FuncOp) and is_public(op)]
 
 
 def replaced_by(function: FuncOp) -> dict[int, int]:

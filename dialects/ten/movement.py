@@ -36,6 +36,11 @@ def _check_lengths(of: SSAValue, *lists: Sequence[int]) -> None:
             raise VerifyException(f"{list(each)} needs one number for each axis of {of.type}")
 
 
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 class Movement(Op):
     """An op that rearranges one tensor."""
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import ArrayAttr, TensorType, UnitAttr
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     opt_prop_def,
@@ -23,7 +23,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
-from ..base import Int, Op, Word, flag, listed, parse_operand, require
+from ..base import Int, Op, Word, block_of, flag, listed, parse_operand, require
 from ..index import Var, bounds
 from ..index_syntax import Access, AccessAttr, Axes, IndexParser, axes_text
 from ..types import dtype_of, layout_of, shape_of, tensor
@@ -57,8 +57,7 @@ def check_body(block: Block, types: Sequence[Attribute]) -> None:
         raise VerifyException(f"the body takes {listed(block.arg_types)}, not {listed(types)}")
     for op in block.ops:
         for operand in op.operands:
-            owner = operand.owner
-            if (owner.parent if isinstance(owner, Operation) else owner) is not block:
+            if block_of(operand) is not block:
                 raise VerifyException(f"'{op.name}' uses a value from outside the body; pass it in")
 
 

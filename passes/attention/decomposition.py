@@ -14,7 +14,8 @@ from xdsl.passes import ModulePass
 
 from ...dialects import ten
 from ...dialects.types import I64, dtype_of, shape_of
-from ..editing import RECOMPUTED, inline, mark_recomputed
+from ..editing import inline, mark_recomputed
+from ..flops import RECOMPUTED
 
 
 @dataclass(frozen=True)

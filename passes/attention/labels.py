@@ -27,7 +27,7 @@ def of_operand(op: Operation, labels: Labels) -> Labels | None:
     """From those of the result of one of `MOVES`. None if it splits or joins axes."""
     shape = shape_of(op.operands[0])
     if isinstance(op, ten.PermuteOp):
-        return tuple(labels[op.order.data.index(axis)] for axis in range(len(shape)))
+        return tuple(labels[axis] for axis in ten.inverse_order(op.order.data))
     if isinstance(op, ten.BroadcastOp):
         return tuple(
             None if n == 1 else labels[a] for a, n in zip(op.axes.data, shape, strict=True)

@@ -16,7 +16,6 @@ from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
@@ -45,7 +44,7 @@ class RecoverAttention(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         ruled = {each.function.string_value() for each in op.ops if isinstance(each, grad.RuleOp)}
-        functions = [each for each in op.ops if isinstance(each, FuncOp) and each.body.blocks]
+        functions = editing.defined_functions(op)
         plain = {f.sym_name.data: f.body.block for f in functions if f.sym_name.data not in ruled}
         for function in functions:
             _recover(function.body.block, plain)

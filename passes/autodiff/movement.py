@@ -26,8 +26,7 @@ def reshape_pullback(b: Backward, op: ten.ReshapeOp, dy: SSAValue) -> Cotangents
 @pullback(ten.PermuteOp)
 def permute_pullback(b: Backward, op: ten.PermuteOp, dy: SSAValue) -> Cotangents:
     """y = permute(x, p)  =>  dx = permute(dy, inverse(p))"""
-    order = op.order.data
-    return (b.permute(dy, [order.index(axis) for axis in range(len(order))]),)
+    return (b.permute(dy, ten.inverse_order(op.order.data)),)
 
 
 @pullback(ten.ReverseOp)

@@ -186,8 +186,7 @@ class Program:
 
 
 def _is_private(function: FuncOp) -> bool:
-    visibility = function.sym_visibility
-    return not function.body.blocks or (visibility is not None and visibility.data != "public")
+    return function.is_declaration or not ten.is_public(function)
 
 
 def _fill_attributes(

@@ -84,7 +84,7 @@ def product_of_others(b: Backward, x: SSAValue, axes: Sequence[int]) -> SSAValue
     before = b.value(ten.CumulateOp("mul", _shift(b, rows, last, 1, 1), last))
     after = b.value(ten.CumulateOp("mul", _shift(b, rows, last, -1, 1), last, reverse=True))
     others = b.reshape(b.mul(before, after), shape_of(moved))
-    return b.permute(others, [order.index(axis) for axis in range(len(shape))])
+    return b.permute(others, ten.inverse_order(order))
 
 
 def _shift(b: Backward, x: SSAValue, axis: int, distance: int, fill: float) -> SSAValue:

@@ -15,6 +15,7 @@ from itertools import compress
 from xdsl.ir import Block, Operation, OpResult, SSAValue, SSAValues
 
 from ...dialects import grad, ten
+from ...dialects.base import block_of
 from ...dialects.types import bytes_of, dtype_of, layout_of, tensor
 from ..attention.virtual import virtual_values
 from ..costs import is_cheap
@@ -109,7 +110,7 @@ def _pass_residuals(op: ten.ScanOp, back: Block) -> tuple[list[SSAValue], list[S
         return bytes_of(value) * (1 if value in stacked else 2)  # an output is often stored anyway
 
     readers = list(back.ops)
-    needed = [x for each in readers for x in each.operands if _block_of(x) is body]
+    needed = [x for each in readers for x in each.operands if block_of(x) is body]
     kept = {x: None for x in cheapest_to_keep(needed, made_from, cost) if x in varying}
     again = ancestors(needed, lambda x: x in kept or x in passed)
     read = dict.fromkeys([*needed, *(x for each in again for x in each.operands)])
@@ -127,10 +128,6 @@ def _pass_residuals(op: ten.ScanOp, back: Block) -> tuple[list[SSAValue], list[S
     for each in readers:
         rewire(each, copies)
     return [sources[x] for x in sequences], [sources[w] for w in constants]
-
-
-def _block_of(value: SSAValue) -> Block | None:
-    return value.owner.parent if isinstance(value.owner, Operation) else value.owner
 
 
 def _stack(op: ten.ScanOp, values: Sequence[SSAValue]) -> dict[SSAValue, SSAValue]:

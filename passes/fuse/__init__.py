@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
@@ -20,6 +19,7 @@ from ...dialects import kern, ten
 from ...dialects.diagnostics import CompileError, describe
 from ...dialects.target import target_of
 from ...dialects.types import count_of, shape_of, tensor
+from ..editing import defined_functions
 from ..nests import Buffer, Kernel, KernelTable
 from .foreach import fuse_foreach
 from .partition import Launch, Partition
@@ -45,7 +45,7 @@ class Fuse(ModulePass):
             return
         target, table = target_of(op), KernelTable(op)
         rewriter = _Rewriter(table, self.explain, target is None or not target.is_cuda)
-        for function in [each for each in op.ops if isinstance(each, FuncOp) and each.body.blocks]:
+        for function in defined_functions(op):
             block = function.body.block
             assert block.last_op is not None
             results = block.last_op.operands

@@ -79,7 +79,7 @@ class Elements(Dataflow):
                 pairs = zip(op.axes.data, shape_of(op.input), strict=True)
                 source = tuple(ZERO if extent == 1 else at[axis] for axis, extent in pairs)
             case ten.PermuteOp():
-                source = tuple(at[op.order.data.index(axis)] for axis in range(len(at)))
+                source = tuple(at[axis] for axis in ten.inverse_order(op.order.data))
             case ten.ReverseOp():
                 pairs = enumerate(zip(at, shape_of(value), strict=True))
                 source = tuple(n - 1 - i if axis in op.axes.data else i for axis, (i, n) in pairs)

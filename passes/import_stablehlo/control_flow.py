@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.base import block_of
 from ...dialects.ten.indexing import Indexing
 from ...dialects.types import I64, dtype_of, shape_of
 from .importer import Importer, Unsupported, returned, rule, splat, sweep
@@ -44,7 +45,7 @@ def enclose(body: Block) -> list[SSAValue]:
     for op in list(body.ops):
         for position, value in enumerate(op.operands):
             owner = value.owner
-            if (owner.parent if isinstance(owner, Operation) else owner) is body:
+            if block_of(value) is body:
                 continue
             if value not in inner and isinstance(owner, ten.ConstantOp) and owner.is_splat:
                 inner[value] = ten.Builder(op).value(owner.clone())
@@ -173,9 +174,8 @@ class _Loop:
             return False
         if shape_of(op.indices[0]) or shape_of(op.input)[0] != self.length:
             return False
-        owner = op.input.owner
         if isinstance(op, ten.GatherOp):
-            return (owner.parent if isinstance(owner, Operation) else owner) is not self.block
+            return block_of(op.input) is not self.block
         pairs = list(zip(self.block.args, self.end.operands, strict=True))
         is_alone = op.input.has_one_use() and op.result.has_one_use()
         return op.kind.data == "set" and is_alone and (op.input, op.result) in pairs

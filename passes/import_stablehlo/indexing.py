@@ -105,7 +105,7 @@ def _dynamic_slice(b: Importer, op: Operation, x: SSAValue, *starts: SSAValue) -
     windows = _Windows(shape_of(x), sizes, unknown)
     if not windows.indexed:
         return x
-    return b.permute(windows.read(b, x, "clamp"), _inverse(windows.moved))
+    return b.permute(windows.read(b, x, "clamp"), ten.inverse_order(windows.moved))
 
 
 @rule("dynamic_update_slice")
@@ -116,10 +116,6 @@ def _dynamic_update_slice(
     if not count_of(update) or not windows.indexed:
         return update if count_of(update) else x
     return windows.write(b, "set", x, b.permute(update, windows.moved), "clamp")
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 class _Numbering:
@@ -169,7 +165,7 @@ def _gather(b: Importer, op: Operation, x: SSAValue, indices: SSAValue) -> SSAVa
     sizes = ints(op, "slice_sizes")
     windows, axes = numbering.windows(b, x, indices, sizes)
     shape = (*windows.batch, *(sizes[axis] for axis in windows.moved if axis in numbering.kept))
-    return b.permute(b.reshape(windows.read(b, x, "clamp"), shape), _inverse(axes))
+    return b.permute(b.reshape(windows.read(b, x, "clamp"), shape), ten.inverse_order(axes))
 
 
 @rule("scatter")

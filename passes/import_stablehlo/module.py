@@ -29,7 +29,7 @@ def import_module(module: ModuleOp) -> None:
     defined = {name: each for name, each in functions.items() if not each.is_declaration}
     # A function that another op names, as a custom gradient rule does, has to stay a function.
     named = {name for op in module.walk() if not _is_call(op) for name in _symbols(op)}
-    kept = [name for name, each in defined.items() if name in named or not _is_private(each)]
+    kept = [name for name, each in defined.items() if name in named or ten.is_public(each)]
     importer = Importer({name: each for name, each in defined.items() if name not in named})
     for function in _reachable(kept, defined):
         importer.faults |= dict(_lacking(function))
@@ -51,10 +51,6 @@ def import_module(module: ModuleOp) -> None:
 
 def _is_call(op: Operation) -> bool:
     return op.name == "func.call" or op.name.startswith(FOREIGN)
-
-
-def _is_private(function: FuncOp) -> bool:
-    return function.sym_visibility is not None and function.sym_visibility.data == "private"
 
 
 def _symbols(op: Operation) -> list[str]:

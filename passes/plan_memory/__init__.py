@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from ...dialects.budget import budget_of, format_size
 from ...dialects.diagnostics import BudgetError
+from ..editing import defined_functions
 from .emit import emit
 from .layout import Layout, Temporary, lay_out
 
@@ -28,9 +28,7 @@ class PlanMemory(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         budget = budget_of(op)
-        for function in [each for each in op.ops if isinstance(each, FuncOp)]:
-            if function.is_declaration:
-                continue
+        for function in defined_functions(op):
             layout = lay_out(function)
             if budget is not None and layout.arena_bytes > budget:
                 raise BudgetError(

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from ...dialects.budget import budget_of, parse_size, set_budget
-from ..editing import barrier_ids, body_ops
+from ..editing import barrier_ids, body_ops, defined_functions
 from .cheap import recompute_cheap
 
 
@@ -32,7 +31,7 @@ class Remat(ModulePass):
         if self.budget is not None:
             set_budget(op, parse_size(self.budget))
         budget = budget_of(op)
-        for function in [each for each in op.ops if isinstance(each, FuncOp) and each.body.blocks]:
+        for function in defined_functions(op):
             if any(each.dialect_name() != "ten" for each in body_ops(function.body.block)):
                 continue  # it is before autodiff or after fuse; plan-memory checks the budget
             if budget is None:

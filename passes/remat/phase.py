@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.base import block_of
 from ...dialects.types import I64, dtype_of, layout_of, shape_of
 from ..editing import mark_recomputed, rewire, splat_of
 from .time_axes import chunk_shape, on_chunk
@@ -89,7 +90,7 @@ class Phase:
         inner.insert(ten.YieldOp(*after.values(), *outputs))
 
         read = dict.fromkeys(x for op in body.ops for x in op.operands)
-        outer = [x for x in read if x.owner is not body and x.owner.parent is not body]
+        outer = [x for x in read if block_of(x) is not body]
         arguments: State = {x: body.insert_arg(x.type, len(body.args)) for x in outer}
         for op in body.ops:
             rewire(op, arguments)
@@ -161,7 +162,7 @@ class _Chunk:
             return self.rows_of(x)
         order = _to_front(x, axis)
         rows = b.value(ten.GatherOp(x, [positions], [axis], (), mode))
-        return b.permute(rows, [order.index(each) for each in range(len(order))])
+        return b.permute(rows, ten.inverse_order(order))
 
     def _scan(self, op: ten.ScanOp, operands: Sequence[SSAValue]) -> Operation:
         count, (_, sequences, invariants) = op.carry_count.data, op.split(operands)

@@ -129,8 +129,7 @@ def _read_from_homes(block: Block) -> None:
     """Where attention writes a permute of its result, makes the other users read that too."""
     for result in [x for op in block.ops if isinstance(op, ten.Attending) for x in op.results]:
         if (home := home_of(result)) is not None and not result.has_one_use():
-            order = home.order.data
-            back = ten.PermuteOp(home.result, [order.index(axis) for axis in range(len(order))])
+            back = ten.PermuteOp(home.result, ten.inverse_order(home.order.data))
             assert isinstance(result.owner, Operation)
             block.insert_ops_after([block.detach_op(home), back], result.owner)
             back.location = home.location

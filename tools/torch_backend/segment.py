@@ -18,6 +18,7 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
 from xdsl.ir import Operation
 
 from ...dialects.diagnostics import Error
+from ...dialects.ten import inverse_order
 from ...frontend import api as bl
 from ...frontend.driver import compile_module
 from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
@@ -64,10 +65,6 @@ def _as_strided(
     return bl.reshape(x, out.shape)
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 class Segment:
     """Computes `outputs` from `inputs` through `nodes`. The nodes in `zeros` hold only zeros."""
 
@@ -103,7 +100,7 @@ class Segment:
             node: bl.zeros(fake(node).shape, element(fake(node).dtype)) for node in self.zeros
         }
         for node, argument in zip(self.inputs, arguments, strict=True):
-            values[node] = bl.permute_dims(argument, _inverse(self._orders[node]))
+            values[node] = bl.permute_dims(argument, inverse_order(self._orders[node]))
         block = current_trace().block
         for node in self.nodes:
             before = block.last_op
