@@ -1,1 +1,1 @@
-"""Passes and analyses for `ten.attention`. Its nests are in `fuse` and `nests`."""
+"""The passes that recover `ten.attention` and write it out. Its nests are in `fuse` and `nests`."""

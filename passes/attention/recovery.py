@@ -23,11 +23,11 @@ from ...dialects import grad, ten
 from ...dialects.index import ZERO, Var
 from ...dialects.types import F32, DType, dtype_of, shape_of
 from .. import editing
+from ..virtual import virtual_values
 from .constants import Diagonals, number_of
 from .labels import MOVES, Labels, arranged, numbered
 from .pattern import D, E, Labelled, Pattern, Step, factor_of, pattern_around, unrepeated
 from .softmax import softmax_of
-from .virtual import virtual_values
 
 NEGLIGIBLE = -1e8
 """A score this low has no weight beside one that is not masked."""

@@ -17,10 +17,10 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue, SSAValues
 from ...dialects import grad, ten
 from ...dialects.base import block_of
 from ...dialects.types import bytes_of, dtype_of, layout_of, tensor
-from ..attention.virtual import virtual_values
 from ..costs import is_cheap
 from ..editing import ancestors, body_ops, copy, erase_dead, rewire, terminator
 from ..min_cut import NEVER, cheapest_to_keep
+from ..virtual import virtual_values
 from .activity import active_arguments, active_values
 from .sweep import Backward, Cotangents, pullback
 

@@ -18,6 +18,7 @@ from ..nests import (
     is_attention,
     volume,
 )
+from ..nests.form import LONG_ROW, MANY_ROWS
 from .attention import with_epilogue
 from .groups import Graph, Group
 from .joining import NewAxis, align, in_slices, inlined, overlaid
@@ -29,9 +30,6 @@ NEAR = 160
 """How many ops earlier work may move, if that keeps its results alive for longer."""
 MAX_SLICES = 6
 SHORT_ROW = 10
-LONG_ROW = 1 << 15
-MANY_ROWS = 32
-"""Fewer rows than this, if they are long, must be split among threads."""
 
 
 @dataclass

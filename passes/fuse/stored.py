@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.ten.movement import Movement
 from ...dialects.types import bytes_of, count_of, dtype_of, shape_of
-from ..attention.virtual import virtual_values
+from ..virtual import virtual_values
 from .operands import home_of, source_of
 
 CHEAP = 10

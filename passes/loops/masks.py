@@ -3,8 +3,8 @@
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
-from ..attention.virtual import score_sized, virtual_values
 from ..editing import before_barrier, copy, erase, erase_dead, replace_uses
+from ..virtual import score_sized, virtual_values
 from .loop import Loop
 
 

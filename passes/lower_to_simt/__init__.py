@@ -19,7 +19,8 @@ from ...dialects.types import I8, I32, bytes_of
 from ..lowering.foreach import lower_foreach
 from ..lowering.points import Point, lower_kernels
 from ..nests import Buffer, Dataflow, Kernel, KernelTable, Nest
-from ..schedule.cuda import BLOCK, schedule_cells
+from ..schedule.cuda import schedule_cells
+from ..schedule.cuda_sizes import BLOCK
 from .attention import lower_attention
 from .cells import lower_cells, lower_transpose
 from .foreach import foreach_kernel

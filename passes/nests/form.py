@@ -23,6 +23,9 @@ from .nodes import Cumulate, Dot, Load, Node, Reduce, volume
 
 FEW_ROWS = 48
 """Fewer rows than this are summed column by column, with no partial sums."""
+LONG_ROW = 1 << 15
+MANY_ROWS = 32
+"""Fewer rows than this, if they are long, must be split among threads."""
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from xdsl.ir import Block, SSAValue
 
 from ...dialects import ten
 from ...dialects.types import BOOL, bytes_of, dtype_of
-from ..attention.virtual import virtual_values
 from ..costs import is_cheap, is_heavy, is_view, viewed
 from ..editing import ancestors, copy, erase_dead, operands_of, rewire, splat_of
 from ..min_cut import NEVER, cheapest_to_keep
+from ..virtual import virtual_values
 
 FAR = 2
 """Heavy ops between a value and its use, from which on it is worth a thought."""

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 
 from ...dialects.index import Var
 from ...dialects.target import Target
-from ..fuse.merging import LONG_ROW, MANY_ROWS
 from ..nests import Apply, Form, Nest, contiguous_axis, crossing_loads, volume
+from ..nests.form import LONG_ROW, MANY_ROWS
 from ..rounding import ceil_div
 from .cpu_attention import schedule_attention
 from .cpu_product import schedule_product

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import ten
-from ...dialects.ten.movement import Movement
-from ...dialects.types import count_of
-from ..editing import before_barrier
+from ..dialects import ten
+from ..dialects.ten.movement import Movement
+from ..dialects.types import count_of
+from .editing import before_barrier
 
 _POINTWISE = (ten.Elementwise, Movement, ten.PadOp, ten.GatherOp, ten.IotaOp, ten.BarrierOp)
 
