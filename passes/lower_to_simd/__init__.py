@@ -13,8 +13,8 @@ from ...dialects import kern, simd
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index
 from ..lowering import Code
-from ..lowering.foreach import lower_foreach
-from ..lowering.points import Point, lower_kernels
+from ..lowering.kernels import check_schedules, lower_kernels, memory_of
+from ..lowering.points import Point
 from ..nests import Kernel, Nest
 from .attention import lower_attention
 from .columns import lower_columns
@@ -40,16 +40,13 @@ class LowerToSimd(ModulePass):
     name = "lower-to-simd"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        lower_foreach(op, foreach_kernel)
-        lower_kernels(op, _lower)
+        lower_kernels(op, _lower, foreach_kernel)
 
 
 def _lower(op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
     code = Code(simd.SHARED, op.body.block.arg_types)
     code.location = op.location
-    for new, old in zip(code.buffers, op.body.block.args, strict=True):
-        new.name_hint = old.name_hint
-    memory = dict(zip(kernel.buffers, code.buffers, strict=True))
+    memory = memory_of(code, op, kernel)
     schedules = [nest.schedule for nest in kernel.nests if nest.schedule]
     if any(each.strategy not in STRATEGIES or "tasks" not in each.numbers for each in schedules):
         raise CompileError(op, "the kernel has no schedule for a CPU", hint="schedule it for one")

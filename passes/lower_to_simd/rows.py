@@ -13,9 +13,9 @@ from xdsl.ir import SSAValue
 
 from ...dialects.index import ZERO, Guard, Index, Var
 from ..lowering.points import Point
-from ..nests import Folding, Nest, Node, Reduce, Store, volume
+from ..nests import Folding, Nest, Node, Store, volume
 from ..nests.matrices import spread
-from ..nests.passes import Pass, plan_passes
+from ..nests.passes import Pass, plan_passes, reduction_of
 from ..rounding import round_up
 from .loops import combined, dealt, fold, share_of
 
@@ -167,18 +167,13 @@ def run_passes(point: Point, row: Row, passes: Sequence[Pass], kept: dict[Node, 
         point.hoist(each.roots)
         results = dict(zip(each.reductions, row.walk(point, each.reductions, visit), strict=True))
         for store in each.total_partials:
-            _accumulate(point, store, results.pop(_reduction(store)))
+            _accumulate(point, store, results.pop(reduction_of(store)))
         point.known |= results.items()
-
-
-def _reduction(store: Store) -> Reduce:
-    assert isinstance(store.value, Reduce)
-    return store.value
 
 
 def _clear(point: Point, partials: Sequence[Store]) -> list[SSAValue]:
     for store in partials:
-        nothing = point.code.identity(_reduction(store).kind, store.dtype)
+        nothing = point.code.identity(reduction_of(store).kind, store.dtype)
         point.code.store(
             nothing, point.memory[store.buffer], point.offset(store), point.guard(store)
         )
@@ -189,6 +184,6 @@ def _accumulate(point: Point, store: Store, term: SSAValue) -> None:
     code, memory = point.code, point.memory[store.buffer]
     offset, mask = point.offset(store), point.guard(store)
     total = code.combine(
-        _reduction(store).kind, store.dtype, code.load(memory, offset, mask=mask), term
+        reduction_of(store).kind, store.dtype, code.load(memory, offset, mask=mask), term
     )
     code.store(total, memory, offset, mask)

@@ -16,8 +16,8 @@ from ...dialects.base import Int
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index, Var
 from ...dialects.types import I8, I32, bytes_of
-from ..lowering.foreach import lower_foreach
-from ..lowering.points import Point, lower_kernels
+from ..lowering.kernels import check_schedules, lower_kernels, memory_of
+from ..lowering.points import Point
 from ..nests import Buffer, Dataflow, Kernel, KernelTable, Nest
 from ..schedule.cuda import schedule_cells
 from ..schedule.cuda_sizes import BLOCK
@@ -63,8 +63,7 @@ class LowerToSimt(ModulePass):
             for position, buffer in enumerate(launch.buffers)
             if isinstance(buffer.owner, host.SliceOp)
         }
-        lower_foreach(op, foreach_kernel)
-        lower_kernels(op, partial(_lower, sliced=sliced))
+        lower_kernels(op, partial(_lower, sliced=sliced), foreach_kernel)
         kernels = (each for each in op.ops if isinstance(each, simt.KernelOp))
         for number, kernel in enumerate(kernels, 1):
             if isinstance(first := kernel.body.block.first_op, simt.AnnounceOp):
@@ -74,15 +73,10 @@ class LowerToSimt(ModulePass):
 def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]) -> simt.KernelOp:
     name, arguments = op.sym_name.data, op.body.block.args
     schedules = [nest.schedule for nest in kernel.nests if nest.schedule]
-    for nest in kernel.nests:
-        if problem := problem_with(nest):
-            hint = "mend it, or remove it and run 'schedule' with the target cuda"
-            raise CompileError(op, f"the schedule {nest.schedule} is wrong: {problem}", hint=hint)
+    check_schedules(op, kernel, "cuda", problem_with)
     slices = [(name, position) in sliced for position in range(len(arguments))]
     code = Threads(op.body.block.arg_types, BLOCK, slices, op.location)
-    for new, old in zip(code.buffers, arguments, strict=True):
-        new.name_hint = old.name_hint
-    memory = dict(zip(kernel.buffers, code.buffers, strict=True))
+    memory = memory_of(code, op, kernel)
 
     # Nests side by side take consecutive ranges of the grid.
     ends = list(itertools.accumulate((each["blocks"] for each in schedules), initial=0))

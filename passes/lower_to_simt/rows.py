@@ -21,7 +21,7 @@ from xdsl.ir import SSAValue
 from ...dialects.index import Index
 from ..lowering.points import Point
 from ..nests import Folding, Nest, Node, Store
-from ..nests.passes import Pass, plan_passes
+from ..nests.passes import Pass, plan_passes, reduction_of
 from .cells import at_position
 from .teams import Team, Term, across_lanes
 from .threads import Threads
@@ -32,11 +32,6 @@ Sums = dict[tuple[Store, int], SSAValue]
 
 def lower_rows(code: Threads, start: Point, nest: Nest, block: Index) -> None:
     _Rows(code, nest, block).lower(start)
-
-
-def _folding(partial: Store) -> Folding:
-    assert isinstance(partial.value, Folding)
-    return partial.value
 
 
 class _Rows:
@@ -87,7 +82,7 @@ class _Rows:
         for store in partials:
             wide = store in self.columns
             for chunk in range(len(fixed) if wide else 1):
-                sums[store, chunk] = self.nothing(_folding(store), self.lanes if wide else 1)
+                sums[store, chunk] = self.nothing(reduction_of(store), self.lanes if wide else 1)
         if self.columns and not self.resident:
             self.clear_columns(start)
 
@@ -110,7 +105,7 @@ class _Rows:
         for each in self.passes:
             row.hoist(self.nest.stores)
             for store in each.row_partials:
-                sums[store, 0] = self.add(_folding(store), sums[store, 0], row)
+                sums[store, 0] = self.add(reduction_of(store), sums[store, 0], row)
             if not each.roots:
                 continue
             for point in chunks:
@@ -119,7 +114,7 @@ class _Rows:
             parts = self.walk(each, row, chunks, sums)
             terms = dict[Node, Term](zip(each.reductions, parts, strict=True))
             for store in each.total_partials:
-                node = _folding(store)
+                node = reduction_of(store)
                 part = terms.pop(node).value
                 sums[store, 0] = code.combine(node.kind, node.dtype, sums[store, 0], part)
             row.known |= zip(terms, self.team.reduce(list(terms.values())), strict=True)
@@ -149,7 +144,7 @@ class _Rows:
         for chunk, point in enumerate(chunks):
             totals = visit(point, totals)
             for store in each.column_partials:
-                sums[store, chunk] = self.add(_folding(store), sums[store, chunk], point)
+                sums[store, chunk] = self.add(reduction_of(store), sums[store, chunk], point)
         if not self.resident:
             with code.loop(self.chunks, totals, unroll=self.numbers["unroll"]) as loop:
                 point = self.at_chunk(row, loop.index)
@@ -168,7 +163,7 @@ class _Rows:
     ) -> None:
         """Sets a share to `new(its reduction, a function that loads it)`."""
         memory, offset, mask = point.memory[partial.buffer], point.offset(partial), point.mask
-        value = new(_folding(partial), lambda: self.code.load(memory, offset, mask=mask))
+        value = new(reduction_of(partial), lambda: self.code.load(memory, offset, mask=mask))
         self.code.store(value, memory, offset, mask)
 
     def clear_columns(self, start: Point) -> None:
@@ -183,7 +178,7 @@ class _Rows:
         totals = {store for each in self.passes for store in each.total_partials}
         block = Team(self.code, self.code.size)
         for (store, chunk), value in sums.items():
-            team, node = block if store in totals else self.peers, _folding(store)
+            team, node = block if store in totals else self.peers, reduction_of(store)
             with self.code.shared_scope():
                 (result,) = team.reduce([Term(node.kind, node.dtype, value)])
             known: dict[Node, SSAValue] = {node: result}

@@ -10,14 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, SSAValue
 
-from ...dialects import kern, shared
+from ...dialects import shared
 from ...dialects.index import Guard, Index
 from ...dialects.types import I64, buffer
 from ..nests import Buffer, Reduce
-from ..nests.foreach import Member, Walk, scheduled_members
+from ..nests.foreach import Member, Walk
 from ..rounding import ceil_div
 from .code import Code
 from .points import Point
@@ -29,16 +28,6 @@ Visit = Callable[[Index, SSAValue | None], Sequence[SSAValue]]
 def table_types(members: Sequence[Member]) -> list[Attribute]:
     tensors = sum(each.length_of(x) for each in members for x in each.kernel.buffers)
     return [buffer(tensors, I64), buffer(sum(len(each.work.words) for each in members), I64)]
-
-
-def lower_foreach(
-    module: ModuleOp, lower: Callable[[kern.ForeachOp, list[Member]], Operation]
-) -> None:
-    for op in [each for each in module.ops if isinstance(each, kern.ForeachOp)]:
-        lowered = lower(op, scheduled_members(op))
-        lowered.location = op.location
-        module.body.block.insert_op_before(lowered, op)
-        op.detach()
 
 
 @dataclass

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
-from ...dialects import kern, shared
-from ...dialects.diagnostics import CompileError
 from ...dialects.index import Index, Var
 from ...dialects.registers import held, lanes_of
 from ...dialects.types import BOOL, I64
@@ -18,7 +15,6 @@ from ..nests import (
     Buffer,
     Check,
     Const,
-    Kernel,
     Load,
     Node,
     Position,
@@ -145,16 +141,3 @@ class Point:
             case _:
                 raise AssertionError(f"the lowering must give the value of a {type(node).__name__}")
         self.known[node] = value
-
-
-def lower_kernels(module: ModuleOp, lower: Callable[[kern.KernelOp, Kernel], Operation]) -> None:
-    """Replaces each `kern.kernel` by what `lower` makes of it."""
-    for op in [each for each in module.ops if isinstance(each, kern.KernelOp)]:
-        kernel = Kernel.read(op)
-        if not all(nest.schedule for nest in kernel.nests):
-            raise CompileError(op, "the kernel has no schedule", hint="run 'schedule' first")
-        lowered = lower(op, kernel)
-        lowered.location = op.location
-        module.body.block.insert_op_before(lowered, op)
-        op.detach()
-    shared.number_failures(module)

@@ -40,6 +40,11 @@ class Pass:
         return [*(x for store in self.stores for x in store.args), *(x.args[0] for x in folded)]
 
 
+def reduction_of(partial: Store) -> Reduce:
+    assert isinstance(partial.value, Reduce)
+    return partial.value
+
+
 def depths(nodes: Sequence[Node]) -> dict[Node, int]:
     """For each of `nodes`, how many passes must be complete before it is known."""
     found: dict[Node, int] = {}

@@ -1,0 +1,53 @@
+"""What both lowering passes do around their strategies: replace each kernel of a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import kern, shared
+from ...dialects.diagnostics import CompileError
+from ..nests import Buffer, Kernel, Nest
+from ..nests.foreach import Member, scheduled_members
+from .code import Code
+
+
+def lower_kernels(
+    module: ModuleOp,
+    lower: Callable[[kern.KernelOp, Kernel], Operation],
+    lower_foreach: Callable[[kern.ForeachOp, list[Member]], Operation],
+) -> None:
+    """Replaces each `kern.kernel` and each `kern.foreach` by what its function makes of it."""
+    for op in list(module.ops):
+        if isinstance(op, kern.ForeachOp):
+            lowered = lower_foreach(op, scheduled_members(op))
+        elif isinstance(op, kern.KernelOp):
+            kernel = Kernel.read(op)
+            if not all(nest.schedule for nest in kernel.nests):
+                raise CompileError(op, "the kernel has no schedule", hint="run 'schedule' first")
+            lowered = lower(op, kernel)
+        else:
+            continue
+        lowered.location = op.location
+        module.body.block.insert_op_before(lowered, op)
+        op.detach()
+    shared.number_failures(module)
+
+
+def check_schedules(
+    op: kern.KernelOp, kernel: Kernel, kind: str, problem_with: Callable[[Nest], str | None]
+) -> None:
+    """Refuses a schedule that was written by hand, or for another `kind` of target."""
+    for nest in kernel.nests:
+        if problem := problem_with(nest):
+            hint = f"mend it, or remove it and run 'schedule' with the target {kind}"
+            raise CompileError(op, f"the schedule {nest.schedule} is wrong: {problem}", hint=hint)
+
+
+def memory_of(code: Code, op: kern.KernelOp, kernel: Kernel) -> dict[Buffer, SSAValue]:
+    """The parameter of the new kernel for each buffer. It takes the name of the old one."""
+    for new, old in zip(code.buffers, op.body.block.args, strict=True):
+        new.name_hint = old.name_hint
+    return dict(zip(kernel.buffers, code.buffers, strict=True))
