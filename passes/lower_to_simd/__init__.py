@@ -10,7 +10,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...dialects import kern, simd
-from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index
 from ..lowering import Code
 from ..lowering.kernels import check_schedules, lower_kernels, memory_of
@@ -22,6 +21,7 @@ from .foreach import foreach_kernel
 from .product import lower_product
 from .rows import lower_rows
 from .squares import lower_squares
+from .validity import problem_with
 
 STRATEGIES: dict[str, Callable[[Point, Nest, Index], None]] = {
     "rows": lower_rows,
@@ -44,12 +44,11 @@ class LowerToSimd(ModulePass):
 
 
 def _lower(op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
+    check_schedules(op, kernel, "cpu", problem_with)
     code = Code(simd.SHARED, op.body.block.arg_types)
     code.location = op.location
     memory = memory_of(code, op, kernel)
     schedules = [nest.schedule for nest in kernel.nests if nest.schedule]
-    if any(each.strategy not in STRATEGIES or "tasks" not in each.numbers for each in schedules):
-        raise CompileError(op, "the kernel has no schedule for a CPU", hint="schedule it for one")
     # Nests that are too small to split are too small to wake a thread for.
     together = all(schedule["tasks"] == 1 for schedule in schedules)
     total = 1 if together else sum(schedule["tasks"] for schedule in schedules)
