@@ -41,8 +41,9 @@ class CpuDevice(Device):
     def build(self, module: ModuleOp) -> Binary:
         from ...codegen.c import print_c
         from ...dialects.target import target_of
+        from ..native import split_into_units
         from .executor import pool_source
-        from .toolchain import find_compiler, split_into_units
+        from .toolchain import find_compiler
 
         source = print_c(module)
         units = {f"unit{i}.so": names for i, names in enumerate(split_into_units(source.kernels))}

@@ -16,6 +16,7 @@ import numpy as np
 from ...dialects.diagnostics import Error
 from ..collectives import Exchanges
 from ..device import Binary, Buffer, Executor
+from ..native import load_library, unload_library
 from ..plan import (
     ARENA_SLOT,
     CONSTANTS_SLOT,
@@ -30,7 +31,7 @@ from ..plan import (
     Step,
     Wait,
 )
-from .toolchain import find_compiler, load_library, unload_library
+from .toolchain import find_compiler
 
 if TYPE_CHECKING:
     from . import CpuDevice

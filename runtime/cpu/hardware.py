@@ -9,7 +9,8 @@ from pathlib import Path
 from ...dialects.diagnostics import Error
 from ...dialects.target import Target
 from ..launcher import ranks_on_this_machine
-from .toolchain import find_compiler, usable_cores
+from ..native import usable_cores
+from .toolchain import find_compiler
 
 _MAX_THREADS = 1024
 

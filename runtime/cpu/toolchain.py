@@ -1,21 +1,19 @@
-"""The system's C compiler: what it targets, building with it, and loading what it built."""
+"""The system's C compiler: finding it, what it targets, and building with it."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import shlex
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 from ...dialects.diagnostics import Error
 from .. import cache
+from ..native import build_library, usable_cores
 
 # A value computed twice must have the same bits twice, so nothing is contracted or reassociated.
 _FLAGS = (
@@ -23,7 +21,6 @@ _FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv"),
 )
 _NATIVE_FLAGS = (["-march=native"], ["-mcpu=native"], [])
-_SMALLEST_UNIT = 4000  # characters of kernels that repay starting one more compiler
 
 
 class Compiler(NamedTuple):
@@ -43,14 +40,7 @@ class Compiler(NamedTuple):
         return cache.get_or_build(key, lambda: {"library": self._run(source)})["library"]
 
     def _run(self, source: str) -> bytes:
-        with tempfile.TemporaryDirectory(prefix="backlit-") as folder:
-            output = Path(folder, "unit.so")
-            command = [*self.command, "-x", "c", "-", "-o", str(output), "-lm", "-pthread"]
-            done = subprocess.run(command, input=source.encode(), capture_output=True)
-            if done.returncode:
-                report = done.stderr.decode(errors="replace").strip()[:2000]
-                raise Error(f"{self.command[0]} failed (status {done.returncode}):\n{report}")
-            return output.read_bytes()
+        return build_library(self.command, source, "c", ["-lm", "-pthread"])
 
     def build_all(self, sources: Sequence[str]) -> list[bytes]:
         with ThreadPoolExecutor(usable_cores() + 1) as threads:
@@ -79,46 +69,3 @@ def _probe(setting: str) -> Compiler:
         if not done.returncode and b"#define __GNUC__" in done.stdout:
             return Compiler(full, "\n".join(sorted(done.stdout.decode().splitlines())))
     raise Error(f"'{shlex.join(command)}' does not work as a C compiler; set CC to gcc or clang")
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def split_into_units(kernels: Mapping[str, str]) -> list[list[str]]:
-    """The kernels' names in groups of about equal text, one for each core."""
-    total = sum(map(len, kernels.values()))
-    count = min(usable_cores(), len(kernels), total // _SMALLEST_UNIT + 1)
-    units: list[list[str]] = [[] for _ in range(count)]
-    sizes = [0] * count
-    for name in sorted(kernels, key=lambda name: -len(kernels[name])):
-        smallest = sizes.index(min(sizes))
-        units[smallest].append(name)
-        sizes[smallest] += len(kernels[name])
-    return units
-
-
-def load_library(code: bytes, loader: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
-    """Loads a shared library from its bytes, through a file that is removed at once."""
-    try:
-        return _load_in(None, code, loader)
-    except OSError:  # such as a temporary folder that is mounted noexec
-        try:
-            return _load_in(cache.directory(), code, loader)
-        except OSError as error:
-            raise Error(
-                f"cannot load compiled code ({error}); set TMPDIR to a folder that allows it"
-            ) from None
-
-
-def _load_in(folder: Path | None, code: bytes, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
-    with tempfile.NamedTemporaryFile(prefix="backlit-", suffix=".so", dir=folder) as file:
-        file.write(code)
-        file.flush()
-        return loader(file.name)
-
-
-def unload_library(library: ctypes.CDLL) -> None:
-    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))

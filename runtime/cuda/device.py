@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import cache
-from ..cpu.toolchain import split_into_units
 from ..device import DLPACK_CUDA, Binary, Buffer, Device, Executor, view
+from ..native import split_into_units
 from ..plan import Plan, Spec
 from ..recycler import Recycler
 from .driver import LEGACY_STREAM, Bytes, Driver, DriverError, OutOfMemoryError

@@ -213,7 +213,7 @@ class HardwareDriver(Driver):
         return replay
 
     def exchanges(self, plan: Plan) -> contextlib.AbstractContextManager[Any]:
-        from ..nccl import NcclExchanges
+        from .nccl import NcclExchanges
 
         return NcclExchanges(plan, self._stream.handle)
 

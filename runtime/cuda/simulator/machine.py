@@ -9,7 +9,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ import numpy as np
 
 from ....dialects.diagnostics import Error
 from ... import cache
-from ...cpu.toolchain import load_library, unload_library
+from ...native import build_library, load_library, unload_library
 
 COUNTERS = ("sectors_read", "sectors_written", "shared_requests", "bank_conflicts")
 
@@ -73,14 +72,7 @@ def fingerprint() -> str:
 
 def _build_library(source: str, flags: Sequence[str]) -> bytes:
     command, _ = _compiler()
-    with tempfile.TemporaryDirectory(prefix="backlit-") as folder:
-        output = Path(folder, "unit.so")
-        arguments = [*flags, f"-I{_FOLDER}", "-x", "c++", "-", "-o", str(output), "-lm"]
-        done = subprocess.run([*command, *arguments], input=source.encode(), capture_output=True)
-        if done.returncode:
-            report = done.stderr.decode(errors="replace").strip()[:2000]
-            raise Error(f"{command[0]} failed (status {done.returncode}):\n{report}")
-        return output.read_bytes()
+    return build_library([*command, *flags, f"-I{_FOLDER}"], source, "c++", ["-lm"])
 
 
 @functools.cache

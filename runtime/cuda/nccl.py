@@ -7,10 +7,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ..dialects.diagnostics import Error
-from .collectives import Transport, record
-from .plan import Plan, Send, Wait
-from .world import Job
+from ...dialects.diagnostics import Error
+from ..collectives import Transport, record
+from ..plan import Plan, Send, Wait
+from ..world import Job
 
 _UNIQUE_ID_BYTES = 128
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
