@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from backlit.dialects import ten
 from backlit.dialects.parsing import parse
 from backlit.dialects.types import BF16, F16, F32, from_numpy, tensor
-from backlit.runtime import tensor_expressions
-from backlit.runtime.interpreter import interpret
+from backlit.runtime.interpreter import interpret, tensor_expressions
 
 rng = np.random.default_rng(0)
 

@@ -12,13 +12,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects import ten
-from ..dialects.diagnostics import CompileError, describe, failure_at
-from ..dialects.extension import ExtensionOp
-from ..dialects.types import I64, dtype_of, layout_of, shape_of
-from .interpret_attention import evaluate_attention, evaluate_attention_grad
-from .interpret_collectives import evaluate_all_reduce, evaluate_exchange
-from .interpret_foreach import evaluate_foreach
+from ...dialects import ten
+from ...dialects.diagnostics import CompileError, describe, failure_at
+from ...dialects.extension import ExtensionOp
+from ...dialects.types import I64, dtype_of, layout_of, shape_of
+from .attention import evaluate_attention, evaluate_attention_grad
+from .collectives import evaluate_all_reduce, evaluate_exchange
+from .foreach import evaluate_foreach
 from .numerics import UFUNCS, Array, contract, reduce, rounded, summing_type, widened
 from .tensor_expressions import evaluate_compute
 

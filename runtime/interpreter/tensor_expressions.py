@@ -10,10 +10,10 @@ from math import prod
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ..dialects import ten
-from ..dialects.index import FloorDiv, Index, Mod, Var
-from ..dialects.index_syntax import Access
-from ..dialects.types import dtype_of, layout_of
+from ...dialects import ten
+from ...dialects.index import FloorDiv, Index, Mod, Var
+from ...dialects.index_syntax import Access
+from ...dialects.types import dtype_of, layout_of
 from .numerics import UFUNCS, Array, contract, reduce, rounded
 
 MOST_ELEMENTS = 1 << 23

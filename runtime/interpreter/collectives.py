@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from ..dialects.ten import AllReduceOp, ExchangeOp
-from ..dialects.types import BY_NAME, dtype_of
-from .collectives import agreed_job, record
-from .world import world
-
-Array = np.ndarray[Any, Any]
+from ...dialects.ten import AllReduceOp, ExchangeOp
+from ...dialects.types import BY_NAME, dtype_of
+from ..collectives import agreed_job, record
+from ..world import world
+from .numerics import Array
 
 _COMBINERS = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 

@@ -3,8 +3,8 @@
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ..dialects import ten
-from ..dialects.types import dtype_of
+from ...dialects import ten
+from ...dialects.types import dtype_of
 from .numerics import Array, reduce, rounded
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..dialects import ten
-from ..dialects.types import dtype_of
+from ...dialects import ten
+from ...dialects.types import dtype_of
 from .numerics import Array, rounded, widened
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dialects.ten import identity
-from ..dialects.types import DType, from_numpy
+from ...dialects.ten import identity
+from ...dialects.types import DType, from_numpy
 
 Array = NDArray[Any]
 UFUNCS: dict[str, np.ufunc] = {
