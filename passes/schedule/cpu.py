@@ -71,7 +71,7 @@ def _shares(points: int, sizes: range, target: Target) -> int:
 
 def _tasks(nest: Nest, lanes: int, target: Target) -> int:
     work = sum(node.op.COST * volume(node.axes) for node in nest.of_type(Apply))
-    work += sum(6 * volume(node.axes) for node in (*nest.loads, *nest.stores))
+    work += sum(12 * volume(node.axes) for node in (*nest.loads, *nest.stores))
     most = target.threads * TASKS_PER_THREAD if target.threads > 1 else 1
     tasks = max(1, min(most, work // lanes // TASK_WORK))
     return tasks - tasks % target.threads if tasks > target.threads else tasks
