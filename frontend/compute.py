@@ -15,6 +15,7 @@ from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..dialects.base import block_of
 from ..dialects.diagnostics import CompileError
 from ..dialects.index import Guard, Index, Var, bounds
 from ..dialects.index_syntax import Access
@@ -71,7 +72,7 @@ def _hoist(trace: ExpressionTrace) -> None:
     outside = builder().block
     for op in list(trace.block.ops):
         uses = (operand for inner in op.walk() for operand in inner.operands)
-        if not any(_block_of(operand) is trace.block for operand in uses):
+        if not any(block_of(operand) is trace.block for operand in uses):
             op.detach()
             outside.add_op(op)
         elif not isinstance(op, Elementwise) or shape_of(op.result):
@@ -80,10 +81,6 @@ def _hoist(trace: ExpressionTrace) -> None:
                 f"a tensor expression applies '{op.name}' to a value that depends on an index",
                 hint="there, use elementwise functions on scalars, and reduce over bl.reduce_axis",
             )
-
-
-def _block_of(value: SSAValue) -> Block | None:
-    return value.owner.parent if isinstance(value.owner, Operation) else value.owner
 
 
 def _is_zero(value: SSAValue) -> bool:
@@ -170,7 +167,7 @@ class _Body:
             return self._noted(value, guards)
         if isinstance(op, ConstantOp):
             return self._copy(op, ())
-        if _block_of(value) is not self.expression.block:
+        if block_of(value) is not self.expression.block:
             return self._read(value, Access(()))
         if (known := conditions.get(value, Condition()).if_true).exact:
             return self._read(builder().full((), True, BOOL), Access((), known.guards))

@@ -62,3 +62,18 @@ def test_a_sum_has_the_same_bits_whatever_it_is_fused_with():
     fused = bl.jit(beside_wider_work, target="cpu")
     assert fused.compile(x, labels).stats.launches == 1
     np.testing.assert_array_equal(fused(x, labels)[0], bl.jit(alone, target="cpu")(x, labels))
+
+
+def test_a_donated_array_is_updated_in_place_beside_a_split_sum(compiled_target):
+    def step(m, g):
+        m = 0.9 * m + g
+        return m, bl.sum(m * m)
+
+    g = np.linspace(0, 1, 70_000, dtype=np.float32)
+    m = bl.device_put(g[::-1], compiled_target)
+    compiled = bl.jit(step, target=compiled_target, donate_argnums=0)
+    assert compiled.compile(m, g).stats.copies == 0
+    m, total = compiled(m, g)
+    wanted = np.float32(0.9) * g[::-1] + g
+    np.testing.assert_array_equal(m, wanted)
+    np.testing.assert_allclose(total, np.sum(wanted.astype(np.float64) ** 2), rtol=1e-5)

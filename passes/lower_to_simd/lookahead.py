@@ -13,7 +13,7 @@ from ...dialects.index import Index, Var
 from ..lowering.points import Point
 from ..nests import Load, Node, Store, ancestors, volume
 from ..nests.matrices import spread
-from .loops import ceil_div
+from ..rounding import ceil_div
 
 LINE = 64
 CACHED = 96 << 10

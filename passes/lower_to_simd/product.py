@@ -22,9 +22,11 @@ from ...dialects.index import ZERO, Guard, Index, unflatten
 from ..lowering import Code
 from ..lowering.points import Point
 from ..nests import Nest, Node, ancestors, form_of, volume
-from ..nests.matrices import Matrices, Tiling, spread
+from ..nests.matrices import Matrices, spread
+from ..nests.product_blocks import Tiling
+from ..rounding import ceil_div
 from .lookahead import Lookahead, Side, loads_of, lookaheads
-from .loops import ceil_div, dealt
+from .loops import dealt
 from .tiles import Packer, Span, multiply_tile, runs_along
 
 LATE_TILES = 96

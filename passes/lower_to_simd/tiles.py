@@ -14,8 +14,8 @@ from ..lowering import Code
 from ..lowering.points import Point
 from ..nests import Load, Node, ancestors, volume
 from ..nests.matrices import spread
+from ..rounding import ceil_div
 from .lookahead import Lookahead
-from .loops import ceil_div
 
 STRETCH = 32
 """Steps along K between two bursts of prefetches."""

@@ -7,7 +7,8 @@ from dataclasses import fields
 from ...dialects.registers import LANE_COUNTS
 from ..nests import Dot, Nest, form_of
 from ..nests.attention_blocks import Blocking
-from ..nests.matrices import Matrices, Tiling
+from ..nests.matrices import Matrices
+from ..nests.product_blocks import Tiling
 
 _NUMBERS = {
     "rows": ["inner", "lanes", "unroll", "pieces", "tasks"],

@@ -1,7 +1,4 @@
-"""A product nest seen as matrices, and the CPU's tiling of it.
-
-The schedule that picks a tiling and the lowering that follows it both work from these.
-"""
+"""A product nest seen as matrices, by the schedules and the lowerings of every target."""
 
 from __future__ import annotations
 
@@ -110,33 +107,3 @@ class Matrices:
             if offset.stride(lane) != 1 or offset.high >= right.buffer.count or offset.low < 0:
                 return False
         return True
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """The numbers of the CPU's `product` strategy."""
-
-    swap: int
-    lanes: int
-    tile_rows: int
-    tile_vectors: int
-    rounds: int
-    rows: int
-    columns: int
-    strip: int
-    depth: int
-    packs_left: int
-    packs_right: int
-    tasks: int
-
-    def padded(self, extent: int) -> int:
-        """`extent` in an odd number of vectors, so that rows fall into different cache sets."""
-        return (ceil_div(extent, self.lanes) | 1) * self.lanes
-
-    def scratch_layout(self, matrices: Matrices) -> tuple[int, int, int]:
-        """Where, in a thread's scratch, the panels, the left operand and the partial sums end."""
-        columns = self.columns * len(matrices.rights)
-        right = self.packs_right * columns * (self.padded(self.depth))
-        left = self.packs_left * self.padded(self.strip) * self.padded(self.depth)
-        sums = self.rows * columns if self.depth < matrices.length else 0
-        return right, right + left, right + left + sums

@@ -18,7 +18,8 @@ from ..nests.form import LONG_ROW, MANY_ROWS
 from ..rounding import ceil_div
 from .cpu_attention import schedule_attention
 from .cpu_product import schedule_product
-from .cpu_sizes import TASKS_PER_THREAD, by_stride, lanes_for
+from .cpu_sizes import TASKS_PER_THREAD, lanes_for
+from .ordering import by_stride
 from .splitting import Stages, is_terminal, split
 
 TASK_WORK = 6_000

@@ -2,10 +2,10 @@
 
 The result is seen as `batch` matrices of M x N, where N holds the result's contiguous axis (with
 `swap`, that is the left operand's side). A task computes a block of `rows` x `columns`, in steps
-of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. A tile of
-several dots may take several `rounds` of the registers. For each step, the task packs the
-right operand into panels as wide as a tile, unless that is so already, and the left operand in a
-`strip` at a time, unless its rows can be read where they are.
+of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. A tile of several dots may
+take several `rounds` of the registers. For each step, the task packs the right operand into panels
+as wide as a tile, unless that is so already. It packs the left operand a `strip` at a time, unless
+its rows can be read where they are.
 """
 
 from __future__ import annotations
@@ -16,8 +16,10 @@ from dataclasses import dataclass, replace
 
 from ...dialects.target import Target
 from ..nests import Buffer, Nest, Product, form_of, volume
-from ..nests.matrices import Matrices, Tiling
-from .cpu_sizes import by_stride
+from ..nests.matrices import Matrices
+from ..nests.product_blocks import Tiling
+from ..rounding import ceil_div, round_up
+from .ordering import oriented
 from .splitting import split
 
 MAX_DEPTH = 512
@@ -51,20 +53,6 @@ def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest
     return replace(nest, scratch=scratch).scheduled(nest.axes, "product", **vars(tiling)), finishing
 
 
-def oriented(nest: Nest, product: Product) -> tuple[Nest, bool]:
-    """The nest with its axes in the order of memory, and whether N is the left operand's side."""
-    dot = product.dots[0]
-    inner = by_stride(product.left + product.right, nest.stores)[-1]
-    swap = inner in product.left
-    if (
-        len({each.args[0] for each in product.dots}) > 1
-        or len({d.args[1] for d in product.dots}) > 1
-    ):
-        swap = len({each.args[0] for each in product.dots}) > 1
-    kept = by_stride((axis for axis in nest.axes if axis not in dot.over), nest.stores)
-    return replace(nest, axes=(*kept, *by_stride(dot.over, nest.loads))), swap
-
-
 def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]:
     """Lanes; and the rows, vectors and rounds of the tile that wastes the least."""
     lanes = target.vector_bytes // matrices.widest
@@ -72,8 +60,8 @@ def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]
 
     def cost(tile: tuple[int, int, int]) -> float:
         rows, vectors, rounds = tile
-        covered = _ceil(height, rows) * _ceil(width, vectors // dots * lanes) * rounds
-        vectors = _ceil(vectors, rounds)
+        covered = ceil_div(height, rows) * ceil_div(width, vectors // dots * lanes) * rounds
+        vectors = ceil_div(vectors, rounds)
         # Each cycle takes two FMAs and two loads, and an FMA's result is ready after four.
         busy = rows * vectors + 0.2 * rows + 0.8 * vectors
         return covered * max(busy, 1.5 * (rows + vectors), 8)
@@ -83,7 +71,7 @@ def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]
         for vectors in range(dots, max(dots, 6) + 1, dots)
         for rounds in range(1, dots + 1)
         for rows in range(1, min(height, 8) + 1)
-        if (rows + 1) * _ceil(vectors, rounds) + 1 <= target.registers
+        if (rows + 1) * ceil_div(vectors, rounds) + 1 <= target.registers
     ]
     return lanes, *min(tiles, key=cost)
 
@@ -93,7 +81,9 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
     panel = tile_vectors // len(matrices.rights) * lanes
     # The order of a sum depends on K alone, so that a recomputed product has the same bits.
     length = matrices.length
-    depth = length if length <= MAX_DEPTH else _ceil(_ceil(length, _ceil(length, DEPTH)), 16) * 16
+    depth = (
+        length if length <= MAX_DEPTH else round_up(ceil_div(length, ceil_div(length, DEPTH)), 16)
+    )
     packs_left = not matrices.has_plain_rows
     packs_right = not matrices.has_panels(panel)
     dots = len(matrices.rights)
@@ -117,7 +107,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         rounds,
         best.rows,
         best.columns,
-        min(best.rows, _ceil(STRIP, unit) * unit) if packs_left else tile_rows,
+        min(best.rows, round_up(STRIP, unit)) if packs_left else tile_rows,
         depth,
         int(packs_left),
         int(packs_right),
@@ -133,7 +123,9 @@ class _Blocks:
 
     @property
     def count(self) -> int:
-        each = _ceil(self.matrices.height, self.rows) * _ceil(self.matrices.width, self.columns)
+        each = ceil_div(self.matrices.height, self.rows) * ceil_div(
+            self.matrices.width, self.columns
+        )
         return self.matrices.count * each
 
     @property
@@ -147,19 +139,15 @@ class _Blocks:
         columns = self.columns * len(self.matrices.rights)
         moved = self.rows * (12 if packs_left else 3) + columns * (12 if packs_right else 1)
         block = self.matrices.length * (self.rows * columns / 2 + moved) / lanes + 60
-        rounds = _ceil(self.tasks, threads) * self.count / self.tasks
+        rounds = ceil_div(self.tasks, threads) * self.count / self.tasks
         # The last thread to finish is late by some part of a block.
         return (rounds + 0.05 * (threads > 1)) * block + TASK_CYCLES * (self.tasks > 1)
 
 
 def _sizes(extent: int, unit: int) -> Iterator[int]:
     """Multiples of `unit` that cut `extent` into nearly equal parts."""
-    units, parts = _ceil(extent, unit), 1
+    units, parts = ceil_div(extent, unit), 1
     while parts <= units:
-        yield _ceil(units, parts) * unit
+        yield ceil_div(units, parts) * unit
         parts += 1 if parts < 8 else 1 << parts.bit_length() - 3
     yield unit
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-
 from ...dialects.index import Var
 from ...dialects.target import Target
 from ..nests import Addressed, Check, Nest
@@ -25,12 +23,3 @@ def lanes_for(nest: Nest, axis: Var, target: Target) -> int:
             widest = max(widest, 8 * any(max(each.high, -each.low) >= 1 << 30 for each in indices))
         widest = max(widest, node.dtype.bytes)
     return target.vector_bytes // widest
-
-
-def by_stride(axes: Iterable[Var], accesses: Sequence[Addressed]) -> list[Var]:
-    """`axes` from the longest stride to the shortest, in the first of `accesses` that has each."""
-
-    def stride(axis: Var) -> int:
-        return next(filter(None, (abs(each.offset.stride(axis) or 0) for each in accesses)), 0)
-
-    return sorted(axes, key=stride, reverse=True)

@@ -7,13 +7,12 @@ other types that number is 0. `passes/lower_to_simt/product.py` says what the ot
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from ...dialects.target import Target
 from ..nests import Apply, Dot, Nest, Node, Product, volume
 from ..rounding import ceil_div, power_at_least
-from .cpu_sizes import by_stride
 from .cuda_sizes import VECTOR_BYTES
+from .ordering import oriented
 from .splitting import split
 
 Shape = tuple[int, int]
@@ -44,10 +43,8 @@ def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest
     """The scheduled nest, and those that finish it if K is cut into shares."""
     (dot,) = product.dots
     dtype = dot.args[0].dtype
-    kept = by_stride((axis for axis in nest.axes if axis not in dot.over), nest.stores)
-    inner = [axis for axis in kept if axis not in product.batch][-1]
-    swap = inner in product.left  # the result's contiguous axis is among the columns
-    nest = replace(nest, axes=(*kept, *by_stride(dot.over, nest.loads)))
+    nest, swap = oriented(nest, product)
+    inner = [axis for axis in nest.axes if axis in (*product.left, *product.right)][-1]
     height, width = map(volume, (product.left, product.right)[:: -1 if swap else 1])
     count, length = volume(product.batch), volume(dot.over)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ...dialects.index import Var
 from ..nests import Nest, contiguous_axis
-from .cpu_sizes import by_stride
+from .ordering import by_stride
 
 BLOCK = 256
 """Threads in a block."""

@@ -15,7 +15,8 @@ from ...dialects.types import tensor
 from ..nests import Buffer, Dataflow, Kernel, KernelTable, Load, Nest, Node, Store, form_of
 from ..nests.matrices import Matrices
 from ..rounding import ceil_div
-from .cpu_product import choose_tile, oriented
+from .cpu_product import choose_tile
+from .ordering import oriented
 
 
 def pack_before_loops(module: ModuleOp, target: Target) -> None:

@@ -29,12 +29,13 @@ def _reusable_in(nest: Nest) -> list[tuple[Buffer, Buffer]]:
     if nest.is_ordered or is_attention(nest) or (nest.share and nest.of_type(Dot)):
         return []
     passes = depths(nest.nodes)
-    last_pass = max(passes[node] for node in (*nest.stores, *(f.args[0] for f in nest.foldings)))
     reread = set(ancestors(arg for dot in nest.of_type(Dot) for arg in dot.args))
     points = set(nest.axes).difference([nest.share], *(dot.over for dot in nest.of_type(Dot)))
+    walked = [*(s for s in nest.stores if s.axes == points), *(f.args[0] for f in nest.foldings)]
+    last_pass = max((passes[node] for node in walked), default=0)
     pairs: list[tuple[Buffer, Buffer]] = []
     for store in nest.stores:
-        if passes[store] != last_pass or any(store.axes < each.axes for each in nest.stores):
+        if passes[store] < last_pass or any(store.axes < each.axes for each in nest.stores):
             continue
         # A value for a whole row may be loaded again at each of its points.
         busy = reread if store.axes == points else set(ancestors(nest.foldings))
