@@ -15,6 +15,7 @@ from ...dialects import host, kern, simt
 from ...dialects.base import Int
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index, Var
+from ...dialects.target import CUDA
 from ...dialects.types import I8, I32, bytes_of
 from ..lowering.kernels import check_schedules, lower_kernels, memory_of
 from ..lowering.points import Point
@@ -91,6 +92,8 @@ def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]
     # Threads that go down columns gain more from loads in flight than from further blocks.
     rows = [each for each in schedules if each.strategy == "rows"]
     roomy = any(not each["along"] or min(each["steps"], each["unroll"]) > 1 for each in rows)
+    # Nor is there a further block to make room for, where each has a multiprocessor to itself.
+    roomy |= ends[-1] <= CUDA.threads and any(each.strategy != "cells" for each in schedules)
     return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, roomy)
 
 
