@@ -41,3 +41,16 @@ def test_a_carry_that_a_foreach_reads_and_an_invariant_replaces(target):
         return bl.scan(step, first, xs)[0]
 
     assert float(bl.jit(last, target=target)(np.array(1.0), np.ones(3), np.array(2.0))) == 2
+
+
+@pytest.mark.parametrize("columns", [5, 15, 40])
+def test_a_result_does_not_overwrite_what_is_read_after_a_sum(target, columns):
+    def both(x, y, z):
+        return bl.tanh(x), bl.tanh(x) * y + bl.sum(z, axis=0)
+
+    rng = np.random.default_rng(0)
+    x, y, z = rng.normal(size=columns), rng.normal(size=columns), rng.normal(size=(8, columns))
+    swapped = bl.jit(lambda y, x, z: both(x, y, z), target=target, donate_argnums=0)
+    first, second = swapped(bl.device_put(y, target), x, z)
+    np.testing.assert_allclose(first, np.tanh(x), rtol=1e-14)
+    np.testing.assert_allclose(second, np.tanh(x) * y + z.sum(0), atol=1e-14)

@@ -39,6 +39,9 @@ def _reusable_in(nest: Nest) -> list[tuple[Buffer, Buffer]]:
             continue
         # A value for a whole row may be loaded again at each of its points.
         busy = reread if store.axes == points else set(ancestors(nest.foldings))
+        # What a later store needs beside its reductions is loaded only once those are done.
+        later = (each for each in nest.stores if passes[each] > passes[store])
+        busy = busy.union(ancestors(later, set(nest.foldings)))
         result = store.buffer
         for input in dict.fromkeys(load.buffer for load in nest.loads):
             loads = [load for load in nest.loads if load.buffer is input]
