@@ -35,8 +35,8 @@ class Trial:
 
     cases: tuple[Case, ...]
     donate: bool = False
-    budget: bool = False
-    """Whether it gets the least memory that it fits."""
+    budget: str | None = None
+    """The kind of target, "cpu" or "cuda", on which it gets the least memory that it fits."""
 
 
 @lru_cache(maxsize=16)
@@ -62,7 +62,8 @@ def case_of(seed):
 
 def trial_of(seeds):
     rng = random.Random(seeds[0])
-    return Trial(tuple(map(case_of, seeds)), rng.random() < 0.5, rng.random() < 0.3)
+    donate, (budget,) = rng.random() < 0.5, rng.choices([None, "cpu", "cuda"], [8, 1, 1])
+    return Trial(tuple(map(case_of, seeds)), donate, budget)
 
 
 def loss_of(results):
@@ -131,7 +132,7 @@ def finite_difference_fault(case):
 
 def compiled(trial, function, arguments, target):
     options = {"target": target, "donate_argnums": (0,) if trial.donate else ()}
-    if trial.budget:
+    if trial.budget and target.startswith(trial.budget):
         try:
             return bl.jit(function, memory_budget=1, **options).compile(arguments)
         except bl.BudgetError as error:
@@ -160,7 +161,7 @@ def faults(trial, targets, coverage=None):
                 fault = oracle.fault(bl.tree.leaves(executable(given)))
                 if coverage is not None:
                     coverage.update(op.name for op in oracle.function.walk())
-                    if trial.cases[0].seed % 5 == 0:  # it takes the passes a second time
+                    if trial.cases[0].seed % 13 == 0 and not trial.budget:  # the passes run again
                         coverage.update(f"{target} {each}" for each in strategies(executable))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
@@ -179,7 +180,7 @@ def strategies(executable):
 def smaller(trial):
     """Trials that are a little simpler, the boldest first."""
     if trial.budget:
-        yield replace(trial, budget=False)
+        yield replace(trial, budget=None)
     if len(trial.cases) > 1:
         yield from (replace(trial, cases=(case,)) for case in trial.cases)
     if trial.donate:
