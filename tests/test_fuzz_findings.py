@@ -54,3 +54,16 @@ def test_a_result_does_not_overwrite_what_is_read_after_a_sum(target, columns):
     first, second = swapped(bl.device_put(y, target), x, z)
     np.testing.assert_allclose(first, np.tanh(x), rtol=1e-14)
     np.testing.assert_allclose(second, np.tanh(x) * y + z.sum(0), atol=1e-14)
+
+
+def test_a_kept_mask_that_a_recomputation_reads_before_its_own_next_use(target):
+    def late(x, w):
+        mask = (first := x @ w) > 0
+        signs = bl.where(mask, 1.0, -1.0)
+        y = (first @ w @ w @ w @ w * signs) @ w
+        return bl.where(mask, y, 0)
+
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(9, 5)), rng.normal(size=(5, 5))
+    y = (x @ np.linalg.matrix_power(w, 5) * np.sign(x @ w)) @ w
+    np.testing.assert_allclose(bl.jit(late, target=target)(x, w), y * (x @ w > 0), atol=1e-9)

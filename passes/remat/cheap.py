@@ -122,17 +122,19 @@ class _Timeline:
             if op.operands and not (is_view(op) and stale.isdisjoint(op.operands)):
                 stale.update(op.results)
 
+        # Without a barrier, fuse would keep what a mask is compared from.
+        masks = {x for x in chosen if dtype_of(x) is BOOL and x in first_use and x not in free}
+        stale |= masks
         again: dict[SSAValue, SSAValue] = {}
-        for mask in chosen:  # without a barrier, fuse would keep what it is compared from
-            if dtype_of(mask) is BOOL and mask in first_use and mask not in free:
-                b = ten.Builder(self.ops[first_use[mask]])
-                again[mask] = b.value(ten.BarrierOp([mask], next(ids)))
-                stale.add(mask)
-        is_at_hand = lambda x: x in again or x not in stale
+        is_at_hand = lambda x: x in again or x in masks or x not in stale
         for at, user in enumerate(self.ops[turn:], turn):
-            wanted = [x for x in user.operands if x in stale]
-            if ops := ancestors(wanted, is_at_hand):
-                b = ten.Builder(user)
+            if not (wanted := [x for x in user.operands if x in stale]):
+                continue
+            ops, b = ancestors(wanted, is_at_hand), ten.Builder(user)
+            for x in (*wanted, *(x for op in ops for x in op.operands)):
+                if x in masks and x not in again:
+                    again[x] = b.value(ten.BarrierOp([x], next(ids)))
+            if ops:
                 inputs = [x for op in ops for x in op.operands if x not in stale and x not in again]
                 held = [x for x in dict.fromkeys(inputs) if splat_of(x) is None]
                 if held:
