@@ -174,3 +174,23 @@ def test_bad_operands(shapes, options, message):
     with pytest.raises(bl.CompileError, match=message) as caught:
         bl.nn.attention(*(np.ones(shape, np.float32) for shape in shapes), **options)
     assert "test_attention.py" in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_recovered_16_bit_attention_is_nearer_to_f64_than_the_plain_code(compiled_target, name):
+    dtype, rng = getattr(bl, name), np.random.default_rng(0)
+    shapes = (2, 33, 17), (2, 65, 17), (2, 65, 8), (2, 33, 8)
+    *inputs, upstream = (rng.standard_normal(shape).astype(dtype) for shape in shapes)
+
+    def both(inputs, upstream):
+        out, pullback = bl.vjp(lambda q, k, v: bl.nn.softmax(q @ k.mT * 0.375) @ v, *inputs)
+        return out, *pullback(upstream)
+
+    q, k, v = tensors = leaves(*inputs)
+    out = (q @ k.mT * 0.375).softmax(-1) @ v
+    out.backward(torch.tensor(upstream.astype(float)))
+    expected = [out.detach().numpy(), *(each.grad.numpy() for each in tensors)]
+    fused, plain = (bl.jit(both, target=t)(inputs, upstream) for t in (compiled_target, "numpy"))
+    for wanted, *found in zip(expected, fused, plain, strict=True):
+        errors = [np.linalg.norm(np.asarray(each).astype(float) - wanted) for each in found]
+        assert errors[0] < min(errors[1], float(bl.finfo(dtype).eps) / 2 * np.linalg.norm(wanted))

@@ -14,7 +14,7 @@ from backlit.dialects import kern
 
 from .composites import MOVES
 from .oracle import Oracle
-from .program import F32, F64, Program, kind_of
+from .program import F32, F64, IS_REFERENCE, Program, kind_of
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,15 @@ def compiled(trial, function, arguments, target):
     return executable
 
 
+def oracle_of(function, arguments):
+    token = IS_REFERENCE.set(True)
+    try:
+        reference = bl.jit(function, target="numpy").compile(arguments)
+    finally:
+        IS_REFERENCE.reset(token)
+    return Oracle(reference, bl.tree.leaves(arguments))
+
+
 def faults(trial, targets, coverage=None):
     """What goes wrong, by target. The target `numpy` is checked by finite differences."""
     found, oracle = {}, None
@@ -153,8 +162,7 @@ def faults(trial, targets, coverage=None):
                 with np.errstate(all="ignore"):
                     fault = next(filter(None, map(finite_difference_fault, smooth)), None)
             else:
-                reference = bl.jit(function, target="numpy")
-                oracle = oracle or Oracle(reference.compile(arguments), bl.tree.leaves(arguments))
+                oracle = oracle or oracle_of(function, arguments)
                 executable = compiled(trial, function, arguments, target)
                 executable.fill_arena()
                 given = bl.device_put(arguments, target) if trial.donate else arguments

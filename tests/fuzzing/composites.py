@@ -5,7 +5,7 @@ import numpy as np
 import backlit as bl
 
 from .primitives import MOVES, move
-from .program import BOOL, Rejected, kind_of
+from .program import BOOL, IS_REFERENCE, Rejected, kind_of
 
 
 def body_of(p, arrays):
@@ -125,6 +125,15 @@ def dropout(p):
     p.add("dropout", lambda x, seed: bl.nn.dropout(bl.random.key(seed), x, 0.5), p.pick("f"), seed)
 
 
+def _plain_attention(q, k, v):
+    """Once recovered, it rounds as `bl.nn.attention` does, which in 16 bits is the reference."""
+    q, k, v = map(bl.asarray, (q, k, v))
+    is_recovered = min(*q.shape[-2:], *v.shape[-2:]) > 1 and max(q.shape[-1], v.shape[-1]) <= 512
+    if IS_REFERENCE.get() and is_recovered and q.dtype.itemsize == 2:
+        return bl.nn.attention(q, k, v, scale=0.375)
+    return bl.nn.softmax(q @ k.mT * 0.375) @ v
+
+
 @move(1.5)
 def attention(p):
     q = p.pick("f", rank=2)
@@ -133,10 +142,8 @@ def attention(p):
     if not p[q].size or not keys or p[q].size // width * keys > p.most or p.wild:
         raise Rejected
     k, v = (p.like((*batch, keys, n), dtype) for n in (width, p.rng.choice([width, p.extent()])))
-    # Recovered attention rounds elsewhere than the plain code, which shows in 16 bits.
-    if p.chance(0.3) and dtype.itemsize > 2:
-        plain = lambda q, k, v: bl.nn.softmax(bl.matmul(q, bl.matrix_transpose(k)) * 0.3) @ v
-        p.add("plain attention", lambda *xs: plain(*map(bl.asarray, xs)), q, k, v)
+    if p.chance(0.3):
+        p.add("plain attention", _plain_attention, q, k, v)
         return
     types = {"mask": BOOL, "bias": dtype}
     names = [name for name in types if p.chance(0.3)]

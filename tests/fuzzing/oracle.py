@@ -3,6 +3,7 @@
 No fixed tolerance suits every random program, so the oracle measures one. It runs the program
 again with rounding errors added to each op that a target may round differently (sums, libm's
 functions), and accepts an element that misses by no more than a few times what those runs do.
+Every other run has that margin in its errors instead, to see what it does to a later rounding.
 Everything else is exact, so a program without such ops must agree bit for bit, but for the sign
 of a zero.
 """
@@ -15,7 +16,7 @@ from backlit.runtime import interpreter
 
 from .program import F64, kind_of
 
-RUNS, MARGIN = 32, 4
+RUNS, MARGIN = 64, 4
 APPROXIMATE = {"exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "sigmoid", "cbrt"}
 APPROXIMATE |= {"erf", "erfc", "pow", "atan2", "rsqrt"}
 STEP = {4: 2.0**-23, 8: 2.0**-52}
@@ -26,9 +27,9 @@ LEAST = {"f16": 2.0**-24, "bf16": 2.0**-133, "f32": 2.0**-149, "f64": 2.0**-1074
 class Noisy:
     """Evaluates ops as the `numpy` target does, and then disturbs the inexact ones."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, gain):
         self.rng, self.exact = np.random.default_rng(seed), interpreter.evaluate
-        self.loops = 0
+        self.gain, self.loops = gain, 0
 
     def run(self, function, arguments):
         interpreter.evaluate = self.evaluate
@@ -40,7 +41,8 @@ class Noisy:
 
     def evaluate(self, op, inputs, check_nans=False):
         self.loops += (is_loop := isinstance(op, ten.ScanOp))
-        results = self.exact(op, inputs)
+        is_attention = isinstance(op, ten.Attending)
+        results = self.attention(op, inputs) if is_attention else self.exact(op, inputs)
         self.loops -= is_loop
         if not op.results or is_loop or isinstance(op, ten.BarrierOp):
             return results
@@ -68,12 +70,51 @@ class Noisy:
             is_running = isinstance(op, ten.CumulateOp | ten.ScatterOp)
             growth = max(each.size for each in inputs) ** 0.25 if is_running else 1
             return growth * np.abs(self.exact(op, sizes)[n].astype(F64))
-        if op.regions or "attention" in op.name:
+        if isinstance(op, ten.Attending):
+            return np.abs(y.astype(F64))
+        if op.regions:
             size = np.abs(np.nan_to_num(y.astype(F64), posinf=0, neginf=0))
-            # Attention may or may not round its weights to the type of its operands.
-            step = HALF_STEP.get(dtype_of(op.operands[0]).name, 0) if not op.regions else 0
-            return max(4, step / STEP[4] / 8) * (size + size.max(initial=0))
+            return 4 * (size + size.max(initial=0))
         return None
+
+    def attention(self, op, inputs):
+        """Attention or its gradient in f64, with an error at each place where a kernel rounds.
+
+        Those are its sums and `exp`, and the weights on their way to a product in 16 bits.
+        """
+        dtype, (q, k, v, *rest) = dtype_of(op.operands[0]), (each.astype(F64) for each in inputs)
+        extras = dict(zip(op.extras, rest[len(op.ROLES) - 3 :], strict=True))
+        ulps, scale = 4 * STEP[dtype.accumulator.bytes], op.scale.data
+
+        def shaken(x, error):
+            return x + self.gain * self.rng.uniform(-1, 1, x.shape) * np.nan_to_num(error, posinf=0)
+
+        def product(a, b):
+            return shaken(a @ b, ulps * (abs(a) @ abs(b)))
+
+        def narrowed(x):
+            error = abs(x) * HALF_STEP.get(dtype.name, 0) / 2 + LEAST[dtype.name] / 2
+            return shaken(x, np.minimum(error, abs(x)))
+
+        scores = product(q, k.mT) * scale + extras.get("bias", 0)
+        seen = (extras.get("mask", 1) != 0) & np.ones(scores.shape, bool)
+        scores = np.where(seen, scores, extras.get("fill", -np.inf))
+        if op.causal:
+            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        is_forward = isinstance(op, ten.AttentionOp)
+        peak = scores.max(-1, initial=-np.inf) if is_forward else rest[1]
+        shifted = scores - np.where(peak == -np.inf, 0, peak)[..., None]
+        exps, kept = np.exp(shaken(shifted, ulps * (1 + abs(scores)))), extras.get("dropout", 1)
+        total = exps.sum(-1) if is_forward else rest[2]
+        divisor = total if is_forward and not op.zeroing else np.where(total == 0, 1, total)
+        if is_forward:
+            results = product(narrowed(exps * kept), v) / divisor[..., None], peak, total
+        else:
+            dout, delta, p = rest[0], rest[3], exps / divisor[..., None]
+            ds = narrowed(np.where(seen, p * (product(dout, v.mT) * kept - delta[..., None]), 0))
+            dv = product(narrowed(p * kept).mT, dout)
+            results = product(ds, k) * scale, product(ds.mT, q) * scale, dv
+        return [x.astype(dtype_of(y).numpy) for x, y in zip(results, op.results, strict=True)]
 
     def disturb(self, y, size, dtype):
         shape = np.shape(y)
@@ -84,7 +125,7 @@ class Noisy:
             error = error + np.where(size != 0, LEAST[dtype.name], 0)
             if dtype.name in HALF_STEP:  # a small error moves some values to the next 16-bit float
                 error = error + np.nan_to_num(abs(wide), posinf=0) * HALF_STEP[dtype.name] * 0.75
-        moved = wide + sign * self.rng.uniform(0.5, 1, shape) * error
+        moved = wide + self.gain * sign * self.rng.uniform(0.5, 1, shape) * error
         return np.asarray(np.where(moved == 0, 0 * sign, moved)).astype(dtype.numpy)
 
 
@@ -101,19 +142,22 @@ class Oracle:
         self.runs = 0
 
     def _run_again(self):
-        results = Noisy(self.runs).run(self.function, self.arguments)
+        gain = MARGIN if self.runs % 2 else 1
+        results = Noisy(self.runs, gain).run(self.function, self.arguments)
         self.runs += 1
         for n, (noisy, wanted) in enumerate(zip(results, self.wanted)):
             gap = np.abs(noisy.astype(F64) - wanted.astype(F64))
             gap = (
                 np.nan_to_num(gap, nan=np.inf, posinf=np.inf) if kind_of(wanted) == "f" else np.inf
             )
-            self.spreads[n] = np.maximum(self.spreads[n], np.where(_same(noisy, wanted), 0, gap))
+            self.spreads[n] = np.maximum(
+                self.spreads[n], np.where(_same(noisy, wanted), 0, gap / gain)
+            )
 
     def _wrong(self, n, got):
         wanted, spread = self.wanted[n], self.spreads[n]
-        near = np.abs(got.astype(F64) - wanted.astype(F64)) < MARGIN * spread
-        return ~(_same(got, wanted) | near | np.isinf(spread))
+        near = np.abs(got.astype(F64) - wanted.astype(F64)) <= MARGIN * spread
+        return ~(_same(got, wanted) | (near & (spread > 0)) | np.isinf(spread))
 
     def fault(self, results):
         """What is wrong with the results of a target; None if nothing is."""

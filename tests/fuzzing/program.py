@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,9 @@ SIZES = [
     ((1, 2, 3, 5, 8, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65), 1 << 14),
     ((1, 2, 3, 7, 16, 33, 64, 96, 127, 128, 129, 200, 256, 257, 513, 1025, 4100, 70001), 1 << 18),
 ]
+
+IS_REFERENCE = ContextVar("IS_REFERENCE", default=False)
+"""Whether the program is being traced for the oracle."""
 
 
 def kind_of(x):
