@@ -45,6 +45,7 @@ class CPrinter(Printer):
     def __init__(self) -> None:
         super().__init__()
         self.lane_counts: set[int] = set()
+        self.has_streamed = False
 
     def kernel(self, op: simd.KernelOp) -> None:
         parameters = "const u64 *table, const u64 *refs, i64 task, i64 worker"
@@ -52,7 +53,10 @@ class CPrinter(Printer):
             for place, buffer in enumerate(op.body.block.args):
                 pointer = f"{self.element_name(buffer)} *{self.name(buffer, 'p')}"
                 self.line(f"{pointer} = bl_address(table, refs[{place}]);")
+            self.has_streamed = False
             self.block(op.body.block)
+            if self.has_streamed:
+                self.line("bl_drain();")
 
     def type_name(self, type: Attribute) -> str:
         self.lane_counts.add(register_of(type)[1])
@@ -168,6 +172,12 @@ class CPrinter(Printer):
     def print_prefetch(self, op: simd.PrefetchOp) -> None:
         pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
         self.line(f"__builtin_prefetch({pointer}, 0, 2);")
+
+    @prints(simd.StreamOp)
+    def print_stream(self, op: simd.StreamOp) -> None:
+        pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
+        self.line(f"{self.call('stream', op.value, pointer, self[op.value])};")
+        self.has_streamed = True
 
     @prints(simd.EvictOp)
     def print_evict(self, op: simd.EvictOp) -> None:

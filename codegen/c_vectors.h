@@ -197,6 +197,14 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
   return r
 #endif
 
+/* A store past the caches must be aligned, and other threads see it only after bl_drain. */
+#define BL_STREAM(V) \
+  if (__builtin_expect((u64)p % sizeof x == 0, 1)) { \
+    __asm__("vmovntps %1, %0" : "=m"(*(V##_any *)p) : "v"(x)); \
+    return; \
+  }
+#define bl_drain() BL_IF_X86(__asm__ volatile("sfence" ::: "memory"), (void)0)
+
 #define BL_TYPE(T, N) \
   typedef T T##x##N __attribute__((vector_size(N * sizeof(T)))); \
   typedef T T##x##N##_any __attribute__((vector_size(N * sizeof(T)), aligned(1), may_alias));
@@ -210,6 +218,10 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
   } \
   BL_INLINE V load_##V(const T *p) { return *(const V##_any *)p; } \
   BL_INLINE void store_##V(T *p, V x) { *(V##_any *)p = x; } \
+  BL_INLINE void stream_##V(T *p, V x) { \
+    BL_IF_X86_REGISTER(BYTES, BL_STREAM(V), ); \
+    store_##V(p, x); \
+  } \
   BL_INLINE V masked_load_##V(const T *p, i1x##N m) { \
     V r = {0}; \
     BL_IF_X86_REGISTER(BYTES, BL_MASKED_LOAD(V, BITS, N), ); \

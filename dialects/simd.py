@@ -15,6 +15,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
 
 from . import shared
 from .base import Int, require
+from .registers import lanes_of
 from .types import I64
 
 
@@ -69,6 +70,22 @@ class PrefetchOp(shared.Instruction):
 
 
 @irdl_op_definition
+class StreamOp(shared.Instruction):
+    """A store that may go past the caches. The kernel must not read the buffer."""
+
+    name = "simd.stream"
+    value = operand_def()
+    buffer = operand_def()
+    index = operand_def()
+    offset = opt_prop_def(Int)
+    SYNTAX = "$value to $buffer[$index{ + $offset}]"
+
+    def verify_(self) -> None:
+        shared.check_access(self.buffer, self.index, self.value)
+        require(lanes_of(self.value) > 1, "only a vector can be streamed")
+
+
+@irdl_op_definition
 class EvictOp(shared.Instruction):
     """Changes nothing, but leaves no vector in a register, so that the next loop has them all."""
 
@@ -76,4 +93,6 @@ class EvictOp(shared.Instruction):
 
 
 SHARED = shared.stamp("simd")
-Simd = Dialect("simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, EvictOp, *SHARED.values()])
+Simd = Dialect(
+    "simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, EvictOp, *SHARED.values()]
+)

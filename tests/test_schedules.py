@@ -77,3 +77,15 @@ def test_a_donated_array_is_updated_in_place_beside_a_split_sum(compiled_target)
     wanted = np.float32(0.9) * g[::-1] + g
     np.testing.assert_array_equal(m, wanted)
     np.testing.assert_allclose(total, np.sum(wanted.astype(np.float64) ** 2), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64])
+def test_streamed_results_are_right(dtype):
+    def large(x, y):
+        return x[:, :1] * y[0], x @ y
+
+    random = np.random.default_rng(0)
+    x, y = (random.integers(-3, 4, shape).astype(dtype) for shape in [(4099, 3), (3, 2112)])
+    wide_x, wide_y = x.astype(np.float32), y.astype(np.float32)
+    for got, wanted in zip(bl.jit(large, target="cpu")(x, y), large(wide_x, wide_y), strict=True):
+        np.testing.assert_array_equal(got, wanted)

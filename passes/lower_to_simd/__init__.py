@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -11,6 +12,7 @@ from xdsl.passes import ModulePass
 
 from ...dialects import kern, simd
 from ...dialects.index import Guard, Index
+from ...dialects.target import Target, target_of
 from ..lowering import Code
 from ..lowering.kernels import check_schedules, lower_kernels, memory_of
 from ..lowering.points import Point
@@ -21,6 +23,7 @@ from .foreach import foreach_kernel
 from .product import lower_product
 from .rows import lower_rows
 from .squares import lower_squares
+from .streaming import stream, streamed
 from .validity import problem_with
 
 STRATEGIES: dict[str, Callable[[Point, Nest, Index], None]] = {
@@ -40,10 +43,10 @@ class LowerToSimd(ModulePass):
     name = "lower-to-simd"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        lower_kernels(op, _lower, foreach_kernel)
+        lower_kernels(op, partial(_lower, target_of(op) or Target()), foreach_kernel)
 
 
-def _lower(op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
+def _lower(target: Target, op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
     check_schedules(op, kernel, "cpu", problem_with)
     code = Code(simd.SHARED, op.body.block.arg_types)
     code.location = op.location
@@ -59,4 +62,6 @@ def _lower(op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
             own = task if count == total else code.variable(code.index(task - first), count)
             STRATEGIES[schedule.strategy](Point(code, memory), nest, own)
         first += 0 if together else count
+    for buffer in streamed(kernel, target):
+        stream(memory[buffer])
     return simd.KernelOp(op.sym_name.data, code.finish(), total)

@@ -88,6 +88,15 @@ simd.kernel @k() tasks 1 {
 
 // -----
 
+simd.kernel @k(%x: memref<8xf32>) tasks 1 {
+  %i = simd.task : i64
+  %f = arith.constant 1.0 : f32
+  // expected-error @+1 {{only a vector can be streamed}}
+  simd.stream %f to %x[%i]
+}
+
+// -----
+
 simd.kernel @k() tasks 1 {
   // expected-error @+1 {{an error code is a positive}}
   simd.fail 0 "no error"

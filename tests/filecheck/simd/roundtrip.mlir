@@ -27,6 +27,8 @@ simd.kernel @memory(%x: memref<64xbf16>, %flags: memref<64xi1>, %y: memref<64xui
   simd.scatter %g to %y[%i + %lane]
   // CHECK-NEXT: simd.prefetch %x[%i + 512]
   simd.prefetch %x[%i + 512]
+  // CHECK-NEXT: simd.stream %h to %x[%i + 4]
+  simd.stream %h to %x[%i + 4]
   // CHECK-NEXT: simd.evict
   simd.evict
   // CHECK-NEXT: %bad = simd.any %m : i1

@@ -1,0 +1,63 @@
+"""Writes results that are too large for the caches straight to memory.
+
+An ordinary store first reads the line that it is about to overwrite.
+"""
+
+from __future__ import annotations
+
+from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
+
+from ...dialects import shared, simd
+from ...dialects.registers import lanes_of
+from ...dialects.target import Target
+from ..nests import Buffer, Kernel, Nest, Store
+from .lookahead import LINE
+
+SHARED_CACHE, CACHE_PER_THREAD = 16 << 20, 4 << 20
+"""A smaller result than either allows for may still be in a cache when it is read."""
+
+
+def streamed(kernel: Kernel, target: Target) -> list[Buffer]:
+    """The large results that are written in whole lines, and not over one of the inputs."""
+    smallest = max(SHARED_CACHE, CACHE_PER_THREAD * target.threads)
+    large = [each for each in kernel.outputs if each.bytes >= smallest]
+    refused = {*kernel.updated, *(result for result, _ in kernel.reuses)}
+    for nest in kernel.nests:
+        refused.update(store.buffer for store in nest.stores if not _fills_lines(nest, store))
+    return [each for each in large if each not in refused]
+
+
+def _fills_lines(nest: Nest, store: Store) -> bool:
+    assert nest.schedule is not None
+    if nest.schedule.strategy not in ("rows", "product") or store.symbols or store.access.guards:
+        return False
+    kept = [axis for axis in nest.axes if axis in store.axes]
+    if not kept or store.offset.stride(kept[-1]) != 1:
+        return False
+    line, numbers = LINE // store.dtype.bytes, nest.schedule.numbers
+    # A tile that ends within a line would send that line to memory twice.
+    if nest.schedule.strategy == "product" and (
+        len(nest.foldings) > 1 or numbers["tile_vectors"] * numbers["lanes"] % line
+    ):
+        return False
+    steps = [store.offset.stride(axis) for axis in kept[:-1]]
+    sizes = (kept[-1].extent, store.offset.constant, *steps)
+    return all(size is not None and size % line == 0 for size in sizes)
+
+
+def stream(buffer: SSAValue) -> None:
+    """Turns the vector stores to `buffer` into `simd.stream`, unless the kernel reads it too."""
+    users = [use.operation for use in buffer.uses]
+    stores = [op for op in users if isinstance(op, shared.StoreOp)]
+    prefetches = [op for op in users if isinstance(op, simd.PrefetchOp)]
+    are_plain = all(op.mask is None and lanes_of(op.value) > 1 for op in stores)
+    if not are_plain or len(stores) + len(prefetches) < len(users):
+        return
+    for op in prefetches:
+        Rewriter.erase_op(op)
+    for op in stores:
+        operands = op.value, op.buffer, op.index
+        new = simd.StreamOp.create(operands=operands, properties=op.properties)
+        new.location = op.location
+        Rewriter.replace_op(op, new)
