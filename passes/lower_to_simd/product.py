@@ -21,7 +21,7 @@ from ...dialects import simd
 from ...dialects.index import ZERO, Guard, Index, unflatten
 from ..lowering import Code
 from ..lowering.points import Point
-from ..nests import Nest, Node, ancestors, form_of, volume
+from ..nests import Apply, Load, Nest, Node, Store, ancestors, form_of, volume
 from ..nests.matrices import Matrices, spread
 from ..nests.product_blocks import Tiling
 from ..rounding import ceil_div
@@ -31,6 +31,11 @@ from .tiles import Packer, Span, multiply_tile, runs_along
 
 LATE_TILES = 96
 """The last tiles of a step, during which the next step's panels are prefetched."""
+SHORT_EPILOGUE = 6
+"""Instructions for each vector, up to which an epilogue is written out for a whole tile."""
+
+Rows = Sequence[Callable[[Index], SSAValue]]
+"""For each row of a tile, the left operand's element at a position along K."""
 
 
 def lower_product(start: Point, nest: Nest, task: Index) -> None:
@@ -104,7 +109,12 @@ class _Step:
         self.point.hoist(self.matrices.nest.stores)
         if tiling.packs_right:
             self._pack_right()
-        tile = code.local(tiling.tile_rows * tiling.tile_vectors * lanes, self.matrices.dtype)
+        tile = None
+        if tiling.rounds > 1 or not _has_short_epilogue(self.matrices):
+            tile = code.local(tiling.tile_rows * tiling.tile_vectors * lanes, self.matrices.dtype)
+        copy = None
+        if tiling.copies_left:
+            copy = code.local(tiling.tile_rows * tiling.depth, self.matrices.dtype)
         whole, rest = self.panel // lanes, ceil_div(self.matrices.width % self.panel, lanes)
         with code.loop(self.rows.count, step=tiling.strip) as loop:
             first = loop.index
@@ -119,7 +129,8 @@ class _Step:
                 rows = [row.index + n for n in range(tiling.tile_rows)]
                 if self.matrices.height % tiling.tile_rows:
                     rows[1:] = (code.minimum(each, height - 1) for each in rows[1:])
-                lefts, top = [partial(left, each) for each in rows], first + row.index
+                lefts = self._readers([partial(left, each) for each in rows], copy)
+                top = first + row.index
                 ahead = self._lookaheads(later, first, row.index, column.index)
                 multiply = partial(self._multiply, lefts, tile, top, column.index, ahead)
                 if rest in (0, whole):
@@ -127,9 +138,10 @@ class _Step:
                 else:
                     is_whole = code.below(column.index + rest * lanes, self.columns.count)
                     code.choose(is_whole, partial(multiply, whole), partial(multiply, rest))
-                last = (self.matrices.length - 1) // tiling.depth * tiling.depth
-                with code.when(code.holds([Guard(last, self.done, last + 1)])):
-                    self._finish(tile, top, column.index)
+                if tile is not None:
+                    last = (self.matrices.length - 1) // tiling.depth * tiling.depth
+                    with code.when(code.holds([Guard(last, self.done, last + 1)])):
+                        self._finish(tile, top, column.index)
 
     def _lookaheads(
         self, later: Callable[[Index], _Step], strip: Index, row: Index, column: Index
@@ -205,63 +217,99 @@ class _Step:
 
         return read
 
+    def _readers(self, rows: Rows, copy: SSAValue | None) -> list[Rows]:
+        """How the first tile across reads its rows; and with a `copy`, how the others do."""
+        if copy is None:
+            return [rows]
+        code, count = self.code, len(rows)
+
+        def first(row: int, k: Index) -> SSAValue:
+            code.store(value := rows[row](k), copy, k * count + row)
+            return value
+
+        def later(row: int, k: Index) -> SSAValue:
+            return code.load(copy, k * count + row)
+
+        return [[partial(read, row) for row in range(count)] for read in (first, later)]
+
     def _multiply(
         self,
-        lefts: Sequence[Callable[[Index], SSAValue]],
-        tile: SSAValue,
+        lefts: Sequence[Rows],
+        tile: SSAValue | None,
         row: Index,
         column: Index,
         ahead: Sequence[Lookahead],
         vectors: int,
     ) -> None:
-        """Leaves the sums so far in `tile`. Each dot takes `vectors` vectors of the panel."""
+        """Each dot takes `vectors` vectors of the panel. `lefts` is from `_readers`.
+
+        The last step leaves the sums in `tile`, or if there is none, applies the epilogue itself.
+        """
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
         parts = [(dot, n * lanes) for dot in range(len(matrices.dots)) for n in range(vectors)]
         width, size = tiling.tile_vectors * lanes, ceil_div(len(parts), tiling.rounds)
+        rows = range(tiling.tile_rows)
         for first in range(0, len(parts), size):
             some = parts[first : first + size]
             rights = [partial(self._right, dot, column + offset) for dot, offset in some]
             fetches = ahead[first // size :: ceil_div(len(parts), size)]
-            sums = multiply_tile(
-                code, matrices.dtype, lanes, self.summed.count, lefts, rights, fetches
-            )
-            places = [n * width + d * self.panel + at for n in range(len(lefts)) for d, at in some]
-            self._keep(sums, places, tile, row, column)
+            multiply = partial(multiply_tile, code, matrices.dtype, lanes, self.summed.count)
+            ways = [partial(multiply, each, rights, fetches) for each in lefts]
+            sums = code.choose(code.below(column, 1), *ways) if tiling.copies_left else ways[0]()
+            places = [n * width + d * self.panel + at for n in rows for d, at in some]
+            if tile is None:
+                deliver = partial(self._finish_in_registers, row, column, vectors)
+            else:
+                deliver = partial(self._put, tile, ZERO, places)
+            self._accumulate(sums, places, row, column, deliver)
 
-    def _keep(
+    def _put(
+        self, memory: SSAValue, start: Index, places: Sequence[int], sums: Sequence[SSAValue]
+    ) -> None:
+        for at, value in zip(places, sums, strict=True):
+            self.code.store(value, memory, start + at)
+
+    def _accumulate(
         self,
         sums: Sequence[SSAValue],
         places: Sequence[int],
-        tile: SSAValue,
         row: Index,
         column: Index,
+        deliver: Callable[[Sequence[SSAValue]], None],
     ) -> None:
-        """Adds the sums of earlier steps, and stores the result for the next step or in `tile`."""
+        """Adds the sums of earlier steps, and keeps the result for the next step or delivers it."""
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
-        if tiling.depth < matrices.length:
-            start = self.base + tiling.scratch_layout(matrices)[1]
-            start += (row * tiling.columns + column * tiling.tile_rows) * len(matrices.dots)
-            with code.when(code.below(0, self.done), sums) as later:
-                later.values = [
-                    code.combine(
-                        "add", matrices.dtype, code.load(self.scratch, start + at, lanes), x
-                    )
-                    for at, x in zip(places, sums, strict=True)
-                ]
-            sums = later.values
+        if tiling.depth >= matrices.length:
+            deliver(sums)
+            return
+        start = self.base + tiling.scratch_layout(matrices)[1]
+        start += (row * tiling.columns + column * tiling.tile_rows) * len(matrices.dots)
+        with code.when(code.below(0, self.done), sums) as later:
+            later.values = [
+                code.combine("add", matrices.dtype, code.load(self.scratch, start + at, lanes), x)
+                for at, x in zip(places, sums, strict=True)
+            ]
+        code.choose(
+            code.below(self.done + tiling.depth, matrices.length),
+            partial(self._put, self.scratch, start, places, later.values),
+            partial(deliver, later.values),
+        )
 
-            def keep(memory: SSAValue, start: Index) -> None:
-                for at, value in zip(places, sums, strict=True):
-                    code.store(value, memory, start + at)
-
-            goes_on = code.below(self.done + tiling.depth, matrices.length)
-            code.choose(goes_on, partial(keep, self.scratch, start), partial(keep, tile, ZERO))
-        else:
-            for at, value in zip(places, sums, strict=True):
-                code.store(value, tile, at)
+    def _finish_in_registers(
+        self, row: Index, column: Index, vectors: int, sums: Sequence[SSAValue]
+    ) -> None:
+        """The epilogue, written out for each vector, so that its stores overlap the next tile."""
+        code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
+        is_ragged = matrices.height % tiling.tile_rows
+        for down in range(tiling.tile_rows):
+            with code.when(code.below(row + down, self.rows.count) if down and is_ragged else None):
+                point = self._row(row + down)
+                for along in range(vectors):
+                    own = [sums[down * vectors + along]]
+                    self._store(point, column + along * lanes, own, along == vectors - 1)
 
     def _finish(self, tile: SSAValue, row: Index, column: Index) -> None:
-        """The epilogue of one tile."""
+        """The epilogue, as a loop over the sums in `tile`."""
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
         whole = matrices.height % tiling.tile_rows == 0, matrices.width % self.panel == 0
         height = (
@@ -269,15 +317,42 @@ class _Step:
         )
         width = self.panel if whole[1] else code.minimum(self.panel, self.columns.count - column)
         with code.loop(height) as down:
-            point = self.point.at(spread(matrices.rows, self.rows.start + row + down.index))
-            point.hoist(matrices.nest.stores)
+            point = self._row(row + down.index)
             with code.loop(width, step=lanes) as along:
-                position = self.columns.start + column + along.index + code.lane(lanes)
-                inside = [Guard(0, position, matrices.width)] if matrices.width % lanes else []
                 at = down.index * (tiling.tile_vectors * lanes) + along.index
-                sums: dict[Node, SSAValue] = {
-                    dot: code.load(tile, at + number * self.panel, lanes)
-                    for number, dot in enumerate(matrices.dots)
-                }
-                inner = point.at(spread(matrices.columns, position), code.holds(inside), sums)
-                inner.store(matrices.nest.stores)
+                dots = range(len(matrices.dots))
+                sums = [code.load(tile, at + dot * self.panel, lanes) for dot in dots]
+                self._store(point, column + along.index, sums, may_overhang=True)
+
+    def _row(self, row: Index) -> Point:
+        point = self.point.at(spread(self.matrices.rows, self.rows.start + row))
+        point.hoist(self.matrices.nest.stores)
+        return point
+
+    def _store(
+        self, row: Point, column: Index, sums: Sequence[SSAValue], may_overhang: bool
+    ) -> None:
+        """The epilogue of one vector of each dot."""
+        code, matrices, lanes = self.code, self.matrices, self.tiling.lanes
+        position = self.columns.start + column + code.lane(lanes)
+        is_masked = may_overhang and matrices.width % lanes
+        mask = code.holds([Guard(0, position, matrices.width)] if is_masked else [])
+        known = dict[Node, SSAValue](zip(matrices.dots, sums, strict=True))
+        row.at(spread(matrices.columns, position), mask, known).store(matrices.nest.stores)
+
+
+def _has_short_epilogue(matrices: Matrices) -> bool:
+    """Whether the epilogue is a few plain instructions, such as a bias and a residual."""
+    if len(matrices.dots) > 1 or len(matrices.columns) != 1:
+        return False
+    (column,), cost = matrices.columns, 0
+    for node in ancestors(matrices.nest.stores, matrices.dots):
+        if column not in node.axes:
+            continue
+        if isinstance(node, Apply):
+            cost += node.op.COST
+        elif isinstance(node, Load | Store) and node.offset.stride(column) == 1:
+            cost += 1 + 2 * len(node.access.guards) + 4 * (node.dtype is not matrices.dtype)
+        else:
+            return False
+    return cost <= SHORT_EPILOGUE

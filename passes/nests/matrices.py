@@ -91,9 +91,11 @@ class Matrices:
 
     @property
     def has_plain_rows(self) -> bool:
-        """Whether the left operand is in memory with K contiguous, or is small and regular."""
-        stride = self.stride(self.left, self.summed)
-        return stride is not None and (stride == 1 or 0 < stride * self.length <= 4096)
+        """Whether the left operand is regular in memory, and contiguous either way or small."""
+        if (stride := self.stride(self.left, self.summed)) is None:
+            return False
+        is_contiguous = stride == 1 or self.stride(self.left, self.rows) == 1
+        return is_contiguous or 0 < stride * self.length <= 4096
 
     def has_panels(self, panel: int) -> bool:
         """Whether the right operands are in memory as whole panels with their rows together."""

@@ -23,6 +23,7 @@ class Tiling:
     depth: int
     packs_left: int
     packs_right: int
+    copies_left: int
     tasks: int
 
     def padded(self, extent: int) -> int:

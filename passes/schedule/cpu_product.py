@@ -5,7 +5,8 @@ The result is seen as `batch` matrices of M x N, where N holds the result's cont
 of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. A tile of several dots may
 take several `rounds` of the registers. For each step, the task packs the right operand into panels
 as wide as a tile, unless that is so already. It packs the left operand a `strip` at a time, unless
-its rows can be read where they are.
+its rows can be read where they are. With `copies_left` the first tile of each row of tiles reads
+them there, and leaves a compact copy for the others.
 """
 
 from __future__ import annotations
@@ -29,6 +30,10 @@ SUMS_BYTES = 530 << 10
 """What the packed right operand and the partial sums may take of L2."""
 STRIP = 144
 """Rows that are packed at once. A transposed operand is read in runs of this length."""
+SHORT_STRIP = 48
+"""Rows that are prefetched at once, of a transposed operand that is read where it is."""
+REREADS = 8
+"""Tiles across a block, from which it pays to copy rows that take a cache line for each k."""
 TASK_CYCLES = 1500
 """The cost of handing out a task."""
 MIN_SHARE = 512
@@ -98,7 +103,10 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         ),
         key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target.threads),
     )
-    unit = math.lcm(tile_rows, lanes)
+    is_strided = not packs_left and matrices.stride(matrices.left, matrices.summed) != 1
+    strip = tile_rows
+    if packs_left or is_strided:
+        strip = round_up(STRIP if packs_left else SHORT_STRIP, math.lcm(tile_rows, lanes))
     return Tiling(
         int(matrices.swapped),
         lanes,
@@ -107,10 +115,11 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         rounds,
         best.rows,
         best.columns,
-        min(best.rows, round_up(STRIP, unit)) if packs_left else tile_rows,
+        min(best.rows, strip),
         depth,
         int(packs_left),
         int(packs_right),
+        int(is_strided and best.columns >= REREADS * panel),
         best.tasks,
     )
 

@@ -44,3 +44,31 @@ func.func @main(%a: tensor<12x24xf32>, %b: tensor<16x24xf32>) -> tensor<12x16xf3
   %y = ten.tanh %p : tensor<12x16xf32>
   func.return %y : tensor<12x16xf32>
 }
+
+// -----
+
+// A short epilogue is applied to the sums in their registers.
+// CHECK-LABEL:    simd.kernel @matmul_add
+// CHECK-NOT:      simd.local
+// CHECK-COUNT-12: simd.store %{{\w+}} to %out[
+func.func @main(%a: tensor<12x24xf32>, %b: tensor<24x16xf32>, %c: tensor<12x16xf32>) -> tensor<12x16xf32> {
+  %p = ten.contract "mk,kn->mn" %a, %b : tensor<12x16xf32>
+  %y = ten.add %p, %c : tensor<12x16xf32>
+  func.return %y : tensor<12x16xf32>
+}
+
+// -----
+
+// A result that no cache holds is streamed, unless its rows end within cache lines.
+// CHECK-LABEL: simd.kernel @
+// CHECK:       simd.stream
+// CHECK-LABEL: simd.kernel @
+// CHECK-NOT:   simd.stream
+func.func @main(%x: tensor<4096xf32>) -> tensor<2048x4096xf32> {
+  %y = ten.broadcast %x as [1] : tensor<2048x4096xf32>
+  func.return %y : tensor<2048x4096xf32>
+}
+func.func @ragged(%x: tensor<4097xf32>) -> tensor<2048x4097xf32> {
+  %y = ten.broadcast %x as [1] : tensor<2048x4097xf32>
+  func.return %y : tensor<2048x4097xf32>
+}
