@@ -6,16 +6,15 @@ from functools import wraps
 from typing import TypeVar, cast
 
 from ..dialects.ten import BitcastOp
+from ..dialects.ten.special import SPECIAL, next_after
 from ..dialects.types import BY_NAME, F64
 from .dtypes import element_type
-from .elementwise import abs, atan2, exp, expm1, isinf, isnan, log, log1p, sqrt, where
+from .elementwise import Unary, abs, exp, isinf, log, log1p, named, sqrt, where
 from .promotion import align
 from .tensor import ArrayLike, DTypeLike, Tensor
 from .tracing import Tracer, builder, operand, staged, value_of
 
 F = TypeVar("F", bound=Callable[..., Tensor])
-
-_HUGE = 1e9  # beyond it, x * x + 1 rounds to x * x even in float64
 
 
 def _widened(fn: F) -> F:
@@ -30,57 +29,22 @@ def _widened(fn: F) -> F:
     return cast(F, staged(function))
 
 
-@_widened
-def asin(x: ArrayLike, /) -> Tensor:
-    """The inverse sine."""
-    return atan2(x, sqrt((1 - x) * (1 + x)))
+def _composed(name: str, doc: str) -> Unary:
+    def function(x: ArrayLike, /) -> Tensor:
+        (value,), _, weak = align(name, [x], floating=True)
+        return Tracer(SPECIAL[name](builder(), value), weak)
+
+    return named(name, doc, function)
 
 
-@_widened
-def acos(x: ArrayLike, /) -> Tensor:
-    """The inverse cosine."""
-    return atan2(sqrt((1 - x) * (1 + x)), x)
-
-
-@_widened
-def atan(x: ArrayLike, /) -> Tensor:
-    """The inverse tangent."""
-    return atan2(x, 1)
-
-
-@_widened
-def sinh(x: ArrayLike, /) -> Tensor:
-    """The hyperbolic sine."""
-    up, down = expm1(0.5 * x), expm1(-0.5 * x)  # halved, so that only the result can overflow
-    return (up - down) * (1 + 0.5 * (up + down))
-
-
-@_widened
-def cosh(x: ArrayLike, /) -> Tensor:
-    """The hyperbolic cosine."""
-    up, down = exp(0.5 * x), exp(-0.5 * x)
-    return 0.5 * up * up + 0.5 * down * down
-
-
-@_widened
-def asinh(x: ArrayLike, /) -> Tensor:
-    """The inverse hyperbolic sine."""
-    size = where(x < 0, -x, x)
-    moderate = log1p(size + size * size / (1 + sqrt(1 + size * size)))
-    result = where(size > _HUGE, log(size) + math.log(2), moderate)
-    return where(x < 0, -result, result)
-
-
-@_widened
-def acosh(x: ArrayLike, /) -> Tensor:
-    """The inverse hyperbolic cosine."""
-    return where(x > _HUGE, log(x) + math.log(2), log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)))
-
-
-@_widened
-def atanh(x: ArrayLike, /) -> Tensor:
-    """The inverse hyperbolic tangent."""
-    return 0.5 * (log1p(x) - log1p(-x))
+asin = _composed("asin", "The inverse sine.")
+acos = _composed("acos", "The inverse cosine.")
+atan = _composed("atan", "The inverse tangent.")
+sinh = _composed("sinh", "The hyperbolic sine.")
+cosh = _composed("cosh", "The hyperbolic cosine.")
+asinh = _composed("asinh", "The inverse hyperbolic sine.")
+acosh = _composed("acosh", "The inverse hyperbolic cosine.")
+atanh = _composed("atanh", "The inverse hyperbolic tangent.")
 
 
 def _logarithm(x: Tracer, base: int) -> Tensor:
@@ -147,10 +111,5 @@ def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 @staged
 def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The float next to `x1` in the direction of `x2`."""
-    values, dtype, weak = align("nextafter", (x1, x2), floating=True)
-    x, toward = (Tracer(value) for value in values)
-    start = Tracer(value_of(where(x == 0, copysign(x, toward), x)))
-    outward = (x == 0) | ((toward > x) == (x > 0))
-    moved = bitcast(where(outward, _bits(start) + 1, _bits(start) - 1), dtype)
-    result = where(isnan(x) | isnan(toward), math.nan, where(x == toward, toward, moved))
-    return Tracer(value_of(result), weak)
+    values, _, weak = align("nextafter", (x1, x2), floating=True)
+    return Tracer(next_after(builder(), *values), weak)
