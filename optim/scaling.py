@@ -25,8 +25,16 @@ def _norm(tree: Any, element: Callable[[Any], bl.Tensor]) -> bl.Tensor:
 
 
 def global_norm(tree: Any) -> bl.Tensor:
-    """The Euclidean norm of all of the leaves together, in float32 or wider."""
-    return _norm(tree, _widen)
+    """The Euclidean norm of all of the leaves together, in float32 or wider.
+
+    The squares are summed in float64, where those of narrower floats cannot overflow or vanish.
+    """
+    types = map(working_type, bl.tree.leaves(tree))
+    return bl.astype(_exact_norm(tree), bl.result_type(bl.float32, *types))
+
+
+def _exact_norm(tree: Any) -> bl.Tensor:
+    return _norm(tree, lambda x: bl.astype(x, bl.float64))
 
 
 def _shrinkage(norm: bl.Tensor, max_norm: bl.ArrayLike) -> bl.Tensor:
@@ -37,8 +45,11 @@ def clip_by_global_norm(grads: Any, max_norm: bl.ArrayLike) -> Any:
     """`grads`, scaled down where necessary so that their `global_norm` is at most `max_norm`."""
     if isinstance(max_norm, int | float) and not max_norm > 0:
         raise bl.program_error(f"max_norm is {max_norm}", hint="pass a positive number")
-    factor = _shrinkage(global_norm(grads), max_norm)
-    return bl.foreach(lambda g: bl.astype(_widen(g) * factor, bl.result_type(g)), grads)
+    exact = _shrinkage(_exact_norm(grads), max_norm)
+    types = dict.fromkeys(map(working_type, bl.tree.leaves(grads)))
+    factors = {dtype: bl.astype(exact, dtype) for dtype in types}
+    clipped = lambda g: bl.astype(_widen(g) * factors[working_type(g)], bl.result_type(g))
+    return bl.foreach(clipped, grads)
 
 
 @dataclass(frozen=True)

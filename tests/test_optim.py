@@ -129,6 +129,18 @@ def test_clip_by_global_norm(target):
     assert same(clip(zeros, 1.0), zeros)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e25, 8e37])
+def test_the_global_norm_of_gradients_whose_squares_leave_float32(target, size):
+    both = lambda grads, limit: (optim.global_norm(grads), optim.clip_by_global_norm(grads, limit))
+    grads = [np.float32([3 * size, 0]), np.float32([[4 * size]]), np.float16(0)]
+    limit = min(10, size)
+    norm, clipped = bl.jit(both, target=target)(grads, float(limit))
+    assert norm.dtype == np.float32
+    assert float(norm) == (pytest.approx(5 * size, 1e-6, 0) if size < 1e37 else math.inf)
+    np.testing.assert_allclose(clipped[0], [0.6 * limit, 0], rtol=1e-6)
+    np.testing.assert_allclose(clipped[1], [[0.8 * limit]], rtol=1e-6)
+
+
 def test_loss_scale(target):
     optimizer = optim.LossScale(optim.SGD(lr=1, momentum=0.5), initial=2.0**20, interval=2)
 
