@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import backlit as bl
 from backlit.dialects import ten
 from backlit.dialects.diagnostics import CompileError
 from backlit.dialects.parsing import parse, verify
 from backlit.passes.pipelines import PASSES
 from backlit.runtime import interpreter
 from backlit.tools import opt, run
+from backlit.tools.comparison import difference, tolerances_of
 
 MLP = str(Path(__file__).parents[1] / "examples" / "mlp.mlir")
 AFFINE = """// y = x w + 1, and the largest element of x
@@ -187,6 +189,18 @@ def test_a_failed_check(call, monkeypatch):
     monkeypatch.setitem(interpreter.RULES, ten.AddOp, lambda op, x, y: x - y)
     status, _, err = call(run, "f.mlir", "--target", "cpu", "--check")
     assert status == 1 and "result0 differs from numpy's: 2 of 2 elements" in err
+
+
+def test_a_check_goes_by_the_narrowest_type_on_the_way_to_each_result():
+    def both(x):
+        return bl.astype(bl.astype(x, bl.bfloat16) * 3, bl.float32) + x, x * 3
+
+    function = ten.public_functions(
+        bl.jit(both, target="numpy").compile(x := np.ones(2, "f4")).module("ten")
+    )[0]
+    mixed, plain = tolerances_of(function)
+    assert difference(x * 1.01, x, mixed) is None and difference(x * 1.1, x, mixed)
+    assert difference(x * 1.01, x, plain)
 
 
 def test_the_profile_names_source_lines(call):

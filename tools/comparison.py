@@ -3,8 +3,27 @@
 from collections.abc import Mapping
 
 import numpy as np
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from ..dialects.types import dtype_of
+from ..passes.editing import terminator
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
+
+
+def tolerances_of(function: FuncOp) -> list[dict[str, float]]:
+    """For each result, the tolerance of the narrowest float that it is computed from."""
+    found: dict[SSAValue, float] = {}
+    for op in function.body.block.ops:
+        made = (dtype_of(each).numpy_name for inner in op.walk() for each in inner.results)
+        known = [
+            *(TOLERANCES.get(name, 0) for name in made),
+            *(found.get(x, 0) for x in op.operands),
+        ]
+        found |= dict.fromkeys(op.results, max(known, default=0))
+    results = terminator(function.body.block).operands
+    return [{name: max(own, found.get(x, 0)) for name, own in TOLERANCES.items()} for x in results]
 
 
 def difference(

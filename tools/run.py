@@ -12,13 +12,14 @@ from xdsl.dialects.builtin import ModuleOp
 from ..dialects.budget import format_size, parse_size
 from ..dialects.diagnostics import CompileError, Error
 from ..dialects.parsing import SourceText, parse
+from ..dialects.ten import public_functions
 from ..frontend.driver import compile
 from ..runtime.executable import Executable
 from ..runtime.plan import Spec
 from ..runtime.targets import TARGETS
 from .array_files import SUFFIXES, read_arrays, write_arrays
 from .command import ArgumentParser, UsageError, check_writable, run_command
-from .comparison import difference
+from .comparison import difference, tolerances_of
 from .inputs import Signature
 
 PROGRESS_LINES = 10
@@ -124,13 +125,15 @@ def _steps(
     """The last results, and the median seconds of a step. Prints the scalar results on the way."""
     arguments, results, times = list(inputs), [], list[float]()
     fed_back = set(signature.replaced.values())
+    tolerances = tolerances_of(public_functions(oracle.module("ten"))[0]) if oracle else []
     for step in range(1, steps + 1):
         expected = _call(oracle, [np.array(each) for each in arguments]) if oracle else None
         start = time.perf_counter()
         results = [result.block_until_ready() for result in _call(executable, arguments)]
         times.append(time.perf_counter() - start)
         for position, wanted in enumerate(expected or ()):
-            if problem := difference(np.asarray(results[position]), np.asarray(wanted)):
+            found = np.asarray(results[position])
+            if problem := difference(found, np.asarray(wanted), tolerances[position]):
                 where = f"result{position}" + (f" of step {step}" if steps > 1 else "")
                 raise Error(f"check failed: {where} differs from numpy's: {problem}")
         if steps > 1 and (step in (1, steps) or step % -(-steps // PROGRESS_LINES) == 0):
