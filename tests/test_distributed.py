@@ -80,7 +80,7 @@ def test_a_bucket_is_sent_while_the_backward_pass_runs(job):
     assert run["trace"].count("send") == len(sends)
 
 
-@over([*QUICK, (2, "cuda", "small", 0)])
+@over([*QUICK, (4, "numpy", "small", 0), (4, "cuda-sim", "small", 0), (2, "cuda", "small", 0)])
 def test_every_op_and_type_gives_the_right_values(job):
     size = job[0]
     got, *others = (report["values"] for report in reports(*job))

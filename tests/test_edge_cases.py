@@ -1,5 +1,7 @@
 """Small programs of the kinds that other compilers have got wrong, on every target."""
 
+import cProfile
+import pstats
 import sys
 
 import numpy as np
@@ -32,6 +34,11 @@ def masked_row(q, k, v, mask):
 def lamb_step(w, g):
     optimizer = bl.optim.LAMB(lr=0.1)
     return optimizer.update(w, g, optimizer.init(w))[0]
+
+
+def checkpointed_dropout(x, key):
+    y = bl.checkpoint(lambda x: bl.nn.dropout(key, x, 0.5))(x)
+    return y.sum(), y
 
 
 LOGITS = f32([[1, 2, 3], [1, 2, 3]])
@@ -74,6 +81,11 @@ ROWS = {
         bl.value_and_grad(bl.nn.cross_entropy),
         [LOGITS, np.int32([-100, -100])],
         (0, np.zeros((2, 3))),
+    ),
+    "randomness under remat": (
+        lambda x, key: bl.all(bl.equal(*bl.grad(checkpointed_dropout, has_aux=True)(x, key))),
+        [np.ones(99, np.float32), bl.random.key(1)],
+        True,
     ),
     "broadcast": (bl.grad(lambda b, a: bl.sum(a + b)), [normal(3), normal(2, 3)], f32([2, 2, 2])),
     "masked rows": (
@@ -131,7 +143,12 @@ def test_randomness_under_remat(target):
         return bl.grad(forward, has_aux=True)(x)
 
     arguments = np.ones((67, 33), np.float32), np.eye(33, dtype=np.float32), bl.random.key(5)
-    budgets = [None] if target == "numpy" else [None, least_budget(function, arguments, target)]
+    budgets = [None]
+    if target != "numpy":
+        most = bl.jit(function, target=target).compile(*arguments).stats.arena_bytes
+        budgets += set(
+            np.linspace(least_budget(function, arguments, target), most, 4, dtype=int).tolist()
+        )
     for budget in budgets:
         gradient, z = bl.jit(function, target=target, memory_budget=budget)(*arguments)
         np.testing.assert_array_equal(gradient, z)
@@ -239,20 +256,33 @@ def test_a_loss_scale_cannot_run_away(target):
     w, grown = steps(w := f32([1, 2]), optimizer.init(w), np.ones((200, 2), np.float32))
     assert 2**20 < float(grown["scale"]) < np.inf and int(grown["optimizer"]["step"]) == 200
     after, shrunk = w, grown
-    for _ in range(6 if target != "numpy" else 1):  # 1,200 steps
+    for _ in range(6):  # 1,200 steps
         after, shrunk = steps(after, shrunk, np.full((200, 2), np.nan, np.float32))
     assert 0 < float(shrunk["scale"]) < 1
     listed = lambda *trees: [x.tolist() for x in bl.tree.leaves(trees)]
     assert listed(after, shrunk["optimizer"]) == listed(w, grown["optimizer"])
 
 
+def chain(x, w, ops):
+    for _ in range(ops // 2):
+        x = bl.abs(x @ w)
+    return x
+
+
 @pytest.mark.parametrize("ops", [1200, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_a_long_chain_needs_no_recursion(target, ops):
-    def chain(x, w):
-        for _ in range(ops // 2):
-            x = bl.abs(x @ w)
-        return x
-
     x, swap = f32([[1, 2, 3]] * 2), -np.eye(3, dtype=np.float32)[[1, 0, 2]]
     assert ops > sys.getrecursionlimit()
-    assert bl.jit(chain, target=target)(x, swap).tolist() == x.tolist()
+    assert bl.jit(chain, target=target, static_argnums=2)(x, swap, ops).tolist() == x.tolist()
+
+
+@pytest.mark.parametrize("ops", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_the_work_of_compiling_a_chain_is_linear(target, ops):
+    def calls(ops):
+        function = bl.jit(chain, target=target, static_argnums=2)
+        with cProfile.Profile() as profile:
+            function.compile(normal(2, 5), normal(5, 5), ops)
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # imports, and builds the kernels
+    assert calls(ops) < 4.4 * calls(ops // 4)
