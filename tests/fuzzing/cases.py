@@ -62,7 +62,7 @@ def case_of(seed):
 
 def trial_of(seeds):
     rng = random.Random(seeds[0])
-    donate, (budget,) = rng.random() < 0.5, rng.choices([None, "cpu", "cuda"], [8, 1, 1])
+    donate, (budget,) = rng.random() < 0.5, rng.choices([None, "cpu", "cuda"], [14, 1, 1])
     return Trial(tuple(map(case_of, seeds)), donate, budget)
 
 
