@@ -28,7 +28,6 @@ from ..runtime.executable import Executable
 from ..runtime.saving import load, save
 from ..runtime.world import world
 from . import random, tree
-from .attention import attention
 from .checkpoint import checkpoint, checkpoint_sequential
 from .collectives import all_reduce, broadcast_from_first
 from .compute import compute

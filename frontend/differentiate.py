@@ -98,6 +98,8 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     def run() -> tuple[list[Tracer], list[SSAValue]]:
         if (trace := current_trace()) in runs:
             return runs[trace]
+        if body.parent is None:
+            trace.root.runners += body.runners
         variables = _variables(leaves, "the primals")
         inputs = [x.value for x in (*variables, *map(operand, captures))]
         done = variables, copy_body(builder(), body.block, inputs)[1]

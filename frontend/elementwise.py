@@ -38,7 +38,7 @@ def apply(name: str, mnemonic: str, *arrays: ArrayLike, floating: bool = False) 
     return Tracer(builder().apply(mnemonic, *values), weak)
 
 
-def _named(name: str, doc: str, function: Any) -> Any:
+def named(name: str, doc: str, function: Any) -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     return staged(function)
@@ -46,12 +46,12 @@ def _named(name: str, doc: str, function: Any) -> Any:
 
 def _unary(name: str, mnemonic: str, doc: str | None = None) -> Unary:
     doc = doc or ELEMENTWISE[mnemonic].__doc__ or ""
-    return _named(name, doc, lambda x, /: apply(name, mnemonic, x))
+    return named(name, doc, lambda x, /: apply(name, mnemonic, x))
 
 
 def _binary(name: str, mnemonic: str, doc: str | None = None) -> Binary:
     doc = doc or ELEMENTWISE[mnemonic].__doc__ or ""
-    return _named(name, doc, lambda x1, x2, /: apply(name, mnemonic, x1, x2))
+    return named(name, doc, lambda x1, x2, /: apply(name, mnemonic, x1, x2))
 
 
 def _rounding(name: str) -> Unary:
@@ -59,7 +59,7 @@ def _rounding(name: str) -> Unary:
         x = operand(x)
         return apply(name, name, x) if x.element.is_float else x
 
-    return _named(name, ELEMENTWISE[name].__doc__ or "", function)
+    return named(name, ELEMENTWISE[name].__doc__ or "", function)
 
 
 def _comparison(name: str, mnemonic: str) -> Binary:
@@ -76,7 +76,7 @@ def _comparison(name: str, mnemonic: str) -> Binary:
         values = (converted(x, dtype, shape) for x in found)
         return Tracer(builder().apply(mnemonic, *values), all(map(is_weak, found)))
 
-    return _named(name, ELEMENTWISE[mnemonic].__doc__ or "", function)
+    return named(name, ELEMENTWISE[mnemonic].__doc__ or "", function)
 
 
 def truth(x: ArrayLike) -> Tracer:
@@ -86,7 +86,7 @@ def truth(x: ArrayLike) -> Tracer:
 
 
 def _logical(name: str, mnemonic: str, doc: str) -> Binary:
-    return _named(name, doc, lambda x1, x2, /: apply(name, mnemonic, truth(x1), truth(x2)))
+    return named(name, doc, lambda x1, x2, /: apply(name, mnemonic, truth(x1), truth(x2)))
 
 
 negative, sign = _unary("negative", "neg"), _unary("sign", "sign")
@@ -173,9 +173,14 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Tenso
         if bound is None:
             continue
         replace = beyond(result, bound)
-        if not is_number(bound) or bound != bound:
+        element = result.element
+        if isinstance(bound, Tracer) and bound.weak and bound.element is I64 and element.is_integer:
+            bound = minimum(
+                maximum(bound, element.lowest), builtins.min(element.highest, I64.highest)
+            )
+        elif isinstance(bound, Tracer) or not is_number(bound) or bound != bound:
             replace = replace | isnan(bound)
-        elif not fits(bound, element := result.element):
+        elif not fits(bound, element):
             bound = builtins.min(builtins.max(bound, element.lowest), element.highest)
         result = operand(where(replace, bound, result))
     return result

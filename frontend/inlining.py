@@ -16,7 +16,7 @@ from ..dialects.types import layout_of
 from ..passes.editing import copy_body
 from ..runtime.executable import Executable
 from .locations import error
-from .tracing import Tracer, builder, current_trace, is_tracing, operand
+from .tracing import Tracer, cast, current_trace, is_tracing, operand
 
 
 class Inlinable(Executable):
@@ -57,7 +57,7 @@ def _body(executable: Executable) -> Block:
 def _argument(leaf: Any, type: Attribute, name: str) -> SSAValue:
     given, (shape, dtype) = operand(leaf), layout_of(type)
     fits = given.weak and (dtype.is_float or not given.element.is_float)
-    value = builder().cast(given.value, dtype) if fits else given.value
+    value = cast(given, dtype) if fits else given.value
     if layout_of(value) != (shape, dtype):
         raise error(f"{name} is {given.value.type}, but the function was compiled for {type}")
     return value

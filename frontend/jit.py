@@ -11,12 +11,13 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 import optree
+from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects import ten
 from ..dialects.budget import parse_size
 from ..dialects.diagnostics import CompileError
 from ..runtime.array import Array
-from ..runtime.executable import Executable
+from ..runtime.executable import Convention, Executable
 from ..runtime.operands import NUMBER_TYPES, Leaf, as_leaf, number_as, private_copy
 from ..runtime.plan import Spec
 from ..runtime.programs import INTACT
@@ -24,6 +25,7 @@ from ..runtime.targets import choose_target, open_device
 from . import tracing
 from .driver import compile_module
 from .locations import location
+from .narrowing import RangeCheck
 from .signature import Parameters, Statics, TreeConvention, describe_change, match_donations
 
 P = ParamSpec("P")
@@ -51,6 +53,8 @@ class Jitted(Generic[P, R]):
         self._fn: Callable[..., R] = fn
         self._parameters = parameters
         self._target, self._budget, self._check_nans = target, budget, check_nans
+        options = {"target": target, "memory_budget": budget, "check_nans": check_nans or None}
+        self._named = {name: value for name, value in options.items() if value is not None}
         self._executables: dict[Key, Executable] = {}
         self._compiles = 0
 
@@ -73,6 +77,8 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.is_tracing():
+            if self._named:
+                tracing.current_trace().root.runners.append(tracing.Runner(self._named, self._run))
             return self._fn(*args, **kwargs)
         executable, leaves = self._look_up(args, kwargs)
         return executable.run(leaves)
@@ -80,6 +86,15 @@ class Jitted(Generic[P, R]):
     def compile(self, /, *args: P.args, **kwargs: P.kwargs) -> Executable:
         """The executable for arguments like these. It is not run, and nothing is donated."""
         return self._look_up(args, kwargs)[0]
+
+    def _run(self, module: ModuleOp, arguments: Sequence[Any]) -> list[Array]:
+        """Runs a computation that this function is part of, such as its gradient outside `jit`."""
+        target, started = choose_target(self._target), time.perf_counter()
+        executable = compile_module(
+            module, target, self._budget, Convention(), started, self._check_nans
+        )
+        results = executable.run(arguments)
+        return list(results) if isinstance(results, tuple) else [results]
 
     def _look_up(self, args: Any, kwargs: Any) -> tuple[Executable, list[Leaf]]:
         dynamic, statics = self._parameters.split(args, kwargs)
@@ -113,7 +128,10 @@ class Jitted(Generic[P, R]):
         started = time.perf_counter()
         statics, structure, kinds = key
 
+        traces: list[tracing.Trace] = []
+
         def on_leaves(*leaves: Any) -> Any:
+            traces.append(tracing.current_trace())
             call: Any = structure.unflatten(leaves)
             fixed = {at: value for at, _, value in statics}
             args: Any = [fixed.get(at, value) for at, value in enumerate(call[0])]
@@ -131,6 +149,9 @@ class Jitted(Generic[P, R]):
         if groups := self._parameters.donated_groups(structure):
             ten.donate(function, match_donations(function, groups))
         convention = TreeConvention(self._parameters, statics, structure, results)
+        numbers: dict[Any, int] = {x: at for at, x in enumerate(function.args) if specs[at].weak}
+        if (check := RangeCheck(traces[0].narrowings, numbers)).narrowings:
+            convention.check = check
         executable = compile_module(
             module, target, self._budget, convention, started, self._check_nans
         )

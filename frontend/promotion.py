@@ -12,7 +12,7 @@ from ..dialects.types import F32, F64, DType, Shape, tensor
 from .dtypes import is_number, join, join_weak, number_type
 from .locations import error
 from .tensor import ArrayLike, Axes
-from .tracing import Tracer, builder, operand
+from .tracing import Tracer, builder, cast, operand
 
 Operand = Tracer | bool | int | float
 
@@ -91,7 +91,7 @@ def converted(x: Operand, dtype: DType, shape: Shape | None = None) -> SSAValue:
     """`x` as a value of `dtype`, broadcast to `shape`."""
     b = builder()
     if isinstance(x, Tracer):
-        value = b.cast(x.value, dtype)
+        value = cast(x, dtype)
         return value if shape is None else b.broadcast(value, shape)
     if not fits(x, dtype):
         raise error(

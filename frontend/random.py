@@ -51,7 +51,7 @@ def _halves(name: str, number: ArrayLike) -> tuple[Tensor, Tensor]:
     number = operand(number)
     if number.shape or not number.element.is_integer:
         raise error(f"random.{name} needs one integer, but got {number.type}")
-    wide = astype(number, U64)
+    wide = astype(Tracer(number.value), U64)  # a negative number wraps
     return astype(wide >> 32, U32), astype(wide, U32)
 
 
@@ -145,7 +145,7 @@ def randint(
     known = isinstance(minval, int) and isinstance(maxval, int)
     if known and not limits.min <= minval < maxval <= limits.max + 1:
         raise error(f"random.randint has no {limits.dtype} from {minval} to below {maxval}")
-    low, high = astype(operand(minval), I64), astype(operand(maxval), I64)
+    low, high = (astype(Tracer(operand(each).value), I64) for each in (minval, maxval))
     span = where(high > low, astype(high - low, U64), 1)
     bits = astype(_words(key, shape), U64) << 32 | astype(_words(key, shape, _WORD), U64)
     return astype(low + astype(apply("randint", "rem", bits, span), I64), dtype)

@@ -9,7 +9,7 @@ from . import tree
 from .bodies import argument_like, as_tracers, describe_tree, flatten, is_array
 from .dtypes import is_number, join, join_weak
 from .locations import error
-from .tracing import Trace, Tracer, builder, operand, staged, value_of
+from .tracing import Trace, Tracer, builder, cast, operand, staged, value_of
 
 
 @staged
@@ -43,9 +43,7 @@ def scan(
             builder().insert(YieldOp(*(n.value for n in following), *map(value_of, outputs)))
         if all((c.element, c.weak) == (n.element, n.weak) for c, n in zip(carries, following)):
             break
-        carries = [
-            Tracer(builder().cast(c.value, n.element), n.weak) for c, n in zip(carries, following)
-        ]
+        carries = [Tracer(cast(c, n.element), n.weak) for c, n in zip(carries, following)]
 
     operands = [c.value for c in carries], [s.value for s in sequences], body.captures
     results = builder().insert(ScanOp(length, *operands, body.block, bool(reverse))).results
@@ -79,7 +77,7 @@ def _next(carry: Tracer, leaf: Any, init: Any, at: int) -> Tracer:
         new = operand(leaf)
         if new.weak:
             element = (join if carry.weak else join_weak)(carry.element, new.element)
-            new = Tracer(builder().cast(new.value, element), carry.weak)
+            new = Tracer(cast(new, element), carry.weak)
         widens = carry.weak and (new.weak or join_weak(new.element, carry.element) is new.element)
         if new.shape == carry.shape and (widens or new.element is carry.element):
             return new

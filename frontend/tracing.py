@@ -19,7 +19,7 @@ import numpy as np
 import optree
 from numpy.typing import NDArray
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
@@ -119,6 +119,22 @@ def _leaked(x: Tracer) -> Exception:
     )
 
 
+class Narrowing(NamedTuple):
+    """A weak integer that became one of a type that does not hold all its values."""
+
+    value: SSAValue
+    trace: Trace
+    dtype: DType
+    location: FileLineColLoc
+
+
+class Runner(NamedTuple):
+    """The options that a jitted function names, and a way to run a module under them."""
+
+    options: dict[str, Any]
+    run: Callable[[ModuleOp, Sequence[NDArray[Any]]], list[Array]]
+
+
 class _Stack(threading.local):
     top: Trace | None = None
 
@@ -139,10 +155,13 @@ class Trace:
         self.block = block or Block()
         self.builder = Builder(self.block, location())
         self.parent = None if root else _stack.top
+        self.root: Trace = self.parent.root if self.parent else self
         self.isolated = isolated
+        self.narrowings: list[Narrowing] = []  # these two are kept by the root
+        self.runners: list[Runner] = []
         self.captures: list[SSAValue] = []
         self.is_open = False
-        self._captured: dict[SSAValue, SSAValue] = {}
+        self.captured: dict[SSAValue, SSAValue] = {}
         self._constants: dict[tuple[Any, ...], Tracer] = {}
 
     def __enter__(self) -> Self:
@@ -165,10 +184,10 @@ class Trace:
             raise _leaked(x)
         value = outer = self.parent.adopt(x).value
         if self.isolated:
-            if outer not in self._captured:
-                self._captured[outer] = self.argument(x.shape, x.element).value
+            if outer not in self.captured:
+                self.captured[outer] = self.argument(x.shape, x.element).value
                 self.captures.append(outer)
-            value = self._captured[outer]
+            value = self.captured[outer]
         return Tracer(value, x.weak, self)
 
     def constant(self, array: NDArray[Any]) -> Tracer:
@@ -208,12 +227,24 @@ class _EagerTrace(Trace):
             if value in copies:
                 break
             block.add_op(op.clone(copies))
-        return self.run(block, [copies[value]])[0]
+        return self._interpret(_module(block, [copies[value]], "main"))[0]
 
-    def run(self, block: Block, results: Sequence[SSAValue]) -> list[NDArray[Any]]:
+    def run(self, results: Sequence[SSAValue]) -> list[Array]:
+        """Interprets it, unless a jitted function in it names a target, a budget or a check."""
+        module = _module(self.block, results, "main")
+        if not self.runners:
+            return list(map(Array.from_numpy, self._interpret(module)))
+        first, *others = self.runners
+        if other := next((each for each in others if each.options != first.options), None):
+            raise error(
+                f"one computation calls functions jitted with {first.options} and {other.options}",
+                hint="put bl.jit around the whole of it, with the options that it should have",
+            )
+        return first.run(module, self.inputs)
+
+    def _interpret(self, module: ModuleOp) -> list[NDArray[Any]]:
         from ..runtime.interpreter import interpret
 
-        module = _module(block, results, "main")
         if not all(op.name.startswith(("ten.", "func.", "builtin.")) for op in module.walk()):
             from ..passes.autodiff import Autodiff
 
@@ -270,6 +301,14 @@ def operand(x: ArrayLike) -> Tracer:
     return trace.constant(array)
 
 
+def cast(x: Tracer, dtype: DType) -> SSAValue:
+    """`x` as a value of `dtype`. A weak integer is noted, to be checked against its range."""
+    b, element = builder(), x.element
+    if x.weak and element.is_integer and dtype.is_integer and element is not dtype:
+        x.trace.root.narrowings.append(Narrowing(x.value, x.trace, dtype, location()))
+    return b.cast(x.value, dtype)
+
+
 def value_of(x: ArrayLike) -> SSAValue:
     """Like `operand`, but a weak scalar takes its default type."""
     if isinstance(x, float) and is_number(x):
@@ -299,8 +338,8 @@ def _run_eagerly(fn: Callable[[], Any]) -> Any:
         leaves, structure = optree.tree_flatten(fn())
         traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         results = [value_of(leaves[at]) for at in traced]
-    for at, result in zip(traced, trace.run(trace.block, results)):
-        leaves[at] = Array.from_numpy(result)
+    for at, result in zip(traced, trace.run(results)):
+        leaves[at] = result
     return structure.unflatten(leaves)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import optree
 
-from .tracing import error
+from .locations import error
 
 __all__ = ["leaves", "map", "paths", "unflatten"]
 

@@ -46,6 +46,8 @@ class Convention:
 
     def __init__(self, donated: Collection[int] = ()) -> None:
         self.donated = donated
+        self.check: Callable[[Sequence[Leaf]], None] | None = None
+        """Refuses arguments that have the right types, but wrong values."""
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         if kwargs:
@@ -91,6 +93,13 @@ class Executable:
     def run(self, leaves: Sequence[Leaf]) -> Any:
         """Calls the function on flat arguments that are known to match its signature."""
         convention = self.convention
+        if convention.check is not None:
+            try:
+                convention.check(leaves)
+            except OverflowError as error:
+                if convention.donated:
+                    error.add_note(INTACT)
+                raise
         if not self._check_nans:
             return convention.unflatten(self.program.run(leaves, convention.donated))
         from .nans import run_checked

@@ -207,3 +207,54 @@ def test_arguments_are_static_or_donated_by_name():
 
     executable = f.compile(2, X, negate=True)
     assert np.array_equal(executable(X), executable(2, X, negate=True))
+
+
+NARROWINGS = {
+    "an operand": lambda x, n: x + n,
+    "a computed number": lambda x, n: x + (2 * n - n),
+    "a branch": lambda x, n: bl.where(x > 1, x, n),
+    "an update": lambda x, n: x.at[0].set(n),
+    "a filling": lambda x, n: bl.full_like(x, n),
+    "in a loop": lambda x, n: bl.scan(lambda c, _: (c + n, None), x, length=1)[0],
+    "a first carry": lambda x, n: bl.scan(lambda c, x: (c + x, None), n, x)[0],
+}
+
+
+@pytest.mark.parametrize("name", NARROWINGS)
+def test_a_number_that_its_array_cannot_hold_is_refused(name):
+    function, x = NARROWINGS[name], np.int8([0, 0])
+    jitted = bl.jit(function, target="numpy", donate_argnums=0)
+    for call in (jitted, jitted.compile(x, 0)):
+        for n in (127, -128):
+            assert np.asarray(call(x, n)).flat[0] == n
+        for n in (128, -129):
+            with pytest.raises(OverflowError, match=rf"calls.py:\d+.* {n} is no value") as caught:
+                call(x, n)
+            assert "intact" in caught.value.__notes__[0]
+
+
+def test_numbers_keep_their_values_in_comparisons_bounds_and_seeds(target):
+    def function(x, n):
+        return x < n, bl.clip(x, -n, n), bl.random.key(-n)
+
+    below, clipped, key = bl.jit(function, target=target)(np.uint8([0, 255]), 300)
+    assert (below.tolist(), clipped.tolist()) == ([True, True], [0, 255])
+    assert key.tolist() == [2**32 - 1, 2**32 - 300]
+
+
+def test_the_options_of_jit_hold_under_a_transformation_outside_jit(compiled_target):
+    def loss(w):
+        return bl.sum(bl.tanh(w @ w) @ w)
+
+    w = np.random.default_rng(0).normal(size=(5, 5))
+    named = bl.jit(loss, target=compiled_target)
+    for found in (bl.grad(named)(w), bl.grad(lambda w: named(w))(w), bl.vjp(named, w)[1](1.0)[0]):
+        assert found.device == compiled_target
+        np.testing.assert_allclose(found, bl.grad(loss)(w), atol=1e-12)
+    tight = bl.jit(loss, target=compiled_target, memory_budget=1)
+    with pytest.raises(bl.BudgetError):
+        bl.grad(tight)(w)
+    with pytest.raises(bl.CompileError, match=r"functions jitted with .* and .*memory_budget"):
+        bl.grad(lambda w: named(w) + tight(w))(w)
+    with pytest.raises(FloatingPointError, match=r"'ten.log' made the first NaN"):
+        bl.value_and_grad(bl.jit(bl.log, target=compiled_target, check_nans=True))(-1.0)
