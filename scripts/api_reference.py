@@ -18,10 +18,11 @@ SECTIONS = {
     "Making arrays, and element types": "creation type_queries",
     "Elementwise functions": "elementwise special",
     "Shapes and indexing": "manipulation indexing",
-    "Reductions, products and sorting": "reductions products attention sorting",
+    "Reductions, products and sorting": "reductions products sorting",
 }
 NAMESPACES = ("random", "tree", "nn", "nn.init", "optim")
 NOT_CONSTRUCTED = {"Array", "Executable", "Tensor", "Optimizer"}
+INTERNAL = {"Executable.run", "Executable.plan"}  # they take and give the runtime's own types
 
 
 def _call(name: str, value: Any, is_method: bool = False) -> str:
@@ -43,7 +44,8 @@ def _rows(name: str, value: Any) -> Iterator[str]:
     yield _row(_call(name, value), value)
     for key, member in vars(value).items() if isinstance(value, type) else ():
         inherited = value is bl.Array and key in vars(bl.Tensor)
-        if key.startswith("_") or inherited or not getattr(member, "__doc__", None):
+        is_private = key.startswith("_") or f"{name}.{key}" in INTERNAL
+        if is_private or inherited or not getattr(member, "__doc__", None):
             continue
         if isinstance(member, property):
             yield _row(f"{name}.{key}", member)
@@ -62,6 +64,7 @@ def page() -> str:
         "",
         "Every public name of `import backlit as bl`, with the start of its docstring; `help`",
         "gives the rest. `python scripts/api_reference.py` writes this page.",
+        "All of it [stays as it is](compatibility.md) in later releases.",
         "",
     ]
     rest = {name: getattr(bl, name) for name in dir(bl) if name not in NAMESPACES}

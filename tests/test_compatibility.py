@@ -1,0 +1,162 @@
+"""What the first release offered and wrote keeps working. Its samples are never edited."""
+
+import collections
+import functools
+import inspect
+import json
+import math
+import re
+import struct
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import backlit as bl
+from backlit.dialects import grad, ten
+from backlit.dialects.parsing import parse
+from backlit.passes.pipelines import PASSES
+from backlit.runtime.executable import Stats
+from backlit.tools import opt, run
+
+DATA = Path(__file__).parent / "data"
+FIRST = DATA / "first_release"
+
+x, y = np.array([2.5, -1.25]), np.array([0.75, 3.0])
+m = np.float32([[1, 2, 3], [6, 5, 4]])
+erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
+
+# For each function of the samples, its arguments and its results.
+MEANINGS = {
+    "floats": (
+        [x, y],
+        np.concatenate(
+            [
+                *(f(x) for f in (np.negative, abs, np.sign, np.floor, np.ceil, np.trunc, np.rint)),
+                *(y**0.5, y**-0.5, np.cbrt(x), np.exp(x), np.expm1(x), np.log(y), np.log1p(y)),
+                *(np.sin(x), np.cos(x), np.tan(x), np.tanh(x), 1 / (1 + np.exp(-x))),
+                *(erf(x), erfc(x), x + y, x - y, x * y, x / y, np.fmod(x, y), y**x),
+                *(np.arctan2(x, y), np.maximum(x, y), np.minimum(x, y), x * y),
+            ]
+        ),
+        [0, 1, 1, 0, 0, 1, 1, 1, 1, 0, 1, 1],
+    ),
+    "bits": (
+        [],
+        # The hash is that of Random123's first test vector.
+        [2**32 - 13, 4, 13, 9, 384, 2**27 - 1, 2, 28, 0x6B200159 ^ 0x99BA4EFE, 12, 1, 0x3FC00000],
+        [-np.inf, np.nan, 0],
+        [1, -2],
+    ),
+    "movement": (
+        [m],
+        [[0, 1, 2]] * 2,
+        np.stack([m, m], 1),
+        m.reshape(3, 2),
+        m.T,
+        [[6, 4]],
+        [[9] * 6, [1, 9, 2, 9, 3, 9], [6, 9, 5, 9, 4, 9]],
+        [3, 6],
+        [[1, 2, 3], [12, 5, 4]],
+        m[:, ::-1],
+    ),
+    "sums": (
+        [m],
+        [7, 7, 7],
+        [2, 0],
+        [[6, 6, 3], [120, 20, 4]],
+        m @ m.T,
+        [42, 63],
+        [56, 56, 56],
+        [[49, 42, 35], [7, 7, 7]],
+        2 * m - 2,
+        [68, 68, 68],
+        [21, 21],
+        [7, 7, 7],
+    ),
+    "attention": ([m], [[2, 0], [0.5, 1.5]] @ m, [1, 4 / 3], [[1, 0.25], [0, 0.75]] @ m),
+    "gradients": ([m], -3 * m, m * m),
+}
+
+
+def test_every_op_has_a_sample():
+    seen = {op.name for path in DATA.glob("*/*.mlir") for op in parse(path.read_text()).walk()}
+    assert {op.name for dialect in (ten.Ten, grad.Grad) for op in dialect.operations} <= seen
+
+
+@pytest.mark.parametrize("entry", MEANINGS)
+def test_stored_ir_keeps_its_meaning(entry):
+    arguments, *expected = MEANINGS[entry]
+    results = bl.compile(FIRST / "ops.mlir", entry=entry, target="numpy")(*arguments)
+    for result, wanted in zip(results, expected, strict=True):
+        tolerance = 1e-6 if result.dtype == np.float32 else 1e-14
+        np.testing.assert_allclose(np.asarray(result, np.float64), wanted, rtol=tolerance)
+
+
+def test_stored_ir_in_the_generic_syntax_is_the_same_program():
+    custom, generic = (parse((FIRST / name).read_text()) for name in ("ops.mlir", "generic.mlir"))
+    assert generic.is_structurally_equivalent(custom)
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def write_tree(path, version=1):
+    """A safetensors file, from the text of its header."""
+    header = json.loads((FIRST / "tree.json").read_text())
+    description = header["__metadata__"]["backlit"] | {"version": version}
+    text = json.dumps(header | {"__metadata__": {"backlit": json.dumps(description)}}).encode()
+    data = struct.pack("<3f", 1, 2, 3) + bytes.fromhex("803f00c0") + b"\1\0"
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return path
+
+
+def test_a_saved_tree_opens(tmp_path):
+    tree = bl.load(write_tree(tmp_path / "tree.safetensors"), "cpu")
+    arrays = tree.pop("layers")
+    assert [(str(each.dtype), each.tolist()) for each in bl.tree.leaves(arrays)] == [
+        ("float32", [[1, 2, 3]]),
+        ("bfloat16", [1, -2]),
+        ("bool", [True, False]),
+    ]
+    assert [type(arrays), *map(type, arrays)] == [list, collections.OrderedDict, tuple]
+    assert tree == {(1, "a"): Point(0.5, None), "note": "text", 7: True}
+    assert type(tree[1, "a"]) is Point
+
+
+def test_a_tree_of_a_later_version_is_refused(tmp_path):
+    with pytest.raises(bl.Error, match="version 2 of the format; upgrade backlit"):
+        bl.load(write_tree(tmp_path / "tree.safetensors", version=2))
+
+
+def promised(kind):
+    lines = (FIRST / "interface.txt").read_text().splitlines()
+    return [line.split(" ", 1)[1] for line in lines if line.startswith(f"{kind} ")]
+
+
+def test_every_call_of_the_first_release_is_still_valid():
+    for line in promised("name"):
+        name, _, parameters = line.partition("(")
+        value = functools.reduce(getattr, name.split("."), bl)
+        if not parameters:
+            continue
+        old = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
+        new = dict(inspect.signature(value).parameters)
+        new.pop("self", None)
+        for position, was in enumerate(old.values()):
+            now = new[was.name] if was.kind is was.KEYWORD_ONLY else [*new.values()][position]
+            assert now.name == was.name or was.kind is was.POSITIONAL_ONLY, line
+            assert now.kind in (was.kind, was.POSITIONAL_OR_KEYWORD), line
+            assert was.default is was.empty or now.default == was.default, line
+        assert all(each.default is not each.empty for each in [*new.values()][len(old) :]), line
+
+
+def test_every_pass_option_and_flag_of_the_first_release_is_still_there():
+    for name, *options in map(str.split, promised("pass")):
+        assert set(options) <= {each.name for each in fields(PASSES[name]())}, name
+    stats = {each.name for each in fields(Stats)}
+    assert set(promised("stats")[0].split()) <= stats
+    for name, command in (("backlit-opt", opt), ("backlit-run", run)):
+        (flags,) = promised(name)
+        assert set(flags.split()) <= set(re.findall(r"-[\w-]+", command._parser().format_help()))
