@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from xdsl.context import Context
 
 import backlit as bl
+from backlit.dialects import ten
+from backlit.passes.attention.recovery import RecoverAttention
 
 
 @pytest.mark.parametrize("length", [0, 1, 3])
@@ -67,3 +70,15 @@ def test_a_kept_mask_that_a_recomputation_reads_before_its_own_next_use(target):
     x, w = rng.normal(size=(9, 5)), rng.normal(size=(5, 5))
     y = (x @ np.linalg.matrix_power(w, 5) * np.sign(x @ w)) @ w
     np.testing.assert_allclose(bl.jit(late, target=target)(x, w), y * (x @ w > 0), atol=1e-9)
+
+
+def test_a_mask_with_more_diagonals_than_memory_holds_is_kept_as_it_is():
+    def attend(q, k):
+        keys = bl.broadcast_to(k, (1 << 32, 4))
+        seen = bl.arange(3)[:, None] >= bl.arange(1 << 32)
+        return bl.nn.softmax(bl.where(seen, q @ keys.mT, -bl.inf)) @ keys
+
+    module = bl.jit(attend, target="numpy").compile(np.ones((3, 4)), np.ones(4)).module("grad")
+    RecoverAttention().apply(Context(), module)
+    (op,) = (op for op in module.walk() if isinstance(op, ten.AttentionOp))
+    assert op.mask and not op.causal

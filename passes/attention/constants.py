@@ -27,6 +27,7 @@ Known = Array | Index | None
 """One element for all or for each diagonal; an integer that follows from the position; nothing."""
 
 _SEEN_THROUGH = (ten.Elementwise, Movement, ten.PadOp, ten.IotaOp)
+_MOST_DIAGONALS = 1 << 23  # of a longer mask nothing is known, and it is applied as it is
 
 
 def number_of(value: SSAValue) -> float | None:
@@ -41,11 +42,12 @@ class Diagonals:
 
     def __init__(self, value: SSAValue, point: Sequence[Index], i: Var, j: Var) -> None:
         self.i, self.j, self.flow = i, j, _Unstored()
-        self.differences = np.arange(1 - j.extent, i.extent)
+        is_studied = i.extent + j.extent <= _MOST_DIAGONALS
+        self.differences = np.arange(1 - j.extent, i.extent) if is_studied else np.arange(0)
         self.root = self.flow.element(value, tuple(point))
         self.known: dict[Node, Known] = {}
         for node in ancestors([self.root]):
-            self.known[node] = self._evaluate(node)
+            self.known[node] = self._evaluate(node) if is_studied else None
 
     @property
     def values(self) -> Array | None:
