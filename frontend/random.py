@@ -86,7 +86,7 @@ def _unit(key: ArrayLike, shape: Shape, dtype: DType, bits: int = 0, draw: int =
 
 
 def _floats(name: str, dtype: DTypeLike) -> DType:
-    if not (element := element_type(dtype)).is_float:
+    if not (element := F32 if dtype is None else element_type(dtype)).is_float:
         raise error(f"random.{name} makes floats, not {element}", hint="use random.randint")
     return element
 

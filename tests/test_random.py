@@ -55,3 +55,9 @@ def test_every_target_draws_the_same(compiled_target):
     )
     assert [x.tolist() for x in exact] == [x.tolist() for x in wanted]
     np.testing.assert_allclose(normal, wanted_normal, atol=1e-5)
+
+
+def test_no_type_means_float32_as_in_jax():
+    key = bl.random.key(0)
+    assert bl.random.normal(key, 3, None).tolist() == bl.random.normal(key, 3).tolist()
+    assert bl.random.uniform(key, 3, None).dtype == bl.float32
