@@ -112,7 +112,7 @@ from .elementwise import (
 )
 from .foreach import foreach
 from .indexing import take, take_along_axis
-from .jit import device_put, jit
+from .jit import jit
 from .locations import error as program_error
 from .manipulation import (
     broadcast_arrays,
@@ -135,6 +135,7 @@ from .manipulation import (
     tile,
     unstack,
 )
+from .placement import device_put
 from .positions import reduce_axis
 from .products import einsum, matmul, tensordot, vecdot
 from .reductions import (

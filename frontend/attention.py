@@ -8,13 +8,14 @@ import numpy as np
 from ..dialects import ten
 from ..dialects.types import Shape
 from .creation import asarray, astype
+from .eager import staged
 from .elementwise import divide, where
 from .locations import error
 from .manipulation import broadcast_to, expand_dims, reshape
 from .promotion import broadcast
 from .random import uniform
 from .tensor import ArrayLike, DTypeLike, Tensor
-from .tracing import Tracer, builder, staged, value_of
+from .tracing import Tracer, builder, value_of
 from .type_queries import isdtype, result_type
 
 

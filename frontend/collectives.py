@@ -10,8 +10,9 @@ from ..dialects.ten import AllReduceOp
 from ..dialects.ten.collectives import REDUCTIONS, WIRES
 from ..dialects.types import dtype_of
 from .dtypes import element_type
+from .eager import staged
 from .locations import error
-from .tracing import Tracer, builder, staged, value_of
+from .tracing import Tracer, builder, value_of
 
 
 @staged

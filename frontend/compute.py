@@ -24,11 +24,12 @@ from ..dialects.types import BOOL, I64, dtype_of, shape_of, tensor
 from .closures import with_indexable_arrays
 from .conditions import Condition, find_conditions, merged
 from .creation import ShapeLike
+from .eager import staged
 from .locations import IndexRangeError, error
 from .positions import ExpressionTrace, Position, Read, Reduction, new_axis
 from .promotion import sizes
 from .tensor import ArrayLike, Tensor
-from .tracing import Tracer, builder, staged, value_of
+from .tracing import Tracer, builder, value_of
 
 Guards = tuple[Guard, ...]
 Request = tuple[SSAValue, Guards]

@@ -13,11 +13,12 @@ import numpy as np
 from ..dialects.types import F32, F64, I32, I64
 from ..runtime.array import Array
 from .dtypes import element_type, is_number, to_numpy
+from .eager import staged
 from .elementwise import where
 from .locations import error
 from .promotion import broadcast, converted, fits, integer, operands, shape_of, sizes
 from .tensor import ArrayLike, DTypeLike, Tensor
-from .tracing import Tracer, builder, is_traced, is_tracing, operand, staged, value_of
+from .tracing import Tracer, builder, is_traced, is_tracing, operand, value_of
 from .type_queries import result_type
 
 ShapeLike = int | Sequence[int]

@@ -16,8 +16,9 @@ from ..passes.editing import copy_body
 from . import tree
 from .bodies import describe_tree, flatten, is_array
 from .dtypes import is_number, to_numpy
+from .eager import staged
 from .locations import error
-from .tracing import Trace, Tracer, builder, current_trace, operand, staged, value_of
+from .tracing import Trace, Tracer, builder, current_trace, operand, value_of
 
 T = TypeVar("T")
 

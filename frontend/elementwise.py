@@ -7,6 +7,7 @@ from typing import Any
 from ..dialects.ten import ELEMENTWISE
 from ..dialects.types import BOOL, F64, I64, U64
 from .dtypes import is_number
+from .eager import staged
 from .locations import error
 from .promotion import (
     align,
@@ -19,7 +20,7 @@ from .promotion import (
     operands,
 )
 from .tensor import ArrayLike, Tensor
-from .tracing import Tracer, builder, operand, staged
+from .tracing import Tracer, builder, operand
 
 Unary = Callable[[ArrayLike], Tensor]
 Binary = Callable[[ArrayLike, ArrayLike], Tensor]

@@ -16,9 +16,10 @@ from ..dialects.types import count_of, shape_of
 from ..passes.editing import copy_body, erase_dead, terminator
 from . import tree
 from .bodies import argument_like, is_array
+from .eager import staged
 from .locations import error
 from .per_element import PerElement
-from .tracing import Trace, Tracer, builder, operand, staged
+from .tracing import Trace, Tracer, builder, operand
 
 
 @staged

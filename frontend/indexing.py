@@ -13,13 +13,14 @@ from ..dialects.ten.indexing import MODES
 from ..dialects.types import BOOL, I64, Shape
 from .creation import arange, astype, full
 from .dtypes import to_numpy
+from .eager import staged
 from .elementwise import apply, where
 from .locations import error, index_error, location
 from .manipulation import broadcast_to, flip, moveaxis, permuted, reshaped
 from .positions import Position, read
 from .promotion import axis_of, broadcast, described, integer
 from .tensor import ArrayLike, Tensor
-from .tracing import Tracer, builder, is_traced, operand, staged, value_of
+from .tracing import Tracer, builder, is_traced, operand, value_of
 
 
 def _check_mode(mode: str) -> str:

@@ -1,4 +1,4 @@
-"""`jit` and `device_put`."""
+"""`jit`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..dialects.budget import parse_size
 from ..dialects.diagnostics import CompileError
 from ..runtime.array import Array
 from ..runtime.executable import Convention, Executable
-from ..runtime.operands import NUMBER_TYPES, Leaf, as_leaf, number_as, private_copy
+from ..runtime.operands import NUMBER_TYPES, Leaf, as_leaf
 from ..runtime.plan import Spec
 from ..runtime.programs import INTACT
 from ..runtime.targets import choose_target, open_device
@@ -261,24 +261,3 @@ def jit(
         return Jitted(fn, target, budget, parameters, check_nans)
 
     return decorate if fn is None else decorate(fn)
-
-
-def device_put(tree: Any, target: str | None = None) -> Any:
-    """A copy of `tree` in the target's memory. Python floats become float32, and ints int64."""
-    if tracing.is_tracing():
-        return tree
-    device = open_device(choose_target(target))
-
-    def put(path: tuple[Any, ...], value: Any) -> Array:
-        try:
-            leaf = as_leaf(value, device)
-        except TypeError as failure:
-            where = "".join(f"[{key!r}]" for key in path)
-            raise TypeError(f"device_put cannot copy tree{where}: {failure}") from None
-        if not isinstance(leaf, Array | np.ndarray):
-            dtype = np.dtype(np.float32) if type(leaf) is float else NUMBER_TYPES[type(leaf)]
-            leaf = number_as(leaf, dtype)
-        spec = Spec(leaf.shape, leaf.dtype)
-        return Array(spec, private_copy(leaf, spec, device))
-
-    return optree.tree_map_with_path(put, tree)

@@ -11,6 +11,7 @@ from ..dialects.ten import GatherOp, ReverseOp
 from ..dialects.types import Shape
 from .creation import ShapeLike
 from .dtypes import to_numpy
+from .eager import staged
 from .locations import error
 from .promotion import (
     axes_of,
@@ -26,7 +27,7 @@ from .promotion import (
     sizes,
 )
 from .tensor import ArrayLike, Axes, Tensor
-from .tracing import Tracer, builder, operand, staged, value_of
+from .tracing import Tracer, builder, operand, value_of
 
 
 def reshaped(x: ArrayLike, shape: Sequence[int]) -> Tracer:

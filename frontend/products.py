@@ -10,11 +10,12 @@ from itertools import combinations
 from ..dialects.types import BOOL, F32, I64, DType
 from .creation import astype
 from .dtypes import element_type
+from .eager import staged
 from .locations import error
 from .manipulation import moveaxis, permuted, reshaped, sliced
 from .promotion import axes_of, axis_of, broadcast, common_type, described, integer
 from .tensor import ArrayLike, DTypeLike, Tensor
-from .tracing import Tracer, builder, operand, staged
+from .tracing import Tracer, builder, operand
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ import numpy as np
 from ..dialects.types import F32, F64, I32, I64, U32, U64, DType, Shape
 from .creation import ShapeLike, astype
 from .dtypes import element_type
+from .eager import staged
 from .elementwise import apply, cos, log, maximum, sqrt, where
 from .locations import error
 from .manipulation import moveaxis, reshaped
 from .promotion import broadcast, described, sizes
 from .reductions import argmax
 from .tensor import ArrayLike, DTypeLike, Tensor
-from .tracing import Tracer, builder, operand, staged
+from .tracing import Tracer, builder, operand
 from .type_queries import finfo, iinfo
 
 __all__ = ["bernoulli", "categorical", "fold_in", "key", "normal", "randint", "split", "uniform"]

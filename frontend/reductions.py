@@ -7,13 +7,14 @@ from ..dialects.ten import CumulateOp
 from ..dialects.types import BOOL, F32, I64, U64, DType
 from .creation import astype, full
 from .dtypes import element_type
+from .eager import staged
 from .elementwise import sqrt, truth, where
 from .locations import error
 from .manipulation import concat, reshaped, sliced
 from .positions import reduce_over, reduced_axes
 from .promotion import axes_of, axis_of, integer
 from .tensor import ArrayLike, Axes, DTypeLike, Tensor
-from .tracing import Tracer, builder, operand, staged, value_of
+from .tracing import Tracer, builder, operand, value_of
 
 
 def _reduce(name: str, kind: str, x: ArrayLike, axis: Axes, keepdims: bool) -> Tensor:

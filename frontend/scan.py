@@ -8,8 +8,9 @@ from ..dialects.ten import ScanOp, YieldOp
 from . import tree
 from .bodies import argument_like, as_tracers, describe_tree, flatten, is_array
 from .dtypes import is_number, join, join_weak
+from .eager import staged
 from .locations import error
-from .tracing import Trace, Tracer, builder, cast, operand, staged, value_of
+from .tracing import Trace, Tracer, builder, cast, operand, value_of
 
 
 @staged

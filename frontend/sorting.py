@@ -5,6 +5,7 @@ import numpy as np
 from ..dialects.types import I32, I64
 from .creation import astype, positions, zeros
 from .differentiate import stop_gradient
+from .eager import staged
 from .elementwise import isnan, minimum, where
 from .indexing import take, take_along_axis
 from .locations import error
@@ -13,7 +14,7 @@ from .promotion import axis_of
 from .reductions import any as any_of
 from .scan import scan
 from .tensor import ArrayLike, Tensor
-from .tracing import operand, staged
+from .tracing import operand
 
 
 def _precedes(a: Tensor, b: Tensor) -> Tensor:

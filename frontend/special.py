@@ -9,10 +9,11 @@ from ..dialects.ten import BitcastOp
 from ..dialects.ten.special import SPECIAL, next_after
 from ..dialects.types import BY_NAME, F64
 from .dtypes import element_type
+from .eager import staged
 from .elementwise import Unary, abs, exp, isinf, log, log1p, named, sqrt, where
 from .promotion import align
 from .tensor import ArrayLike, DTypeLike, Tensor
-from .tracing import Tracer, builder, operand, staged, value_of
+from .tracing import Tracer, builder, operand, value_of
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 

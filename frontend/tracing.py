@@ -1,8 +1,7 @@
 """Tracing: running Python on stand-ins for arrays, which record `ten` ops.
 
 Each thread has a stack of traces, one for each block being written. A function's trace is at the
-bottom, and the body of a loop or a checkpoint has its own above it. Outside `jit`, an array
-function opens a trace of its own and runs it at once.
+bottom, and the body of a loop or a checkpoint has its own above it.
 
 Python numbers are weak: they take the element type of the array that they meet. A number that is
 an argument of `jit` is traced as a weak scalar, which holds all 64 bits until then.
@@ -12,13 +11,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import optree
 from numpy.typing import NDArray
-from xdsl.context import Context
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
@@ -31,9 +28,6 @@ from ..runtime.array import Array
 from .dtypes import element_type, is_number, number_type, to_numpy
 from .locations import error, location
 from .tensor import ArrayLike, Tensor
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Tracer(Tensor):
@@ -206,52 +200,6 @@ class Trace:
         return None
 
 
-class _EagerTrace(Trace):
-    """A trace that is run at once. The arrays that it meets become its arguments."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.inputs: list[NDArray[Any]] = []
-
-    def constant(self, array: NDArray[Any]) -> Tracer:
-        self.inputs.append(array.copy() if array.flags.writeable else array)
-        return self.argument(array.shape, array.dtype)
-
-    def evaluate(self, value: SSAValue) -> NDArray[Any] | None:
-        """Runs a copy of the trace so far, so that code under `grad` can print and branch."""
-        if not self.is_open:
-            return None
-        block = Block(arg_types=self.block.arg_types)
-        copies: dict[SSAValue, SSAValue] = dict(zip(self.block.args, block.args))
-        for op in self.block.ops:
-            if value in copies:
-                break
-            block.add_op(op.clone(copies))
-        return self._interpret(_module(block, [copies[value]], "main"))[0]
-
-    def run(self, results: Sequence[SSAValue]) -> list[Array]:
-        """Interprets it, unless a jitted function in it names a target, a budget or a check."""
-        module = _module(self.block, results, "main")
-        if not self.runners:
-            return list(map(Array.from_numpy, self._interpret(module)))
-        first, *others = self.runners
-        if other := next((each for each in others if each.options != first.options), None):
-            raise error(
-                f"one computation calls functions jitted with {first.options} and {other.options}",
-                hint="put bl.jit around the whole of it, with the options that it should have",
-            )
-        return first.run(module, self.inputs)
-
-    def _interpret(self, module: ModuleOp) -> list[NDArray[Any]]:
-        from ..runtime.interpreter import interpret
-
-        if not all(op.name.startswith(("ten.", "func.", "builtin.")) for op in module.walk()):
-            from ..passes.autodiff import Autodiff
-
-            Autodiff().apply(Context(), module)
-        return interpret(module, self.inputs)
-
-
 def is_tracing() -> bool:
     return _stack.top is not None
 
@@ -317,33 +265,7 @@ def value_of(x: ArrayLike) -> SSAValue:
     return builder().cast(x.value, x.settled) if x.weak else x.value
 
 
-def staged(fn: Callable[P, R]) -> Callable[P, R]:
-    """Makes `fn`, which writes ops, run at once when nothing is being traced."""
-
-    @wraps(fn)
-    def run(*args: P.args, **options: P.kwargs) -> R:
-        try:
-            if _stack.top is not None:
-                return fn(*args, **options)
-            return _run_eagerly(lambda: fn(*args, **options))
-        except VerifyException as failure:
-            name = "" if fn.__name__.startswith("_") else f"{fn.__name__}: "
-            raise error(f"{name}{failure}") from None
-
-    return run
-
-
-def _run_eagerly(fn: Callable[[], Any]) -> Any:
-    with _EagerTrace() as trace:
-        leaves, structure = optree.tree_flatten(fn())
-        traced = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        results = [value_of(leaves[at]) for at in traced]
-    for at, result in zip(traced, trace.run(results)):
-        leaves[at] = result
-    return structure.unflatten(leaves)
-
-
-def _module(block: Block, results: Sequence[SSAValue], name: str) -> ModuleOp:
+def module_of(block: Block, results: Sequence[SSAValue], name: str) -> ModuleOp:
     Builder(block, location()).insert(ReturnOp(*results))
     function = FuncOp(name, (block.arg_types, [result.type for result in results]), Region(block))
     function.location = location()
@@ -370,6 +292,6 @@ def trace_module(
         with Trace(root=True, block=block) as trace:
             traced = (Tracer(x, each.weak) for x, each in zip(block.args, arguments, strict=True))
             leaves, structure = optree.tree_flatten(fn(*traced))
-            return _module(trace.block, [value_of(leaf) for leaf in leaves], name), structure
+            return module_of(trace.block, [value_of(leaf) for leaf in leaves], name), structure
     except VerifyException as failure:
         raise error(str(failure)) from None

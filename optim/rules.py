@@ -5,14 +5,8 @@ from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from ..frontend import api as bl
-from .base import (
-    Optimizer,
-    check_decay_rate,
-    check_non_negative,
-    check_option,
-    check_switch,
-    is_zero,
-)
+from .base import Optimizer
+from .options import check_decay_rate, check_non_negative, check_option, check_switch, is_zero
 
 
 @dataclass(frozen=True)

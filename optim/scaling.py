@@ -6,7 +6,8 @@ from functools import reduce
 from typing import Any
 
 from ..frontend import api as bl
-from .base import Optimizer, State, check_option, working_type
+from .base import Optimizer, State, working_type
+from .options import check_option
 
 
 def _widen(x: Any) -> bl.Tensor:

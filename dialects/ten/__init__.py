@@ -9,6 +9,7 @@ from ..index_syntax import AccessAttr, Axes
 from .attention import Attending, AttentionGradOp, AttentionOp, Real, Scoring
 from .builder import Builder
 from .collectives import AllReduceOp, ExchangeOp
+from .compute import ComputeOp
 from .constants import ConstantOp, IotaOp
 from .elementwise import (
     ELEMENTWISE,
@@ -78,7 +79,8 @@ from .movement import (
     inverse_order,
 )
 from .reductions import COMBINERS, ContractOp, CumulateOp, ReduceOp, identity
-from .regions import ComputeOp, ScanOp, YieldOp
+from .regions import YieldOp
+from .scan import ScanOp
 
 Ten = Dialect(
     "ten",

@@ -7,7 +7,8 @@ import numpy as np
 import backlit as bl
 from backlit.dialects import ten
 from backlit.dialects.types import from_numpy
-from backlit.frontend.tracing import Tracer, builder, staged, value_of
+from backlit.frontend.eager import staged
+from backlit.frontend.tracing import Tracer, builder, value_of
 
 from .program import BOOL, INTEGERS, TYPES, Rejected, kind_of
 

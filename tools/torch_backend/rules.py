@@ -1,7 +1,7 @@
 """The table from ATen ops to backlit's array functions: elementwise ops and movement.
 
 A rule takes `out`, the fake tensor of the op's result, and then the op's arguments. Its result is
-converted to the type of `out`. `layers` has the rest of the table.
+converted to the type of `out`. The rest of the table is in `reductions`, `indexing` and `layers`.
 """
 
 import functools

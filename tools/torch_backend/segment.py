@@ -23,7 +23,7 @@ from ...frontend import api as bl
 from ...frontend.driver import compile_module
 from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
 from ...runtime.executable import Convention, Executable
-from . import layers  # noqa: F401 (it registers its rules)
+from . import indexing, layers, reductions  # noqa: F401 (they register their rules)
 from .rules import Unsupported, element, rule, rule_for
 
 

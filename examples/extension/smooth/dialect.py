@@ -10,7 +10,8 @@ from backlit.dialects.base import require
 from backlit.dialects.extension import ExtensionOp
 from backlit.dialects.ten import Builder
 from backlit.dialects.types import dtype_of
-from backlit.frontend.tracing import Tracer, builder, staged, value_of
+from backlit.frontend.eager import staged
+from backlit.frontend.tracing import Tracer, builder, value_of
 from backlit.passes.autodiff import Backward, Cotangents, pullback
 
 

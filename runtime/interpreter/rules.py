@@ -1,0 +1,189 @@
+"""The meaning in NumPy of each `ten` op that runs no block."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from xdsl.ir import Operation
+
+from ...dialects import ten
+from ...dialects.diagnostics import failure_at
+from ...dialects.types import I64, dtype_of, layout_of, shape_of
+from .attention import evaluate_attention, evaluate_attention_grad
+from .collectives import evaluate_all_reduce, evaluate_exchange
+from .foreach import evaluate_foreach
+from .numerics import UFUNCS, Array, contract, reduce, rounded, summing_type, widened
+from .tensor_expressions import evaluate_compute
+
+Rule = Callable[..., Array | Sequence[Array]]
+RULES: dict[type[Operation], Rule] = {
+    ten.ComputeOp: evaluate_compute,
+    ten.ForeachOp: evaluate_foreach,
+    ten.AttentionOp: evaluate_attention,
+    ten.AttentionGradOp: evaluate_attention_grad,
+    ten.AllReduceOp: evaluate_all_reduce,
+    ten.ExchangeOp: evaluate_exchange,
+}
+
+
+def rule(*op_types: type[Operation]) -> Callable[[Rule], Rule]:
+    """Registers `function(op, *operands)`, which returns the op's result or a list of them."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register
+
+
+@rule(ten.ConstantOp)
+def _constant(op: ten.ConstantOp) -> Array:
+    return op.array()
+
+
+@rule(ten.IotaOp)
+def _iota(op: ten.IotaOp) -> Array:
+    shape, dtype = layout_of(op.result)
+    steps = ten.CastOp.evaluate([_positions(shape, op.axis.data)], I64, dtype)
+    return np.broadcast_to(steps, shape)
+
+
+def _positions(shape: Sequence[int], axis: int) -> Array:
+    """0, 1, ... along `axis`, ready to broadcast to `shape`."""
+    return np.arange(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - axis - 1))
+
+
+@rule(*ten.ELEMENTWISE.values())
+def _elementwise(op: ten.Elementwise, *inputs: Array) -> Array:
+    shape, dtype = layout_of(op.result)
+    result = op.evaluate([_unrepeated(each) for each in inputs], dtype_of(op.inputs[-1]), dtype)
+    return result if result.shape == shape else np.broadcast_to(result, shape)
+
+
+def _unrepeated(array: Array) -> Array:
+    """A broadcast array with each repeated axis cut to one element, so that it stays cheap."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
+@rule(ten.BroadcastOp)
+def _broadcast(op: ten.BroadcastOp, x: Array) -> Array:
+    shape = shape_of(op.result)
+    added = [axis for axis in range(len(shape)) if axis not in op.axes.data]
+    return np.broadcast_to(np.expand_dims(x, added), shape)
+
+
+@rule(ten.ReshapeOp)
+def _reshape(op: ten.ReshapeOp, x: Array) -> Array:
+    return x.reshape(shape_of(op.result))
+
+
+@rule(ten.PermuteOp)
+def _permute(op: ten.PermuteOp, x: Array) -> Array:
+    return x.transpose(op.order.data)
+
+
+@rule(ten.ReverseOp)
+def _reverse(op: ten.ReverseOp, x: Array) -> Array:
+    return np.flip(x, op.axes.data)
+
+
+@rule(ten.SliceOp)
+def _slice(op: ten.SliceOp, x: Array) -> Array:
+    return x[tuple(map(slice, op.start.data, op.stop.data, op.step.data))]
+
+
+@rule(ten.PadOp)
+def _pad(op: ten.PadOp, x: Array, value: Array) -> Array:
+    result = np.full(shape_of(op.result), value)
+    amounts = zip(result.shape, op.low.data, op.high.data, op.interior.data, strict=True)
+    result[tuple(slice(low, size - high, gap + 1) for size, low, high, gap in amounts)] = x
+    return result
+
+
+@rule(ten.ConcatOp)
+def _concat(op: ten.ConcatOp, *inputs: Array) -> Array:
+    return np.concatenate(inputs, op.axis.data)
+
+
+@rule(ten.BarrierOp)
+def _barrier(op: ten.BarrierOp, *inputs: Array) -> Sequence[Array]:
+    return inputs
+
+
+@rule(ten.ReduceOp)
+def _reduce(op: ten.ReduceOp, x: Array) -> Array:
+    kind, axes = op.kind.data, op.axes.data
+    if kind in ("argmax", "argmin"):
+        return getattr(np, kind)(widened(x), axes[0]).astype(np.int64)
+    return rounded(reduce(kind, x, axes), dtype_of(op.result))
+
+
+@rule(ten.CumulateOp)
+def _cumulate(op: ten.CumulateOp, x: Array) -> Array:
+    kind, axis = op.kind.data, op.axis.data
+    flipped = (axis,) if op.reverse else ()
+    running = UFUNCS[kind].accumulate(np.flip(widened(x), flipped), axis, summing_type(kind, x))
+    return rounded(np.flip(running, flipped), dtype_of(op.result))
+
+
+@rule(ten.ContractOp)
+def _contract(op: ten.ContractOp, lhs: Array, rhs: Array) -> Array:
+    return rounded(contract(widened(lhs), widened(rhs), *op.terms), dtype_of(op.result))
+
+
+def _addresses(
+    op: ten.GatherOp | ten.ScatterOp, indices: Sequence[Array]
+) -> tuple[tuple[Array, ...], Array]:
+    """Safe indices for the batch axes and the indexed axes, and where they were in range."""
+    shape, common, mode = shape_of(op.input), indices[0].shape, op.mode.data
+    addresses = [
+        np.broadcast_to(_positions(common, at), common) for at in range(len(op.batch_axes))
+    ]
+    inside = np.ones(common, bool)
+    for axis, given in zip(op.axes.data, indices, strict=True):
+        size = shape[axis]
+        index = (np.minimum(given, size) if given.dtype == np.uint64 else given).astype(np.int64)
+        if mode == "wrap":
+            index = np.where(index < 0, index + size, index)
+        valid = (index >= 0) & (index < size)
+        if mode in ("wrap", "strict") and not valid.all():
+            problem = f"index {given[~valid][0]} is out of range for an axis of size {size}"
+            raise IndexError(failure_at(op, problem))
+        if mode == "drop":
+            inside &= valid
+        addresses.append(np.clip(index, 0, size - 1))
+    return tuple(addresses), inside
+
+
+@rule(ten.GatherOp)
+def _gather(op: ten.GatherOp, x: Array, *indices: Array) -> Array:
+    addresses, inside = _addresses(op, indices)
+    values = x.transpose(op.batch_axes + op.axes.data + op.other_axes)[addresses]
+    if inside.all():
+        return values
+    inside = inside.reshape(inside.shape + (1,) * len(op.other_axes))
+    return np.where(inside, values, np.zeros((), x.dtype))
+
+
+@rule(ten.ScatterOp)
+def _scatter(op: ten.ScatterOp, x: Array, updates: Array, *indices: Array) -> Array:
+    addresses, inside = _addresses(op, indices)
+    if updates.size == 0:
+        return x
+    order, kind = op.batch_axes + op.axes.data + op.other_axes, op.kind.data
+    convert: Any = np.asarray if kind == "set" else widened
+    result = np.array(convert(x).transpose(order), order="C")
+    indexed = result.shape[: len(addresses)]
+    rows, values = result.reshape(prod(indexed), -1), convert(updates).reshape(inside.size, -1)
+    targets = np.ravel_multi_index(addresses, indexed).reshape(-1)
+    if not inside.all():
+        targets, values = targets[inside.reshape(-1)], values[inside.reshape(-1)]
+    if kind == "set":
+        distinct, from_end = np.unique(targets[::-1], return_index=True)
+        rows[distinct] = values[len(targets) - 1 - from_end]
+    else:
+        UFUNCS[kind].at(rows, targets, values)
+    return rounded(result.transpose(np.argsort(order)), dtype_of(op.result))
