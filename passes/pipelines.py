@@ -24,6 +24,7 @@ _TENSOR_PASSES = [
     "expand-foreach",
     "simplify",
     "optimize-loops",
+    "pad-products",
     "bucket-exchanges",
     "remat",
 ]
@@ -67,6 +68,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "expand-foreach": _lazy(".expand_foreach", "ExpandForeach"),
     "simplify": _lazy(".simplify", "Simplify"),
     "optimize-loops": _lazy(".loops", "OptimizeLoops"),
+    "pad-products": _lazy(".pad_products", "PadProducts"),
     "bucket-exchanges": _lazy(".bucket_exchanges", "BucketExchanges"),
     "remat": _lazy(".remat", "Remat"),
     "fuse": _lazy(".fuse", "Fuse"),

@@ -71,10 +71,14 @@ class Elements(Dataflow):
                 self.barriers.add(op)
                 return self.element(op.inputs[op.outputs.index(value)], at, guards)  # pyright: ignore[reportArgumentType]
             case ten.ReshapeOp():
-                offset = flatten(at, shape_of(value))
+                shape, before = shape_of(value), shape_of(op.input)
                 if self.chosen[op.input] is None:
-                    return self.load(self.buffer_of(op.input), offset, guards)
-                return self.element(op.input, unflatten(offset, shape_of(op.input)), guards)
+                    return self.load(self.buffer_of(op.input), flatten(at, shape), guards)
+                if len(shape) > 1 < len(before) and shape[-1] == before[-1]:
+                    # Under a pad this index passes its end, and must not carry into the others.
+                    source = (*unflatten(flatten(at[:-1], shape[:-1]), before[:-1]), at[-1])
+                else:
+                    source = unflatten(flatten(at, shape), before)
             case ten.BroadcastOp():
                 pairs = zip(op.axes.data, shape_of(op.input), strict=True)
                 source = tuple(ZERO if extent == 1 else at[axis] for axis, extent in pairs)

@@ -23,6 +23,8 @@ NEARLY_FREE = 2
 """Instructions that may be repeated for each element of a broadcast."""
 LARGE = 1 << 20
 """Bytes that no longer stay in a fast cache."""
+HUGE = 1 << 26
+"""Bytes that stay in no cache, so that halving them is worth twice as many instructions."""
 MAX_DEPTH = 48
 MAX_SIZE = 96
 """Bounds on an expression, which keep long chains linear in time and off Python's stack."""
@@ -91,6 +93,11 @@ def _repeats(op: Operation, operand: SSAValue) -> bool:
     return spreads and count_of(op.results[0]) > count_of(operand)
 
 
+def _pads_rows(value: SSAValue) -> bool:
+    """Whether `value` lengthens rows, as `pad-products` does so that they are aligned in memory."""
+    return isinstance(op := value.owner, ten.PadOp) and op.high.data[-1:] > (0,)
+
+
 def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
     """For each tensor in `block`, None if it is stored, or else its expression."""
     uses: Counter[SSAValue] = Counter()
@@ -107,7 +114,9 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
         for position, operand in enumerate(op.operands):
             if position == 0 and isinstance(op, ten.ScatterOp) and _is_root(op):
                 needed.add(underlying(operand))
-            if isinstance(op, _MOVES):
+            if isinstance(op, ten.PadOp) and op.result in needed:
+                uses[operand] += 1
+            elif isinstance(op, _MOVES):
                 result = op.results[position if isinstance(op, ten.BarrierOp) else 0]
                 uses[operand] += max(uses[result], result in needed)
                 if result in repeated:
@@ -121,6 +130,8 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
                 uses[operand] += 1
             if _repeats(op, operand):
                 repeated.add(operand)
+                if isinstance(op, ten.ContractOp) and _pads_rows(operand):
+                    needed.add(operand)
             is_product = isinstance(op, ten.ContractOp | ten.ComputeOp) and op.flops
             if isinstance(op, ten.BarrierOp) or (is_product and _repeats(op, operand)):
                 wanted.add(operand)
@@ -163,4 +174,6 @@ def _too_dear(value: SSAValue, expression: Expression, cost: int) -> bool:
     own = count_of(value) * max(dtype_of(value).bytes, 4 * (dtype_of(value).kind == "b"))
     read = sum(map(bytes_of, expression.reads))
     is_much_smaller = 0 < 4 * read <= own and bytes_of(value) > LARGE
-    return expression.cost > (CHEAP if is_much_smaller else cost) or read > 1.3 * own
+    if cost == CHEAP and 1.9 * read <= own and bytes_of(value) > HUGE:
+        cost *= 2
+    return expression.cost > max(cost, CHEAP * is_much_smaller) or read > 1.3 * own

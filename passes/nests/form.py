@@ -54,11 +54,12 @@ def contiguous_axis(nest: Nest, among: Iterable[Var] | None = None) -> Var | Non
     axes = list(nest.axes if among is None else among)
     weights: Counter[Var] = Counter()
     for node in (*nest.loads, *nest.stores):
+        touched = volume(node.axes if node.symbols else node.offset.variables)  # guards add none
         for axis in axes:
             stride = node.offset.stride(axis)
             if stride in (1, -1, 2):
                 weight = 3 if node in nest.stores else 2
-                weights[axis] += volume(node.axes) * weight // (1 if stride == 1 else 4)
+                weights[axis] += touched * weight // (1 if stride == 1 else 4)
     return max(reversed(axes), key=lambda axis: weights[axis], default=None)
 
 

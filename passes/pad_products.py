@@ -1,0 +1,61 @@
+"""The `pad-products` pass."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+
+from ..dialects import ten
+from ..dialects.target import target_of
+from ..dialects.types import dtype_of, shape_of
+
+MULTIPLE = 8
+"""The 16-bit floats in the widest copy that a GPU's thread can make."""
+
+
+@dataclass(frozen=True)
+class PadProducts(ModulePass):
+    """For CUDA, pads the rows of 16-bit matrix products with zeros, to a multiple of 16 bytes.
+
+    contract(a, b) -> slice(contract(pad(a), pad(b)))
+
+    Rows that are not aligned can only be moved an element at a time. The padded copy pays where
+    the product uses each element often: where its matrices have sides of `least` or more.
+    """
+
+    name = "pad-products"
+    least: int = 256
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if (target := target_of(op)) is None or not target.is_cuda:
+            return
+        padded: dict[tuple[Block, SSAValue, tuple[int, ...]], SSAValue] = {}
+        for product in [each for each in op.walk() if isinstance(each, ten.ContractOp)]:
+            if not (extra := self._extra(product)):
+                continue
+            b, operands = ten.Builder(product), list[SSAValue]()
+            for x, term in zip(product.operands, product.terms):
+                high = tuple(extra.get(letter, 0) for letter in term)
+                if (key := (b.block, x, high)) not in padded:
+                    padded[key] = b.pad(x, [0] * len(high), high)
+                operands.append(padded[key])
+            shape, dtype = shape_of(product.result), dtype_of(product.result)
+            whole = b.contract(product.spec.data, operands[0], operands[1], dtype)
+            product.result.replace_all_uses_with(b.slice(whole, [0] * len(shape), shape))
+            b.block.erase_op(product)
+
+    def _extra(self, product: ten.ContractOp) -> dict[str, int]:
+        """How much longer each letter that needs it becomes."""
+        left, right, result = map(set, product.terms)
+        extents, dtype = product.extents, dtype_of(product.lhs)
+        sides = left - right, right - left, left - result
+        sizes = (math.prod(extents[letter] for letter in side) for side in sides)
+        if not (dtype.is_float and dtype.bytes == 2) or min(sizes) < max(self.least, 1):
+            return {}
+        last = (term[-1] for term in product.terms if term and extents[term[-1]] >= self.least)
+        return {letter: n for letter in last if (n := -extents[letter] % MULTIPLE)}
