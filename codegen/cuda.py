@@ -12,7 +12,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from ..dialects import shared, simt
 from ..dialects.registers import element_of, register_of
-from ..dialects.types import F64, count_of
+from ..dialects.types import F32, F64, DType, count_of
 from .printer import Printer, prints
 from .source import Source
 
@@ -53,7 +53,7 @@ class CudaPrinter(Printer):
         buffers = op.body.block.args
         parameters = ", ".join(["const u64 *table", *(f"u64 ref{n}" for n in range(len(buffers)))])
         self.line(f"// grid {op.grid.data}, shared memory {op.room} bytes")
-        bounds = f"{op.block.data}, 1" if op.roomy else op.block.data
+        bounds = f"{op.block.data}, {op.resident.data}" if op.resident else op.block.data
         self.line(f'extern "C" __global__ void __launch_bounds__({bounds})')
         with self.braces(f"{op.sym_name.data}({parameters})"):
             for place, buffer in enumerate(buffers):
@@ -68,6 +68,9 @@ class CudaPrinter(Printer):
         if lanes > 1:
             self.vectors.add((element.name, lanes))
         return super().type_name(type)
+
+    def function(self, name: str, dtype: DType) -> str:
+        return "exp2_f32" if (name, dtype) == ("exp2", F32) else super().function(name, dtype)
 
     def lane(self, vector: SSAValue, lane: int) -> str:
         return f"{self[vector]}.at[{lane}]"
@@ -199,3 +202,26 @@ class CudaPrinter(Printer):
     def print_mma(self, op: simt.MmaOp) -> None:
         operands = ", ".join(self[each] for each in op.operands)
         self.define(op.result, f"mma_{op.precision.data}({operands})")
+
+    # Warpgroups.
+
+    @prints(simt.PublishOp, simt.GroupCommitOp)
+    def print_group_mark(self, op: simt.PublishOp | simt.GroupCommitOp) -> None:
+        self.line(f"{op.name.removeprefix('simt.')}();")
+
+    @prints(simt.GroupBeginOp)
+    def print_group_begin(self, op: simt.GroupBeginOp) -> None:
+        self.line(f"group_begin({self[op.sums]});")
+
+    @prints(simt.GroupMmaOp)
+    def print_group_mma(self, op: simt.GroupMmaOp) -> None:
+        lhs = self[op.lhs]
+        if op.lhs_index is not None:
+            lhs = f"matrix({lhs}, {self[op.lhs_index]}, 0)"
+        rhs = f"matrix({self[op.rhs]}, {self[op.rhs_index]}, {op.across.data if op.across else 0})"
+        ways = ", ".join(str(int(each is not None)) for each in (op.down, op.across, op.fresh))
+        self.line(f"group_mma_{self.element_name(op.rhs)}<{ways}>({self[op.sums]}, {lhs}, {rhs});")
+
+    @prints(simt.GroupWaitOp)
+    def print_group_wait(self, op: simt.GroupWaitOp) -> None:
+        self.line(f"group_wait<{op.pending.data}>({self[op.sums]});")

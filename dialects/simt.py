@@ -16,8 +16,8 @@ A vector in global or shared memory must lie at a multiple of its size, or of 16
 less. Every lane of a warp must reach a warp op together, and every thread of a block a barrier.
 """
 
-from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Block, BlockArgument, Dialect, SSAValue
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Block, BlockArgument, Dialect, Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -29,37 +29,45 @@ from xdsl.irdl import (
 from xdsl.utils.exceptions import VerifyException
 
 from . import shared
-from .base import Int, Word, flag, require, require_word
+from .base import Int, Word, require, require_word
 from .registers import check_buffer, register, register_of
-from .types import BOOL, F32, I32, bytes_of, dtype_of
+from .target import CUDA, Target, target_of
+from .types import BF16, BOOL, F16, F32, I32, bytes_of, count_of, dtype_of
 
 WARP = 32
 MAX_BLOCKS = (1 << 31) - 1
 MAX_THREADS = 1024
-MAX_SHARED_BYTES = 99 << 10
-"""The least that any GPU from sm_80 on gives a block."""
+WARPGROUP = 4 * WARP
+SLAB = 64
+"""The 16-bit elements in a line of a warpgroup's operand."""
+
+
+def _target(op: Operation) -> Target:
+    module = op.get_toplevel_object()
+    return (target_of(module) if isinstance(module, ModuleOp) else None) or CUDA
 
 
 @irdl_op_definition
 class KernelOp(shared.KernelOp):
     """A function of flat buffers, run by `grid` blocks of `block` threads.
 
-    With `roomy`, the CUDA compiler spills no register to fit more blocks on a multiprocessor.
+    With `resident`, the CUDA compiler uses the registers that let just so many blocks share a
+    multiprocessor.
     """
 
     name = "simt.kernel"
     grid = prop_def(Int)
     block = prop_def(Int)
     shared_bytes = opt_prop_def(Int)
-    roomy = opt_prop_def(UnitAttr)
-    SYNTAX = "grid $grid block $block{ shared $shared_bytes}{ $roomy}"
+    resident = opt_prop_def(Int)
+    SYNTAX = "grid $grid block $block{ shared $shared_bytes}{ resident $resident}"
 
     def __init__(
-        self, name: str, body: Block, grid: int, block: int, shared_bytes: int, roomy: bool = False
+        self, name: str, body: Block, grid: int, block: int, shared_bytes: int, resident: int = 0
     ) -> None:
-        room = Int(shared_bytes) if shared_bytes else None
+        room, blocks = (Int(number) if number else None for number in (shared_bytes, resident))
         self.setup_kernel(
-            name, body, grid=Int(grid), block=Int(block), shared_bytes=room, roomy=flag(roomy)
+            name, body, grid=Int(grid), block=Int(block), shared_bytes=room, resident=blocks
         )
 
     @property
@@ -71,7 +79,9 @@ class KernelOp(shared.KernelOp):
         super().verify_()
         require(0 <= self.grid.data <= MAX_BLOCKS, "a grid has 0 to 2^31 - 1 blocks")
         require(0 < self.block.data <= MAX_THREADS, "a block has 1 to 1024 threads")
-        require(0 <= self.room <= MAX_SHARED_BYTES, "a block has at most 99 KiB of shared memory")
+        most = _target(self).shared_bytes
+        require(0 <= self.room <= most, f"a block has at most {most >> 10} KiB of shared memory")
+        require(not self.resident or 0 < self.resident.data <= 32, "1 to 32 blocks can be resident")
 
 
 @irdl_op_definition
@@ -264,12 +274,115 @@ class MmaOp(shared.Instruction):
         self.expect(self.sums.type)
 
 
+class _GroupOp(shared.Instruction):
+    """Four warps in a row, a warpgroup, reach it together."""
+
+    def verify_(self) -> None:
+        require(_target(self).has_warpgroups, "warpgroups need a 'host.target' with sm = 90")
+
+    def check_sums(self, sums: SSAValue) -> None:
+        is_local = isinstance(sums.owner, shared.LocalOp) and dtype_of(sums) is F32
+        require(
+            is_local and count_of(sums) in (16, 32, 64, 128), "sums are 16, 32, 64 or 128 local f32"
+        )
+
+    def check_matrix(self, buffer: SSAValue, index: SSAValue) -> None:
+        shared.check_access(buffer, index)
+        _require_shared(buffer)
+        assert isinstance(buffer.owner, SharedOp)
+        require(dtype_of(buffer) in (F16, BF16), "a warpgroup multiplies f16 or bf16")
+        require(buffer.owner.offset.data % 1024 == 0, "a matrix's buffer starts at a whole KiB")
+
+
+@irdl_op_definition
+class PublishOp(_GroupOp):
+    """Lets `group_mma` see what this thread has put into shared memory, after the next barrier."""
+
+    name = "simt.publish"
+
+
+@irdl_op_definition
+class GroupBeginOp(_GroupOp):
+    """Hands `sums`, and all other registers written so far, to the `group_mma`s that follow."""
+
+    name = "simt.group_begin"
+    sums = operand_def()
+    SYNTAX = "$sums"
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.check_sums(self.sums)
+
+
+@irdl_op_definition
+class GroupMmaOp(_GroupOp):
+    """`wgmma`: the warpgroup starts to add a 64 x 16 by 16 x N product to its sums.
+
+    A warp has 16 rows of them, as N / 8 results of `simt.mma` in each thread's array. Both
+    matrices are in shared memory, in lines of 64 elements whose eighths change places: eighth e of
+    line l of the buffer is at e xor (l mod 8). A line is part of a row of the left matrix or of a
+    column of the right one, and the next line is the next. With `down` (left) or `across` (right)
+    lines go the other way, and `across` gives the distance to the next 64 columns.
+    Without `at`, the left operand is the registers that `simt.mma` would take.
+    `fresh` sums count as zero, whatever they hold.
+    """
+
+    name = "simt.group_mma"
+    sums = operand_def()
+    rhs = operand_def()
+    rhs_index = operand_def()
+    lhs = operand_def()
+    lhs_index = opt_operand_def()
+    down = opt_prop_def(UnitAttr)
+    across = opt_prop_def(Int)
+    fresh = opt_prop_def(UnitAttr)
+    SYNTAX = "$lhs{ at $lhs_index}{ $down} by $rhs at $rhs_index{ across $across} to $sums{ $fresh}"
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.check_sums(self.sums)
+        self.check_matrix(self.rhs, self.rhs_index)
+        if self.lhs_index is None:
+            is_fragment = self.lhs.type == register(I32, 4) and not self.down
+            require(is_fragment, "a left operand in registers is a vector<4xi32>, and not 'down'")
+        else:
+            self.check_matrix(self.lhs, self.lhs_index)
+            require(dtype_of(self.lhs) is dtype_of(self.rhs), "the matrices need one element type")
+        distance = self.across.data if self.across else 0
+        require(distance in range(0, 1 << 17, 8 * SLAB), "'across' is a multiple of eight lines")
+
+
+@irdl_op_definition
+class GroupCommitOp(_GroupOp):
+    """Makes a batch of the warpgroup's products since its last commit."""
+
+    name = "simt.group_commit"
+
+
+@irdl_op_definition
+class GroupWaitOp(_GroupOp):
+    """Waits for all but the last `pending` batches. Only then may their sums be touched, each
+    after a wait that names it, and their matrices be overwritten, after a barrier.
+    """
+
+    name = "simt.group_wait"
+    sums = operand_def()
+    pending = prop_def(Int)
+    SYNTAX = "$pending for $sums"
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.check_sums(self.sums)
+        require(0 <= self.pending.data < 8, "from 0 to 7 batches may stay pending")
+
+
 SHARED = shared.stamp("simt")
 Simt = Dialect(
     "simt",
     [
         *(KernelOp, ThreadOp, BlockOp, AnnounceOp, SharedOp, BarrierOp, ExchangeOp, BallotOp),
         *(AsyncCopyOp, AsyncCommitOp, AsyncWaitOp, LoadMatricesOp, MmaOp),
+        *(PublishOp, GroupBeginOp, GroupMmaOp, GroupCommitOp, GroupWaitOp),
         *SHARED.values(),
     ],
 )

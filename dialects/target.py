@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.irdl import irdl_attr_definition
@@ -23,16 +23,28 @@ class Target:
     """Vector registers of a core; on CUDA, registers of a thread."""
     threads: int = 1
     """Threads of the pool; on CUDA, multiprocessors."""
+    sm: int = 80
+    """On CUDA, the compute capability. Code for 90 runs on that alone; any other, from 80 on."""
 
     @property
     def is_cuda(self) -> bool:
         return self.kind == "cuda"
+
+    @property
+    def has_warpgroups(self) -> bool:
+        return self.is_cuda and self.sm == 90
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory of a block: Hopper's, or the least of any GPU from sm_80 on."""
+        return (227 if self.has_warpgroups else 99) << 10
 
     def attach(self, module: ModuleOp) -> None:
         module.attributes[TargetAttr.name] = TargetAttr(self)
 
 
 CUDA = Target("cuda", vector_bytes=16, registers=255, threads=132)
+HOPPER = replace(CUDA, sm=90)
 DEFAULTS = {"cpu": Target(), "cuda": CUDA}
 
 
@@ -58,7 +70,8 @@ class TargetAttr(Plain[Target]):
         return target
 
     def print_bare(self, printer: Printer) -> None:
-        numbers = (f"{each.name} = {getattr(self.data, each.name)}" for each in fields(Target)[1:])
+        names = (each.name for each in fields(Target)[1 : None if self.data.is_cuda else -1])
+        numbers = (f"{name} = {getattr(self.data, name)}" for name in names)
         printer.print_string(", ".join((self.data.kind, *numbers)))
 
 

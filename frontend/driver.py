@@ -136,7 +136,12 @@ def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Ta
             f"this IR is already scheduled for another kind of target than '{device.name}'",
             hint="choose the target that it was made for, or start from the level ten",
         )
-    if stated is None or stated.kind != target.kind:
+    lacks_warpgroups = device.name == "cuda" and not target.has_warpgroups
+    is_unfit = stated is not None and stated.has_warpgroups and lacks_warpgroups
+    if is_unfit and level != "grad":
+        problem = f"this IR is already scheduled for sm_90, but the GPU is sm_{target.sm}"
+        raise CompileError(module, problem, hint="start from the level ten")
+    if stated is None or stated.kind != target.kind or is_unfit:
         target.attach(module)
     if budget is not None:
         set_budget(module, budget)

@@ -80,7 +80,8 @@ def main():
         if time.monotonic() > deadline:
             return 0
         for capability in CAPABILITIES:
-            compiler.compile("\n".join([header, *batch]), capability)
+            suited = (each for each in batch if capability == 90 or "group_mma" not in each)
+            compiler.compile("\n".join([header, *suited]), capability)
         return len(batch)
 
     try:

@@ -8,6 +8,7 @@ import numpy as np
 
 import backlit as bl
 from backlit.codegen.cuda import print_cuda
+from backlit.dialects.target import CUDA
 from backlit.frontend import tracing
 from backlit.passes.stages import lower
 from backlit.runtime.read_plan import read_plan
@@ -25,14 +26,15 @@ class Shapes(workloads.Random):
         return bl.zeros(shape, dtype=bl.int32)
 
 
-def lowered(function, *specs):
+def lowered(function, *specs, target=CUDA):
     """The plan and the CUDA source of a function of arrays, each given as (shape, type)."""
     module, _ = tracing.trace_module(function, [tracing.Spec(s, np.dtype(t)) for s, t in specs])
+    target.attach(module)
     lower(module, "cuda")
     return read_plan(module, {}), print_cuda(module)
 
 
-def lowered_step(workload, variant):
+def lowered_step(workload, variant, target=CUDA):
     """The same of one step of a workload, written "plain" or with "nn"."""
     found = {}
 
@@ -50,4 +52,4 @@ def lowered_step(workload, variant):
         return found["function"](*bl.tree.map(lambda _: next(rest), found["arguments"]))
 
     tracing.trace_module(build, [])
-    return lowered(step, *found["specs"])
+    return lowered(step, *found["specs"], target=target)

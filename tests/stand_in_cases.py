@@ -272,6 +272,17 @@ def test_running_out_of_memory_names_the_bytes_and_the_budget(monkeypatch):
     np.testing.assert_array_equal(on_gpu(affine)(X, 2.0), X * 2 + 1)
 
 
+def test_ir_for_hopper_on_another_gpu(fresh_device, monkeypatch):
+    x = np.ones((1024, 1024), bl.bfloat16)
+    made = on_gpu(lambda x: x[:, :64] @ x[:64]).compile(x)
+    assert "group_mma_bf16<" in made.source
+    retired.append(targets._opened.pop("cuda"))
+    monkeypatch.setattr(driver, "capability", (8, 0))
+    assert (np.asarray(bl.compile(made.ir("ten"), target="cuda")(x)) == 64).all()
+    with pytest.raises(bl.Error, match="scheduled for sm_90, but the GPU is sm_80"):
+        bl.compile(made.ir("kern"), target="cuda")
+
+
 @pytest.mark.parametrize(
     ("setting", "value", "message"),
     [

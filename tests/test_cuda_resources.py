@@ -10,6 +10,7 @@ from cuda_workloads import lowered, lowered_step, workloads
 
 import backlit as bl
 from backlit.dialects import simt
+from backlit.dialects.target import CUDA, HOPPER
 
 
 def variants():
@@ -31,8 +32,8 @@ def test_no_kernel_spills_and_16_bit_products_use_tensor_cores(name, sizes, vari
     workload = replace(workloads.find(name, sizes), half=half)
     if hasattr(workload, "layers"):  # further layers repeat the kernels of these
         workload = replace(workload, layers=1 if variant == "plain" else 2)
-    _, source = lowered_step(workload, variant)
-    for capability in CAPABILITIES:
+    for capability, target in zip(CAPABILITIES, (CUDA, HOPPER)):
+        _, source = lowered_step(workload, variant, target)
         cubin, resources = compile_cubin(source.text, capability)
         assert {
             k: used for k, used in resources.items() if used.spilled_bytes or used.stack_bytes
@@ -40,7 +41,9 @@ def test_no_kernel_spills_and_16_bit_products_use_tensor_cores(name, sizes, vari
         if not half:
             continue
         for kernel, found in instructions(cubin).items():
-            if kernel.startswith(("matmul", "attention")):
+            if "group_mma" in source.kernels[kernel]:
+                assert any(each.startswith("HGMMA") for each in found), kernel
+            elif kernel.startswith(("matmul", "attention")):
                 assert found["HMMA.16816.F32.BF16"], kernel
                 assert any(each.startswith("LDSM") for each in found), kernel
 
@@ -75,7 +78,7 @@ def test_shapes_past_the_limits_still_get_a_launch():
     shapes = (1 << 26, 3), (3, 1 << 22), (1 << 17, 1 << 16), (64, 4096)
     plan, source = lowered(function, *((shape, "float32") for shape in shapes))
     for kernel in plan.kernels.values():
-        assert kernel.tasks <= simt.MAX_BLOCKS and kernel.shared_bytes <= simt.MAX_SHARED_BYTES
+        assert kernel.tasks <= simt.MAX_BLOCKS and kernel.shared_bytes <= CUDA.shared_bytes
     assert len(compile_cubin(source.text, 80)[1]) == len(plan.kernels)
 
 

@@ -227,6 +227,31 @@ def test_products_of_odd_sizes_and_other_types(cuda_target):
     check(cuda_target, cases)
 
 
+def test_odd_rows_of_a_large_16_bit_product_are_padded(cuda_target):
+    def both_gradients(a, b, upstream):
+        y, pullback = bl.vjp(product("nt"), a, b)
+        return y, pullback(upstream * 2)
+
+    arrays = *operands("nt", 256, 259, 257, F16), small_integers(256, 259, dtype=F16)
+    executable = check(cuda_target, [("product", both_gradients, *arrays)])
+    assert set(re.findall(r"simt.async_copy (\d+)", executable.ir("simt"))) == {"8"}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_long_rows_that_end_inside_a_vector(cuda_target, dtype):
+    """Both aligned, as a slice of longer ones, and not; whole, in shares, and summed across."""
+    wide = lambda x: bl.astype(x, bl.float32)
+    x = normal(3, 8200, dtype=dtype)
+    cases = [
+        ("lanes = [48]", lambda x: softmax(wide(x[:, :8195])), x),
+        ("lanes = [48]", lambda x: softmax(wide(x)), x[:, :8193].copy()),
+        ("lanes = [48]", lambda x: (wide(x) - 9).max(axis=1), normal(2, 70001, dtype=dtype)),
+        ("lanes = [48]", lambda x: softmax(wide(x)).sum(axis=0), normal(30, 8194, dtype=dtype)),
+        ("lanes = [48]", lambda x: (wide(x) + 1).sum(axis=0), normal(60, 8197, dtype=dtype)),
+    ]
+    check(cuda_target, cases)
+
+
 def test_tf32_rounds_only_where_it_is_asked_for(cuda_target):
     a, b = np.full((16, 8), 1 + 2**-11 + 2**-20, np.float32), np.eye(8, dtype=np.float32)
     both = lambda a, b: (a @ b, bl.matmul(a, b, precision="tf32"))
@@ -255,12 +280,12 @@ def test_attention_at_length_8192(cuda_target):
 
 
 def test_the_rows_workload_moves_little_more_than_it_must():
-    """A block takes as many rows here as at the benchmark's 8192."""
+    """A block takes 24 rows here. At the benchmark's 8192 it takes more, which costs less."""
     x, t = normal(192, 1024), normal(192, 1024) + 1
     arguments = x, normal(1024), normal(1024) + 1, t
     executable = bl.jit(bl.value_and_grad(rows, (0, 1, 2)), target="cuda-sim").compile(*arguments)
     counts = counters(executable, *arguments)
-    assert "steps = 24" in schedules(executable)[0] and executable.stats.launches <= 3
+    assert "steps = 12" in schedules(executable)[0] and executable.stats.launches <= 3
     assert 1 <= 32 * (counts["sectors_read"] + counts["sectors_written"]) / (3 * x.nbytes) <= 1.2
 
 

@@ -15,7 +15,7 @@ from ...dialects import host, kern, simt
 from ...dialects.base import Int
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index, Var
-from ...dialects.target import CUDA
+from ...dialects.target import CUDA, Target, target_of
 from ...dialects.types import I8, I32, bytes_of
 from ..lowering.kernels import check_schedules, lower_kernels, memory_of
 from ..lowering.points import Point
@@ -39,6 +39,7 @@ STRATEGIES: dict[str, Callable[[Threads, Point, Nest, Index], None]] = {
     "serial": lower_serial,
     "owners": lower_owners,
     "product": lower_product,
+    "group_product": lower_product,
     "attention": lower_attention,
 }
 """Each writes the code of one block of a nest, from a point at which no axis is bound."""
@@ -54,6 +55,7 @@ class LowerToSimt(ModulePass):
     name = "lower-to-simt"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = target_of(op) or CUDA
         _launch_copies(op)
         sliced = {
             (launch.kernel.root_reference.data, position)
@@ -64,17 +66,19 @@ class LowerToSimt(ModulePass):
             for position, buffer in enumerate(launch.buffers)
             if isinstance(buffer.owner, host.SliceOp)
         }
-        lower_kernels(op, partial(_lower, sliced=sliced), foreach_kernel)
+        lower_kernels(op, partial(_lower, sliced=sliced, target=target), foreach_kernel)
         kernels = (each for each in op.ops if isinstance(each, simt.KernelOp))
         for number, kernel in enumerate(kernels, 1):
             if isinstance(first := kernel.body.block.first_op, simt.AnnounceOp):
                 first.number = Int(number)
 
 
-def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]) -> simt.KernelOp:
+def _lower(
+    op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]], target: Target
+) -> simt.KernelOp:
     name, arguments = op.sym_name.data, op.body.block.args
     schedules = [nest.schedule for nest in kernel.nests if nest.schedule]
-    check_schedules(op, kernel, "cuda", problem_with)
+    check_schedules(op, kernel, "cuda", partial(problem_with, target=target))
     slices = [(name, position) in sliced for position in range(len(arguments))]
     code = Threads(op.body.block.arg_types, BLOCK, slices, op.location)
     memory = memory_of(code, op, kernel)
@@ -86,15 +90,13 @@ def _lower(op: kern.KernelOp, kernel: Kernel, sliced: Container[tuple[str, int]]
         with code.when(code.holds([Guard(first, block, last)])), code.shared_scope():
             own = code.within(block - first, last - first)
             STRATEGIES[schedule.strategy](code, Point(code, memory), nest, own)
-    if code.shared_bytes > simt.MAX_SHARED_BYTES:
+    if code.shared_bytes > target.shared_bytes:
         problem = f"the schedule needs {code.shared_bytes} bytes of shared memory"
-        raise CompileError(op, problem, hint=f"a block has {simt.MAX_SHARED_BYTES}")
-    # Threads that go down columns gain more from loads in flight than from further blocks.
-    rows = [each for each in schedules if each.strategy == "rows"]
-    roomy = any(not each["along"] or min(each["steps"], each["unroll"]) > 1 for each in rows)
-    # Nor is there a further block to make room for, where each has a multiprocessor to itself.
-    roomy |= ends[-1] <= CUDA.threads and any(each.strategy != "cells" for each in schedules)
-    return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, roomy)
+        raise CompileError(op, problem, hint=f"a block has {target.shared_bytes}")
+    resident = min(code.resident, target.shared_bytes // max(code.shared_bytes, 1))
+    if ends[-1] <= target.threads and any(each.strategy != "cells" for each in schedules):
+        resident = 1  # there is no further block to make room for
+    return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, resident)
 
 
 def _launch_copies(module: ModuleOp) -> None:

@@ -16,7 +16,7 @@ Axes d and e longer than `head` are taken in parts, and then nothing stays or is
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from xdsl.dialects import arith
@@ -25,18 +25,26 @@ from xdsl.ir import SSAValue
 from ...dialects import simt
 from ...dialects.base import Int
 from ...dialects.index import ZERO, Guard, Index, Var
-from ...dialects.types import I16, I32
+from ...dialects.types import BOOL, F32, I16, I32
 from ..lowering.points import Point
-from ..nests import Check, Folding, Load, Nest, Node, ancestors, form_of, volume
+from ..nests import Apply, Check, Folding, Load, Nest, Node, Position, ancestors, form_of, volume
 from ..nests.attention import Attention, Outer, Softmax
 from ..nests.matrices import spread
 from ..rounding import ceil_div, round_up
-from ..schedule.cuda_attention import MIN_WIDTH, Sweep, Tiling, padded, sweeps_of
+from ..schedule.cuda_attention import (
+    BY_GROUPS,
+    MAX_STAGED,
+    MIN_WIDTH,
+    Sweep,
+    Tiling,
+    padded,
+    sweeps_of,
+)
 from .cells import at_position
-from .engines import Engine, Multipliers, TensorCores
+from .engines import Engine, Multipliers, TensorCores, Warpgroups
 from .teams import Term, across_lanes
 from .threads import Threads
-from .tiles import Feed, Matrix, Tile, pipeline
+from .tiles import Feed, LineFeed, Matrix, Tile, pipeline
 
 
 def lower_attention(code: Threads, start: Point, nest: Nest, block: Index) -> None:
@@ -44,6 +52,8 @@ def lower_attention(code: Threads, start: Point, nest: Nest, block: Index) -> No
     assert schedule is not None and not isinstance(form, str) and form.attention is not None
     attention, first = form.attention, 0
     tiling = Tiling(**{name: n for name, n in schedule.numbers.items() if name != "blocks"})
+    if tiling.tensor == BY_GROUPS:
+        code.resident = 2 if max(map(tiling.sums, sweeps_of(attention))) <= 96 else 1
     for sweep in sweeps_of(attention):
         tiles, slices = ceil_div(sweep.kept.extent, tiling.rows), sweep.slices(tiling.head)
         count = volume(attention.batch) * tiles * slices
@@ -78,9 +88,12 @@ class _Block:
         self.engines = [self._engine(self._width(outer.axis)) for outer in sweep.outer]
         self.results = [engine.zeros() for engine in self.engines]
         self.by_row: dict[Node, SSAValue] = {}  # arrays with a value for each of a thread's rows
+        self.by_column: dict[Node, Tile] = {}  # tiles with a value for each column of this step
 
     def _engine(self, width: int) -> Engine:
         shape = self.tiling.rows, width
+        if self.tiling.tensor == BY_GROUPS:
+            return Warpgroups(self.code, shape, self.dtype)
         if self.tiling.tensor:
             return TensorCores(self.code, shape, self.dtype, warps_across=1)
         return Multipliers(self.code, shape, self.dtype)
@@ -88,7 +101,7 @@ class _Block:
     def _width(self, axis: Var) -> int:
         tight = round_up(axis.extent, MIN_WIDTH)
         width = padded(axis, self.tiling.head)
-        return min(width, tight) if self.tiling.tensor else width
+        return min(width, tight) if self.tiling.tensor == 1 else width
 
     def lower(self) -> None:
         code, sweep = self.code, self.sweep
@@ -137,7 +150,7 @@ class _Block:
         staying = [self._feed(0, sweep.sides(each)[0], each.axis) for each in sweep.inner]
         for feed in staying:
             feed.begin(self.top, ZERO)
-            feed.end()
+            feed.end(self.top, ZERO)
         code.effect(simt.AsyncCommitOp)
 
         feeds: list[tuple[Feed, Callable[[Index], tuple[Index, Index]]]] = []
@@ -151,19 +164,35 @@ class _Block:
                 feed = self._outer_feed(engine, outer, stages)
                 feeds.append((feed, lambda step: (ZERO, (first + step) * size)))
                 tiles[outer.operand] = feed.tile.T
+        staged: dict[Node, Tile] = {}
+        for node in [x for x in self._along_only(sweep.summed) if x.dtype is F32][:MAX_STAGED]:
+            staged[node] = Tile.new(code, (1, size), F32, stages, step=0)
+            feed = LineFeed(self.start, Matrix(node, [], [sweep.summed]), staged[node])
+            feeds.append((feed, lambda step: (ZERO, (first + step) * size)))
         if not any(feed.is_async for feed, _ in feeds):
             code.effect(simt.AsyncWaitOp, pending=Int(0))
 
-        def work(step: Index, stage: Index) -> None:
-            scores = [self.engine.zeros() for _ in sweep.inner]
-            for sums, inner, feed in zip(scores, sweep.inner, staying, strict=True):
+        scores: list[SSAValue] = []
+
+        def score(_: Index, stage: Index) -> None:
+            for inner, feed in zip(sweep.inner, staying, strict=True):
                 passing = tiles[sweep.sides(inner)[1]].in_stage(stage)
-                self.engine.multiply(sums, feed.tile, passing, inner.axis.extent)
+                scores.append(self.engine.product(feed.tile, passing, inner.axis.extent))
+
+        def mix(step: Index, stage: Index) -> None:
+            self._wait(scores)
+            self.by_column = {node: tile.in_stage(stage) for node, tile in staged.items()}
             weights = self._weigh(scores, (first + step) * size)
             self._mix(weights, [tiles[each.operand].in_stage(stage).T for each in sweep.outer])
 
-        pipeline(code, count, stages, feeds, work)
+        # A warpgroup's outer dots go on until the next step waits for its inner ones.
+        pipeline(code, count, stages, feeds, score, mix, lag=int(self.tiling.tensor == BY_GROUPS))
+        self._wait([])
         code.effect(simt.AsyncWaitOp, pending=Int(0))  # in case there was no step
+
+    def _wait(self, scores: Sequence[SSAValue]) -> None:
+        for sums in (*scores, *self.results):
+            self.engine.wait(sums)
 
     def _step_in_parts(self, position: Index) -> None:
         code, sweep, head = self.code, self.sweep, self.tiling.head
@@ -211,21 +240,27 @@ class _Block:
 
     # The work on the scores.
 
-    def _prepare_rows(self) -> None:
-        """Computes once what varies only from row to row, and starts the running statistics."""
-        code, sweep, softmax = self.code, self.sweep, self.attention.softmax
+    def _along_only(self, axis: Var) -> list[Node]:
+        """What the weights need that varies along one axis of the scores, and not the other."""
+        sweep = self.sweep
+        other = sweep.kept if axis == sweep.summed else sweep.summed
         folded: set[Node] = set()
         wanted: dict[Node, None] = {}
         for node in ancestors(outer.weights for outer in sweep.outer):
             if isinstance(node, Folding) or not folded.isdisjoint(node.args):
                 folded.add(node)
-            if sweep.summed in node.axes and not isinstance(node, Folding):
+            if other in node.axes and not isinstance(node, Folding):
                 wanted |= {
                     arg: None
                     for arg in node.args
-                    if sweep.kept in arg.axes and sweep.summed not in arg.axes
+                    if axis in arg.axes and other not in arg.axes
                     if arg not in folded and not isinstance(arg, Check)
                 }
+        return list(wanted)
+
+    def _prepare_rows(self) -> None:
+        """Computes once what varies only from row to row, and starts the running statistics."""
+        code, softmax, wanted = self.code, self.attention.softmax, self._along_only(self.sweep.kept)
         running = [softmax.peak, softmax.total] if softmax else []
         arrays = {node: code.local(self.engine.height, node.dtype) for node in (*wanted, *running)}
         with code.unrolled(self.engine.height) as i:
@@ -249,6 +284,9 @@ class _Block:
         point = at_position(row, [self.sweep.summed], column)
         for inner, sums in zip(self.sweep.inner, scores, strict=True):
             point.known[inner.dot] = code.load(sums, engine.slot(i, run), engine.lanes)
+        for node, tile in self.by_column.items():
+            at = tile.at(ZERO, engine.column(run))
+            point.known[node] = code.load(tile.memory, at, engine.lanes)
         return point
 
     def _put(
@@ -256,16 +294,49 @@ class _Block:
     ) -> SSAValue:
         """Stores `node` at a point, or `outside` if that is past an edge."""
         code = self.code
+        if isinstance(node, Apply) and node.op.MNEMONIC == "cast" and node.args[0].dtype is F32:
+            node = node.args[0] if self.dtype.bytes == 2 else node  # `_fragment` rounds it
         value = code.select(point.mask, point.value(node), code.constant(outside, node.dtype))
         code.store(value := code.splat(value, self.engine.lanes), array, slot)
         return value
 
     def _weigh(self, scores: Sequence[SSAValue], position: Index) -> list[SSAValue]:
         """From the inner dots to the weights of each outer dot, in the same layout."""
+        code, band = self.code, self.attention.band
+        weights = [self.engine.array() for _ in self.sweep.outer]
+        weigh = partial(self._weigh_rows, scores, position, weights)
+        nodes = ancestors(outer.weights for outer in self.sweep.outer)
+        masks = [x for x in nodes if isinstance(x, Position) and x.access.guards == (band,)]
+        with code.approximating(self.dtype.bytes == 2):
+            if band and masks and self.tiling.tensor:
+                inside: dict[Node, SSAValue] = dict.fromkeys(masks, code.constant(1, BOOL))
+                code.choose(
+                    self._is_inside(band, position), lambda: weigh(inside), lambda: weigh({})
+                )
+            else:
+                weigh({})
+        return weights
+
+    def _is_inside(self, band: Guard, position: Index) -> SSAValue | None:
+        """Whether the band holds all of a step's scores."""
+        ends = (
+            self.top - position - (self.tiling.step - 1),
+            self.top - position + self.tiling.rows - 1,
+        )
+        sign = 1 if self.sweep.kept == self.attention.i else -1
+        return self.code.holds([Guard(band.low, end * sign, band.high) for end in ends])
+
+    def _weigh_rows(
+        self,
+        scores: Sequence[SSAValue],
+        position: Index,
+        weights: Sequence[SSAValue],
+        known: Mapping[Node, SSAValue],
+    ) -> None:
         code, engine, softmax = self.code, self.engine, self.attention.softmax
-        weights = [engine.array() for _ in self.sweep.outer]
         with code.unrolled(engine.height) as i:
             row = self._row(i)
+            row.known |= known
             if softmax:
                 self._advance(softmax, row, i, position, scores, weights[0])
             else:
@@ -273,7 +344,6 @@ class _Block:
                     point = self._cell(row, i, run, position, scores)
                     for outer, array in zip(self.sweep.outer, weights, strict=True):
                         self._put(array, engine.slot(i, run), point, outer.weights, 0)
-        return weights
 
     def _advance(
         self,

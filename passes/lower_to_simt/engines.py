@@ -1,22 +1,22 @@
-"""Two ways for a block to multiply tiles: by tensor cores, and by plain multiply-adds.
+"""Ways for a block to multiply tiles: by multiply-adds, and by warps or warpgroups on tensor cores.
 
-Both add `left` (M x K) times the transpose of `right` (N x K) to M x N sums that are spread over
+All add `left` (M x K) times the transpose of `right` (N x K) to M x N sums that are spread over
 the threads' registers. A thread has `height` rows of them, and in each `runs` runs of `lanes`.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.ir import SSAValue
 
 from ...dialects import simt
-from ...dialects.base import Word, flag
-from ...dialects.index import Index
+from ...dialects.base import Int, Word, flag
+from ...dialects.index import ZERO, Index
 from ...dialects.registers import register
-from ...dialects.simt import WARP
+from ...dialects.simt import WARP, WARPGROUP
 from ...dialects.types import F32, I32, DType
 from ..rounding import ceil_div, power_at_least
 from ..schedule.cuda_sizes import VECTOR_BYTES
@@ -51,6 +51,14 @@ class Engine(ABC):
 
     @abstractmethod
     def multiply(self, sums: SSAValue, left: Tile, right: Tile, depth: int) -> None: ...
+
+    def product(self, left: Tile, right: Tile, depth: int) -> SSAValue:
+        """As `multiply`, into new sums."""
+        self.multiply(sums := self.zeros(), left, right, depth)
+        return sums
+
+    def wait(self, sums: SSAValue, pending: int = 0) -> None:  # noqa: B027
+        """Follows `multiply`, before the sums are used. The last `pending` may still go on."""
 
     def array(self) -> SSAValue:
         """Room for a thread's sums."""
@@ -217,3 +225,55 @@ class TensorCores(Engine):
                         c = code.load(sums, slot, 4)
                         (d,) = code.effect(simt.MmaOp, (a, b, c), (c.type,), precision=precision)
                         code.store(d, sums, slot)
+
+
+class Warpgroups(TensorCores):
+    """Hopper's tensor cores read shared memory themselves, while the threads go on.
+
+    Each warpgroup has 64 whole rows of the sums, laid out as if its warps had made them.
+    """
+
+    def __init__(self, code: Threads, shape: tuple[int, int], dtype: DType) -> None:
+        super().__init__(code, shape, dtype, warps_across=1)
+
+    def operand(self, side: int, depth: int, transposed: bool, stages: int = 1) -> Tile:
+        shape = self.shape[side], depth
+        return Tile.new(self.code, shape, self.dtype, stages, transposed=transposed, slabs=True)
+
+    def multiply(self, sums: SSAValue, left: Tile, right: Tile, depth: int) -> None:
+        self._start(sums, self._lefts(left, depth), right, left.transposed)
+
+    def product(self, left: Tile, right: Tile, depth: int) -> SSAValue:
+        self._start(sums := self.array(), self._lefts(left, depth), right, left.transposed, True)
+        return sums
+
+    def multiply_fragments(
+        self, sums: SSAValue, left: Callable[[Index, Index], SSAValue], right: Tile, depth: int
+    ) -> None:
+        self._start(sums, [(left(ZERO, Index.of(k)),) for k in range(0, depth, 16)], right)
+
+    def _lefts(self, left: Tile, depth: int) -> list[Sequence[SSAValue]]:
+        top = self.code.thread // WARPGROUP * 64
+        places = (left.unscrambled(top, Index.of(k)) for k in range(0, depth, 16))
+        return [(left.memory, self.code.index(at)) for at in places]
+
+    def _start(
+        self,
+        sums: SSAValue,
+        lefts: Sequence[Sequence[SSAValue]],
+        right: Tile,
+        down: bool = False,
+        fresh: bool = False,
+    ) -> None:
+        """One batch, with an instruction for each of `lefts`."""
+        code = self.code
+        layout = {"down": flag(down), "across": Int(right.slab_size) if right.transposed else None}
+        code.effect(simt.GroupBeginOp, (sums,))
+        for step, left in enumerate(lefts):
+            at = code.index(right.unscrambled(ZERO, Index.of(16 * step)))
+            operands = (sums, right.memory, at, *left)
+            code.effect(simt.GroupMmaOp, operands, (), fresh=flag(fresh and not step), **layout)
+        code.effect(simt.GroupCommitOp)
+
+    def wait(self, sums: SSAValue, pending: int = 0) -> None:
+        self.code.effect(simt.GroupWaitOp, (sums,), pending=Int(pending))

@@ -2,6 +2,8 @@
 
 It goes along K in tiles of `depth`, which pass through `stages` buffers in shared memory. Then the
 sums change threads through that same memory, so that the epilogue reads and writes whole vectors.
+
+`group_product` is the same on Hopper's warpgroups, whose products may `lag` a step behind the loop.
 """
 
 from __future__ import annotations
@@ -10,16 +12,18 @@ import math
 
 from ...dialects.index import Index
 from ..lowering.points import Point
-from ..nests import Nest, form_of, volume
+from ..nests import Load, Nest, ancestors, form_of, volume
 from ..nests.matrices import Matrices, spread
 from ..rounding import ceil_div
 from ..schedule.cuda_product import first_rounding
-from .engines import Engine, Multipliers, TensorCores
+from .engines import Engine, Multipliers, TensorCores, Warpgroups
 from .threads import Threads
 from .tiles import Feed, Matrix, pipeline
 
 BAND = 8
 """Blocks go down this many tiles before they go across, so that those running share L2's lines."""
+IN_FLIGHT = 4
+"""Vectors of an epilogue whose operands a thread loads before it uses any."""
 
 
 def lower_product(code: Threads, start: Point, nest: Nest, block: Index) -> None:
@@ -32,7 +36,10 @@ def lower_product(code: Threads, start: Point, nest: Nest, block: Index) -> None
         schedule["stages"],
     )
     engine: Engine
-    if schedule["warps_across"]:
+    is_grouped = schedule.strategy == "group_product"
+    if is_grouped:
+        engine, code.resident = Warpgroups(code, shape, matrices.left.dtype), 2
+    elif schedule["warps_across"]:
         engine = TensorCores(code, shape, matrices.left.dtype, schedule["warps_across"])
     else:
         engine = Multipliers(code, shape, matrices.left.dtype)
@@ -67,7 +74,12 @@ def lower_product(code: Threads, start: Point, nest: Nest, block: Index) -> None
             (feed, lambda step, top=top: (top, (share * steps + step) * depth))
             for feed, top in zip(feeds, corner)
         ]
-        pipeline(code, steps, stages, sources, multiply)
+        if is_grouped:
+            lag = schedule["lag"]
+            pipeline(code, steps, stages, sources, multiply, lambda *_: engine.wait(sums, lag), lag)
+        else:
+            pipeline(code, steps, stages, sources, multiply)
+    engine.wait(sums)
     code.barrier()
 
     result = first_rounding(nest)
@@ -75,11 +87,18 @@ def lower_product(code: Threads, start: Point, nest: Nest, block: Index) -> None
     engine.spill(sums, tile)
     code.barrier()
     lanes = schedule["lanes"]
-    with code.loop(tile.steps(lanes), unroll=1) as loop:
-        row, column, mask = tile.walk(lanes, loop.index)
-        top, left = corner[0] + row, corner[1] + column
-        inside = code.both(code.below(top, matrices.height), code.below(left, matrices.width))
-        with code.when(code.both(mask, inside)):
+    loads = [node for node in ancestors(nest.stores, {result}) if isinstance(node, Load)]
+    loads = [load for load in loads if result not in ancestors([load])]
+    together = min(tile.steps(lanes), IN_FLIGHT if len(loads) <= 2 else 2) if loads else 1
+    with code.loop(tile.steps(lanes) // together, unroll=1 if loads else 2) as loop:
+        cells = [tile.walk(lanes, loop.index * together + n) for n in range(together)]
+        points: list[Point] = []
+        for row, column, mask in cells:
+            top, left = corner[0] + row, corner[1] + column
+            inside = code.both(code.below(top, matrices.height), code.below(left, matrices.width))
             place = spread(matrices.rows, top) | spread(matrices.columns, left + code.lane(lanes))
-            known = {result: code.load(tile.memory, tile.at(row, column), lanes)}
-            start.at(place, known=known).store(nest.stores)
+            points.append(start.at(place, code.both(mask, inside)))
+            points[-1].values(loads)
+        for point, (row, column, mask) in zip(points, cells):
+            point.known[result] = code.load(tile.memory, tile.at(row, column), lanes, mask)
+            point.store(nest.stores)

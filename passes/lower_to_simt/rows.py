@@ -15,16 +15,19 @@ as that block's share.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from xdsl.ir import SSAValue
 
-from ...dialects.index import Index
+from ...dialects.index import ZERO, Index
 from ..lowering.points import Point
-from ..nests import Folding, Nest, Node, Store
+from ..nests import Folding, Load, Nest, Node, Store, volume
 from ..nests.passes import Pass, plan_passes, reduction_of
 from .cells import at_position
 from .teams import Team, Term, across_lanes
 from .threads import Threads
+
+AHEAD_REGISTERS = 32
 
 Sums = dict[tuple[Store, int], SSAValue]
 """What each partial has gathered so far; a column's, for each chunk."""
@@ -47,6 +50,8 @@ class _Rows:
         self.along, self.lanes = bool(numbers["along"]), numbers["lanes"]
         self.chunks, self.resident = numbers["chunks"], bool(numbers["resident"])
         size, teams = numbers["team"], code.size // numbers["team"]
+        if not self.along or min(numbers["steps"], numbers["unroll"]) > 1:
+            code.resident = 1  # going down columns gains more from loads in flight than from blocks
         self.team = Team(code, size, 1 if self.along else teams)
         self.peers = Team(code, teams, size if self.along else 1)  # those of one rank
 
@@ -87,13 +92,44 @@ class _Rows:
             self.clear_columns(start)
 
         unroll = self.numbers["unroll"] if self.resident else 1
-        with code.loop(self.numbers["steps"], list(sums.values()), unroll=unroll) as loop:
-            sums = dict(zip(sums, loop.values, strict=True))
-            step = self.group * self.numbers["steps"] + loop.index
-            row = at_position(start, self.others, self.position(self.peers, step, not self.along))
-            self.take_row(row, fixed, sums)
-            loop.values = list(sums.values())
-        self.store_sums(start, fixed, dict(zip(sums, loop.values, strict=True)))
+        steps, ahead = self.numbers["steps"], self.loaded_ahead(len(fixed))
+        first = self.fetch(self.at_step(start, ZERO), fixed, ahead)
+        with code.loop(steps, [*sums.values(), *first], unroll=unroll) as loop:
+            sums, fetched = dict(zip(sums, loop.values)), loop.values[len(sums) :]
+            later = start.at({}, code.below(loop.index + 1, steps))
+            following = self.fetch(self.at_step(later, loop.index + 1), fixed, ahead)
+            known: list[dict[Node, SSAValue]] = [
+                {
+                    node: code.from_stored(fetched[chunk * len(ahead) + n], node.dtype)
+                    for n, node in enumerate(ahead)
+                }
+                for chunk in range(len(fixed))
+            ]
+            points = [point.at({}, known=each) for point, each in zip(fixed, known)]
+            self.take_row(self.at_step(start, loop.index), points, sums)
+            loop.values = [*sums.values(), *following]
+        self.store_sums(start, fixed, dict(zip(sums, loop.values)))
+
+    def at_step(self, start: Point, step: Index) -> Point:
+        step += self.group * self.numbers["steps"]
+        return at_position(start, self.others, self.position(self.peers, step, not self.along))
+
+    def loaded_ahead(self, chunks: int) -> list[Load]:
+        """What a thread reads of its next row while it works on this one."""
+        if self.numbers["steps"] == 1 or self.numbers["unroll"] > 1 or not self.along:
+            return []
+        axes = {*self.others, *self.row}
+        loads = [x for x in self.nest.loads if not x.symbols and x.axes == axes]
+        registers = chunks * self.lanes * sum(x.dtype.bytes for x in loads) // 4
+        return loads if registers <= AHEAD_REGISTERS else []
+
+    def fetch(self, row: Point, fixed: Sequence[Point], loads: Sequence[Load]) -> list[SSAValue]:
+        """By chunk and then by load, as they are in memory."""
+        return [
+            self.code.load_stored(point.memory[x.buffer], point.offset(x), mask=point.guard(x))
+            for point in (each.at(row.indices, row.mask) for each in fixed)
+            for x in loads
+        ]
 
     def take_row(self, row: Point, fixed: Sequence[Point], sums: Sums) -> None:
         code, barriers = self.code, 0
@@ -146,12 +182,16 @@ class _Rows:
             for store in each.column_partials:
                 sums[store, chunk] = self.add(reduction_of(store), sums[store, chunk], point)
         if not self.resident:
-            with code.loop(self.chunks, totals, unroll=self.numbers["unroll"]) as loop:
-                point = self.at_chunk(row, loop.index)
-                loop.values = visit(point, loop.values)
-                for store in each.column_partials:
-                    self.write(point, store, lambda node, old, at=point: self.add(node, old(), at))
-            totals = loop.values
+            # Only the last chunk of a ragged row needs a mask for each lane.
+            is_ragged = self.along and volume(self.row) % self.lanes and self.numbers["pieces"] == 1
+            cuts = (0, self.chunks - 1, self.chunks) if is_ragged else (0, self.chunks)
+            for first, last in pairwise(cuts):
+                with code.loop(last, totals, start=first, unroll=self.numbers["unroll"]) as loop:
+                    point = self.at_chunk(row, loop.index)
+                    loop.values = visit(point, loop.values)
+                    for store in each.column_partials:
+                        self.write(point, store, lambda x, old, at=point: self.add(x, old(), at))
+                totals = loop.values
         terms = [Term(x.kind, x.dtype, total) for x, total in zip(each.reductions, totals)]
         return [across_lanes(code, term) for term in terms] if self.along else terms
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.dialects.builtin import LocationAttr
+from xdsl.dialects.math import Exp2Op
 from xdsl.ir import Attribute, SSAValue
 
 from ...dialects import shared, simt
 from ...dialects.base import Int, Word
 from ...dialects.index import Guard, Index
 from ...dialects.registers import lanes_of, register, stored
-from ...dialects.types import I32, DType, buffer, bytes_of, dtype_of
+from ...dialects.types import F32, I32, DType, buffer, bytes_of, count_of, dtype_of
 from ..lowering import Code
 from ..rounding import round_up
 from ..schedule.cuda_sizes import VECTOR_BYTES
@@ -39,7 +40,9 @@ class Threads(Code):
         self.size = size
         self.thread = self.identifier(simt.ThreadOp, size, I32)
         self.shared_bytes = 0
+        self.resident = 0  # the blocks that should share a multiprocessor, if a strategy cares
         self._shared_top = 0
+        self._approximates = False
         self._alignments = {
             id(each): math.gcd(bytes_of(each), VECTOR_BYTES)
             for each, is_slice in zip(self.buffers, slices, strict=True)
@@ -58,12 +61,27 @@ class Threads(Code):
         with self.loop(count, unroll=count) as loop:
             yield loop.index
 
+    @contextmanager
+    def approximating(self, allowed: bool) -> Iterator[None]:
+        """Inside, an f32 `exp` may err by a few parts in a million, and flush tiny results."""
+        self._approximates = allowed
+        yield
+        self._approximates = False
+
+    def apply(
+        self, mnemonic: str, dtype: DType, *operands: SSAValue, to: DType | None = None
+    ) -> SSAValue:
+        if self._approximates and mnemonic == "exp" and dtype is F32:
+            scaled = super().apply("mul", F32, *operands, self.constant(math.log2(math.e), F32))
+            return self.op(Exp2Op, scaled)
+        return super().apply(mnemonic, dtype, *operands, to=to)
+
     # Shared memory.
 
-    def shared(self, count: int, dtype: DType) -> SSAValue:
+    def shared(self, count: int, dtype: DType, alignment: int = 128) -> SSAValue:
         """A buffer that starts at the first bank."""
-        offset = self._shared_top
-        self._shared_top += round_up(count * dtype.bytes, 128)
+        offset = round_up(self._shared_top, alignment)
+        self._shared_top = offset + round_up(count * dtype.bytes, 128)
         self.shared_bytes = max(self.shared_bytes, self._shared_top)
         return self.pure(simt.SharedOp, (), buffer(count, dtype), True, offset=Int(offset))
 
@@ -124,12 +142,17 @@ class Threads(Code):
     def load_stored(
         self, buffer: SSAValue, index: Index | int, lanes: int = 1, mask: SSAValue | None = None
     ) -> SSAValue:
-        index = Index.of(index)
+        index, dtype = Index.of(index), dtype_of(buffer)
         if self.lanes_in(index) == 1:
             index += self.lane(lanes)
+        fits = index.low >= 0 and index.high < count_of(buffer)
+        if mask and lanes_of(mask) > 1 and fits and self.whole(buffer, index) is not None:
+            # One access, of which some lanes are dropped, costs less than one for each lane.
+            value = super().load_stored(buffer, index, lanes, self.any(mask))
+            return self.select(mask, value, self.to_stored(self.constant(0, dtype), dtype))
         if not self._is_misaligned(buffer, index):
             return super().load_stored(buffer, index, lanes, mask)
-        type = register(stored(dtype_of(buffer)), self.lanes_in(index))
+        type = register(stored(dtype), self.lanes_in(index))
         return self.effect(shared.GatherOp, (buffer, *self._by_lane(index, mask)), (type,))[0]
 
     def store_stored(

@@ -35,6 +35,7 @@ class Tile:
         row 2   2 3 0 1 6 7 4 5
 
     With `transposed`, a matrix is kept column by column, and all of this holds of its columns.
+    With `slabs`, as warpgroups want it, the first 128 bytes of all rows come before the next.
     """
 
     code: Threads
@@ -43,13 +44,15 @@ class Tile:
     transposed: bool = False
     period: int = 1
     step: int = 1
+    slabs: bool = False
     stage: Index = ZERO
 
     @staticmethod
     def new(
         code: Threads, shape: tuple[int, int], dtype: DType, stages: int = 1, **layout: int
     ) -> Tile:
-        return Tile(code, code.shared(stages * shape[0] * shape[1], dtype), shape, **layout)  # pyright: ignore[reportArgumentType]
+        count, alignment = stages * shape[0] * shape[1], 1024 if layout.get("slabs") else 128
+        return Tile(code, code.shared(count, dtype, alignment), shape, **layout)  # pyright: ignore[reportArgumentType]
 
     @property
     def dtype(self) -> DType:
@@ -74,13 +77,23 @@ class Tile:
 
     def at(self, row: Index, column: Index) -> Index:
         """The address of an element. Those after it follow, to the end of its chunk."""
+        plain, span = self.unscrambled(row, column), CHUNKS * self.chunk
+        pitch = span if self.slabs else max(span, self.period * self.line)
+        scramble = self.in_stage(ZERO).unscrambled(row, column) // pitch * self.step % CHUNKS
+        chunk = self.code.xor(plain // self.chunk % CHUNKS, scramble)
+        return plain // span * span + chunk * self.chunk + plain % self.chunk
+
+    def unscrambled(self, row: Index, column: Index) -> Index:
         if self.transposed:
             row, column = column, row
-        plain, span = row * self.line + column, CHUNKS * self.chunk
-        scramble = plain // max(span, self.period * self.line) * self.step % CHUNKS
-        chunk = self.code.xor(plain // self.chunk % CHUNKS, scramble)
-        start = self.stage * (self.shape[0] * self.shape[1]) + plain // span * span
-        return start + chunk * self.chunk + plain % self.chunk
+        start = self.stage * (self.shape[0] * self.shape[1])
+        if not self.slabs:
+            return start + row * self.line + column
+        return start + column // simt.SLAB * self.slab_size + row * simt.SLAB + column % simt.SLAB
+
+    @property
+    def slab_size(self) -> int:
+        return self.shape[self.transposed] * simt.SLAB
 
     def walk(self, lanes: int, step: Index) -> tuple[Index, Index, SSAValue | None]:
         """The row and column of this thread's vector when the block covers the tile in steps."""
@@ -188,7 +201,7 @@ class Feed:
 
         self._each(copy if self.is_async else compute)
 
-    def end(self, stage: Index = ZERO) -> None:
+    def end(self, top: Index, left: Index, stage: Index = ZERO) -> None:
         code, held, tile = self.code, self.held, self.tile.in_stage(stage)
 
         def store(slot: Index, row: Index, column: Index) -> None:
@@ -200,17 +213,50 @@ class Feed:
             self._each(store)
 
 
+class LineFeed(Feed):
+    """For one row that takes some work: `begin` only loads, and `end` computes."""
+
+    def __init__(self, point: Point, matrix: Matrix, tile: Tile) -> None:
+        self.point, self.matrix, self.tile, self.code = point, matrix, tile, tile.code
+        self.lanes, self.is_async = 1, False
+        loads = (node for node in ancestors([matrix.node]) if isinstance(node, Load))
+        self.loaded = {load: self.code.local(1, load.dtype) for load in loads}
+
+    def begin(self, top: Index, left: Index, stage: Index = ZERO) -> None:
+        def load(_: Index, row: Index, column: Index) -> None:
+            point = self.matrix.at(self.point, top + row, left + column)
+            for node, held in self.loaded.items():
+                self.code.store(point.value(node), held, 0)
+
+        self._each(load)
+
+    def end(self, top: Index, left: Index, stage: Index = ZERO) -> None:
+        code, tile = self.code, self.tile.in_stage(stage)
+
+        def compute(_: Index, row: Index, column: Index) -> None:
+            point = self.matrix.at(self.point, top + row, left + column)
+            point.known |= {node: code.load(held, 0) for node, held in self.loaded.items()}
+            code.store(point.value(self.matrix.node), tile.memory, tile.at(row, column))
+
+        self._each(compute)
+
+
 def pipeline(
     code: Threads,
     count: Index | int,
     stages: int,
     feeds: Sequence[tuple[Feed, Callable[[Index], tuple[Index, Index]]]],
     work: Callable[[Index, Index], None],
+    settle: Callable[[Index, Index], None] | None = None,
+    lag: int = 0,
 ) -> None:
     """Calls `work(step, stage)` for each of `count` steps, with its tiles ready in that stage.
 
     Each feed comes with the corner of its tile at a step. While one stage is worked on, the others
     are being filled. A barrier must come before the tiles' memory is used again.
+
+    Work that only starts, as a warpgroup's does, goes before the copies. `settle(step, stage)`
+    follows them, and must wait for all but the work of the last `lag` steps.
     """
     is_async = any(feed.is_async for feed, _ in feeds)
 
@@ -224,10 +270,10 @@ def pipeline(
     def end(step: Index) -> None:
         if not all(feed.is_async for feed, _ in feeds):
             with code.when(code.below(step, count)):
-                for feed, _ in feeds:
-                    feed.end(step % stages)
+                for feed, corner in feeds:
+                    feed.end(*corner(step), step % stages)
 
-    ahead = stages - 1
+    ahead = stages - 1 - lag
     if ahead:
         with code.loop(ahead, unroll=1) as loop:
             begin(loop.index)
@@ -241,9 +287,15 @@ def pipeline(
             end(step)
         if is_async:
             code.effect(simt.AsyncWaitOp, pending=Int(max(ahead - 1, 0)))
-        code.barrier()  # this stage is full, and nobody still reads the one before it
-        if ahead:
+        if any(feed.tile.slabs for feed, _ in feeds):
+            code.effect(simt.PublishOp)
+        code.barrier()  # this stage is full, and nobody still reads the one to be filled next
+        if ahead and not settle:
             begin(step + ahead)
         work(step, step % stages)
+        if ahead and settle:
+            begin(step + ahead)
+        if settle:
+            settle(step, step % stages)
         if ahead:
             end(step + ahead)

@@ -5,29 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 
-from ...dialects.simt import WARP
+from ...dialects.simt import SLAB, WARP
+from ...dialects.target import Target
 from ..nests import Cumulate, Form, Nest, form_of, rows_form, volume
 from ..nests.matrices import Matrices
 from ..rounding import ceil_div
 from ..schedule.cuda import TRANSPOSE_TILE, payload_of
-from ..schedule.cuda_attention import MIN_WIDTH, Tiling, sweeps_of
+from ..schedule.cuda_attention import BY_GROUPS, MIN_WIDTH, Tiling, suits_warpgroups, sweeps_of
 from ..schedule.cuda_product import TENSOR_TILES, first_rounding
 from ..schedule.cuda_sizes import BLOCK, VECTOR_BYTES
 from .engines import Multipliers
 
 Numbers = Mapping[str, int]
 
-_POWERS = {"lanes": 16, "team": BLOCK, "rows": 128, "columns": 128, "depth": 256, "step": 128}
-_MAY_BE_ZERO = ("along", "resident", "swap", "tensor", "warps_across")
+_POWERS = {"lanes": 16, "team": BLOCK, "rows": 128, "columns": 256, "depth": 256, "step": 128}
+_MAY_BE_ZERO = ("along", "resident", "swap", "tensor", "warps_across", "lag")
 _MOST_UNROLLED = 16
 
 
-def problem_with(nest: Nest) -> str | None:
+def problem_with(nest: Nest, target: Target) -> str | None:
     """What is wrong with the nest's schedule, if anything."""
     assert nest.schedule is not None
     strategy, numbers = nest.schedule.strategy, nest.schedule.numbers
     if strategy not in _STRATEGIES:
         return f"CUDA has no strategy '{strategy}'"
+    is_grouped = strategy == "group_product" or numbers.get("tensor") == BY_GROUPS
+    if is_grouped and not target.has_warpgroups:
+        return "warpgroups need a 'host.target' with sm = 90"
     names, count_blocks = _STRATEGIES[strategy]
     if set(numbers) != {*names.split(), "blocks"}:
         return f"on CUDA, '{strategy}' takes {', '.join([*names.split(), 'blocks'])}"
@@ -73,7 +77,7 @@ def _rows(nest: Nest, _: Form, numbers: Numbers) -> int:
     suits = (
         nest.foldings
         and (nest.share or rows_form(nest, row))
-        and volume(row if along else others) % lanes == 0
+        and (volume(row if along else others) % lanes == 0 or (along and len(row) == 1))
         and numbers["chunks"] * pieces * team * row_lanes >= volume(row)
         and (numbers["chunks"] <= _MOST_UNROLLED or not numbers["resident"])
         and (not across or (along and shares >= groups and all(node.per for node in across)))
@@ -115,7 +119,10 @@ def _product(nest: Nest, form: Form, numbers: Numbers) -> int:
         return 0
     matrices = Matrices.of(nest, form.product, bool(numbers["swap"]))
     tile, size = (numbers["rows"], numbers["columns"]), matrices.left.dtype.bytes
-    if numbers["warps_across"]:
+    if "lag" in numbers:
+        is_known = tile[0] == 128 and size == 2 and min(tile[1], numbers["depth"]) >= SLAB
+        is_known &= numbers["lag"] <= min(1, max(numbers["stages"] - 2, 0))
+    elif numbers["warps_across"]:
         is_known = TENSOR_TILES.get(tile) == numbers["warps_across"]
         is_known &= size == 2 or all(dot.tf32 for dot in matrices.dots)
     else:
@@ -135,8 +142,10 @@ def _attention(nest: Nest, form: Form, numbers: Numbers) -> int:
     if (attention := form.attention) is None or tiling.head & tiling.head - 1:
         return 0
     dot, sweeps = attention.inner[0].dot, sweeps_of(attention)
+    is_grouped = tiling.tensor == BY_GROUPS and suits_warpgroups(attention)
+    is_grouped &= tiling.step >= 32 and tiling.stages > 2 and all(map(tiling.is_whole, sweeps))
     suits = (
-        tiling.tensor == (dot.args[0].dtype.bytes == 2 or dot.tf32)
+        (is_grouped or tiling.tensor == (dot.args[0].dtype.bytes == 2 or dot.tf32))
         and (tiling.rows == 128 or not tiling.tensor)
         and min(tiling.rows, tiling.step, tiling.head) >= MIN_WIDTH
         and all(map(tiling.fits, sweeps))
@@ -152,5 +161,6 @@ _STRATEGIES: dict[str, tuple[str, Callable[[Nest, Form, Numbers], int]]] = {
     "serial": ("inner lanes", _serial),
     "owners": ("inner lanes owners", _owners),
     "product": ("swap rows columns depth stages warps_across lanes", _product),
+    "group_product": ("swap rows columns depth stages lag lanes", _product),
     "attention": ("tensor rows step stages head", _attention),
 }

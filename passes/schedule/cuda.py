@@ -40,7 +40,7 @@ UPDATES_PER_OWNER = 16
 
 def schedule(nest: Nest, form: Form, target: Target) -> Stages:
     if form.attention is not None:
-        first, finishing = schedule_attention(nest, form.attention), []
+        first, finishing = schedule_attention(nest, form.attention, target), []
     elif form.product is not None:
         first, finishing = schedule_product(nest, form.product, target)
     elif form.kind == "rows":

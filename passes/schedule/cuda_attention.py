@@ -10,13 +10,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...dialects.index import Var
-from ...dialects.simt import MAX_SHARED_BYTES
+from ...dialects.simt import SLAB
+from ...dialects.target import CUDA, HOPPER, Target
 from ..nests import Load, Nest, ancestors, volume
 from ..nests.attention import Attention, Inner, Outer
 from ..rounding import ceil_div, power_at_least
 from .cuda_sizes import BLOCK
 
 MIN_WIDTH = 16
+BY_GROUPS = 2
+GROUP_STEPS = [(64, 32), (64, 32)]
+GROUP_STAGES = 3
+MAX_STAGED = 3
+"""Values that vary only from step to step, and pass through shared memory."""
 REGISTERS = 168
 """For a thread's sums. The rest are for fragments, addresses and the work on the scores."""
 
@@ -60,7 +66,10 @@ def padded(axis: Var, head: int) -> int:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The numbers of the `attention` strategy."""
+    """The numbers of the `attention` strategy.
+
+    `tensor` is 0 for multiply-adds, 1 for the tensor cores by warps and 2 by warpgroups.
+    """
 
     tensor: int
     rows: int
@@ -75,10 +84,14 @@ class Tiling:
         """For each point of the batch."""
         return ceil_div(sweep.kept.extent, self.rows) * sweep.slices(self.head)
 
+    def sums(self, sweep: Sweep) -> int:
+        """Of one thread: its scores and its results."""
+        width = sum(padded(each.axis, self.head) for each in sweep.outer)
+        return self.rows * (width + self.step * len(sweep.inner)) // BLOCK
+
     def fits(self, sweep: Sweep) -> bool:
         dtype = sweep.inner[0].i_side.dtype
         widths = [padded(each.axis, self.head) for each in sweep.outer]
-        sums = self.rows * (sum(widths) + self.step * len(sweep.inner)) // BLOCK
         passing = {sweep.sides(each)[1]: padded(each.axis, self.head) for each in sweep.inner}
         staying = sum(padded(each.axis, self.head) for each in sweep.inner)
         if self.is_whole(sweep):
@@ -89,17 +102,30 @@ class Tiling:
         if dtype.bytes > 2:  # the weights go through shared memory
             elements += self.rows * self.step * len(sweep.outer)
         room = REGISTERS if self.tensor else REGISTERS // 2
-        return (
-            elements * dtype.bytes <= MAX_SHARED_BYTES and sums * ceil_div(dtype.bytes, 4) <= room
-        )
+        most = (HOPPER if self.tensor == BY_GROUPS else CUDA).shared_bytes
+        fits = elements * dtype.bytes + self.stages * self.step * 4 * MAX_STAGED <= most
+        return fits and self.sums(sweep) * ceil_div(dtype.bytes, 4) <= room
 
 
-def _tilings(attention: Attention) -> Iterator[Tiling]:
+def suits_warpgroups(attention: Attention) -> bool:
+    """Whether the operands have 16 bits, in contiguous heads that fill one or two slabs."""
+    loads = [(x, each.axis) for each in attention.inner for x in (each.i_side, each.j_side)]
+    loads += [(each.operand, each.axis) for each in attention.outer]
+    return all(
+        x.dtype.bytes == 2 and x.offset.stride(axis) == 1 and SLAB // 2 < axis.extent <= 2 * SLAB
+        for x, axis in loads
+    )
+
+
+def _tilings(attention: Attention, target: Target) -> Iterator[Tiling]:
     """From the best to one that always fits."""
     dot = attention.inner[0].dot
     tensor = dot.args[0].dtype.bytes == 2 or dot.tf32
     longest = power_at_least(max(attention.i.extent, attention.j.extent))
     whole = max(MIN_WIDTH, power_at_least(max(attention.d.extent, attention.e.extent)))
+    if target.has_warpgroups and suits_warpgroups(attention):
+        for step in GROUP_STEPS[attention.softmax is None]:
+            yield Tiling(BY_GROUPS, 128, step, GROUP_STAGES, whole)
     shapes = [(128, 64), (128, 32)] if tensor else [(64, 64), (64, 32), (32, 32)]
     shapes = [shape for shape in shapes[:-1] if shape[1 if tensor else 0] <= longest] + shapes[-1:]
     for stages in (2, 1):
@@ -109,9 +135,9 @@ def _tilings(attention: Attention) -> Iterator[Tiling]:
         yield Tiling(int(tensor), *shapes[-1], 1, head)
 
 
-def schedule_attention(nest: Nest, attention: Attention) -> Nest:
+def schedule_attention(nest: Nest, attention: Attention, target: Target) -> Nest:
     sweeps = sweeps_of(attention)
-    tiling = next(each for each in _tilings(attention) if all(map(each.fits, sweeps)))
+    tiling = next(each for each in _tilings(attention, target) if all(map(each.fits, sweeps)))
     blocks = sum(map(tiling.blocks, sweeps))
     return nest.scheduled(
         nest.axes, "attention", **vars(tiling), blocks=volume(attention.batch) * blocks

@@ -85,17 +85,16 @@ def _scheduled(
 def _along(nest: Nest, row: Sequence[Var], most_lanes: int) -> dict[str, int]:
     """Threads and lanes run along the row."""
     length = volume(row)
-    lanes = math.gcd(length, 4)
-    vectors = length // lanes
+    is_long = len(row) == 1 and length > 4 * BLOCK * MAX_RESIDENT_CHUNKS
+    lanes = 4 if is_long else math.gcd(length, 4)  # so the last vector of a long row may be ragged
+    vectors = ceil_div(length, lanes)
     team = power_at_least(vectors)
-    if vectors >= BLOCK:
-        team = BLOCK
-    elif team > WARP:
+    if team > WARP:
         team = min(BLOCK, max(WARP, power_at_least(ceil_div(vectors, 3 if lanes == 4 else 4))))
     chunks, kept = ceil_div(vectors, team), _kept_registers(nest, row)
     resident = chunks == 1 or (chunks <= MAX_RESIDENT_CHUNKS and kept * chunks * lanes <= REGISTERS)
     fits = not resident or kept * chunks * 8 <= REGISTERS
-    if min(most_lanes, lanes_for(nest, row[-1])) >= 8 and fits:
+    if min(most_lanes, lanes_for(nest, row[-1], divides=not is_long)) >= 8 and fits:
         lanes, team = 8, team // 2
     return _layout(True, lanes, team, chunks, resident)
 
@@ -116,7 +115,7 @@ def _with_columns(
     layout, rows = _along(nest, row, 4), volume(others)
     teams = BLOCK // layout["team"]
     has_columns = any(node.axes for node in across)
-    blocks = target.threads * BLOCKS_PER_MULTIPROCESSOR * (1 if has_columns else 4)
+    blocks = target.threads * (2 if has_columns else 12)  # whole rounds, however many fit at once
     least = max(6, 24 // teams) if has_columns else 1
     steps = max(least, min(ceil_div(rows, teams * blocks), CHUNKS_PER_SHARE[-1]))
     layout["steps"] = min(steps, ceil_div(rows, 2 * teams))

@@ -16,6 +16,11 @@ FLAGS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 INSTALL_HINT = "run pip install 'backlit[cuda]'"
 
 
+def _architecture(capability: int) -> str:
+    """Hopper's own instructions need the "a"."""
+    return f"sm_{capability}{'a' * (capability == 90)}"
+
+
 def _failure(compiler: str, log: str) -> Error:
     return Error(f"{compiler} could not compile the generated CUDA:\n{log.strip()[:4000]}")
 
@@ -42,7 +47,7 @@ class Nvrtc:
         self, source: str, capability: int, flags: Sequence[str] = ()
     ) -> tuple[bytes, str]:
         api = self._api
-        options = [flag.encode() for flag in (*FLAGS, f"-arch=sm_{capability}", *flags)]
+        options = [each.encode() for each in (*FLAGS, f"-arch={_architecture(capability)}", *flags)]
         _, program = api.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
         try:
             (status,) = api.nvrtcCompileProgram(program, len(options), options)
@@ -80,7 +85,7 @@ class Nvcc:
                 nvcc=self._path,
                 options=list(FLAGS),
                 no_extern_c=True,
-                arch=f"sm_{capability}",
+                arch=_architecture(capability),
                 cache_dir=False,  # the caller keeps the result
             )
         except pycuda.driver.CompileError as error:

@@ -84,7 +84,9 @@ class CudaDevice(Device):
     def target(self) -> Target:
         from ...dialects.target import CUDA
 
-        return dataclasses.replace(CUDA, threads=self.driver.multiprocessors)
+        return dataclasses.replace(
+            CUDA, threads=self.driver.multiprocessors, sm=self.driver.capability
+        )
 
     def fingerprint(self) -> str:
         return self.driver.fingerprint()

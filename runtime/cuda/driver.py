@@ -48,6 +48,7 @@ class Driver(ABC):
     gpu: int | None = None  # the device's number; None when its memory is the host's
     stream: int | None = None  # None when all work is done by the time that it is queued
     multiprocessors: int
+    capability: int
 
     @abstractmethod
     def current(self) -> AbstractContextManager[object]:

@@ -30,6 +30,7 @@ class _Finished:
 
 class SimulatedDriver(Driver):
     multiprocessors = 132  # so that kernels are scheduled as for an H100
+    capability = 80  # but with the instructions that every GPU has
 
     def __init__(self) -> None:
         self._core = machine.core()
@@ -42,7 +43,7 @@ class SimulatedDriver(Driver):
         return self._lock
 
     def fingerprint(self) -> str:
-        return machine.fingerprint()
+        return f"{machine.fingerprint()} sm_{self.capability}"
 
     def compile(self, source: str) -> bytes:
         return machine.build(source)

@@ -41,8 +41,11 @@ template <class To, class From> SIM_FAST To bl_bits(From x) {
 BL_INLINE f32 widen_f16(f16 x) { return sim_from_f16(x); }
 BL_INLINE f16 narrow_f16(f32 x) { return sim_to_f16(x); }
 BL_INLINE bf16 narrow_bf16(f32 x) { return sim_to_bf16(x); }
+BL_INLINE f32 round_bf16(f32 x) { return bl_bits<f32>((u32)narrow_bf16(x) << 16); }
 BL_INLINE f32 max_f32(f32 a, f32 b) { return a != a || a > b ? a : b; }
 BL_INLINE f32 min_f32(f32 a, f32 b) { return a != a || a < b ? a : b; }
+BL_INLINE f32 exp2_f32(f32 x) { return x < -126 ? 0 : exp2f(x); }
+BL_INLINE f32 bl_reciprocal(f32 x) { return 1 / x; }
 
 // Memory.
 
@@ -120,3 +123,28 @@ SIM_LDMATRIX(load_transposed_matrices, true)
 SIM_MMA(mma_f16, SIM_MMA_F16)
 SIM_MMA(mma_bf16, SIM_MMA_BF16)
 SIM_MMA(mma_tf32, SIM_MMA_TF32)
+
+// Warpgroups.
+
+BL_INLINE void publish() { sim_publish(); }
+template <int N> void group_begin(f32 (&)[N]) {}
+BL_INLINE void group_commit(SIM_LINE) { sim_group_commit(line); }
+template <int Pending, int N> void group_wait(f32 (&)[N], SIM_LINE) {
+  sim_group_wait(Pending, line);
+}
+BL_INLINE SimOperand matrix(Memory<u16, true> p, i32 i, i32 across) {
+  return {nullptr, p.base + i, across};
+}
+BL_INLINE SimOperand sim_operand(const Vector<i32, 4> &registers, bool) { return {&registers}; }
+BL_INLINE SimOperand sim_operand(SimOperand x, bool transposed) {
+  return {nullptr, x.start, x.across, transposed};
+}
+
+#define SIM_GROUP_MMA(name, type) \
+  template <int Down, int Across, int Fresh, int N, class A> \
+  void name(f32 (&sums)[N], const A &a, SimOperand b, SIM_LINE) { \
+    if (Fresh) __builtin_memset(sums, 0, sizeof sums); \
+    sim_group_mma(type, sums, 2 * N, sim_operand(a, Down), sim_operand(b, Across), line); \
+  }
+SIM_GROUP_MMA(group_mma_f16, SIM_MMA_F16)
+SIM_GROUP_MMA(group_mma_bf16, SIM_MMA_BF16)

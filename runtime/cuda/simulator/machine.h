@@ -38,6 +38,18 @@ void sim_load_matrices(const void *row, bool transposed, void *fragment, int lin
 enum SimMmaType { SIM_MMA_F16, SIM_MMA_BF16, SIM_MMA_TF32 };
 void sim_mma(SimMmaType type, const void *a, const void *b, float *accumulator, int line);
 
+// wgmma. An operand is a lane's four `registers` or, if that is null, a matrix in shared memory.
+// Nothing is added to the sums before `sim_group_wait` needs it to be.
+struct SimOperand {
+  const void *registers, *start;
+  int across;  // elements
+  bool transposed;
+};
+void sim_publish();
+void sim_group_mma(SimMmaType type, float *sums, int columns, SimOperand a, SimOperand b, int line);
+void sim_group_commit(int line);
+void sim_group_wait(int pending_batches, int line);
+
 float sim_from_f16(unsigned short bits);
 unsigned short sim_to_f16(float value);
 unsigned short sim_to_bf16(float value);

@@ -23,7 +23,7 @@ from ...native import build_library, load_library, unload_library
 COUNTERS = ("sectors_read", "sectors_written", "shared_requests", "bank_conflicts")
 
 _FOLDER = Path(__file__).parent
-_CORE = ("threads.cpp", "memory.cpp", "counts.cpp", "warp.cpp")
+_CORE = ("threads.cpp", "memory.cpp", "counts.cpp", "warp.cpp", "warpgroup.cpp")
 _FLAGS = (
     *("-std=c++17", "-fPIC", "-shared", "-pipe", "-w", "-fvisibility=hidden"),
     *("-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-fwrapv"),

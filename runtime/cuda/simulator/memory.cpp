@@ -54,12 +54,18 @@ struct Cell {
   Stamp write, read;
 };
 
-alignas(128) char shared[MAX_SHARED_BYTES];
+alignas(1024) char shared[MAX_SHARED_BYTES];
 Cell cells[MAX_SHARED_BYTES];
 // For each 16 bytes, the time at which several threads had read them all. Until the next barrier
 // they cannot be written, so further reads, which are most of a matmul's, need no checks.
 uint32_t common_since[MAX_SHARED_BYTES / 16];
 unsigned shared_size, granule_shift;
+// For each thread, the time of its first write since it last published, if there is one.
+uint32_t unpublished[MAX_THREADS];
+
+inline void note_write() {
+  if (uint32_t &first = unpublished[sim_position.thread]; first < block_start) first = ticks;
+}
 
 struct Cells {
   Cell *first, *last;
@@ -194,6 +200,7 @@ void begin_launch(unsigned shared_bytes) {
   if (ticks > INT32_MAX) {
     ticks = 0;
     std::fill(std::begin(cells), std::end(cells), Cell{});
+    std::fill(std::begin(unpublished), std::end(unpublished), 0);
     std::fill(std::begin(common_since), std::end(common_since), 0);
   }
   shared_size = shared_bytes;
@@ -208,6 +215,22 @@ void begin_block() {
 }
 
 void order_block() { ++ticks; }
+
+unsigned shared_offset(const void *address) { return static_cast<const char *>(address) - shared; }
+
+const uint16_t *read_for_group(unsigned offset, int line) {
+  if (offset + 16 > shared_size) fault(line, "shared access out of bounds: at byte %u", offset);
+  for (Cell &cell : cells_of(shared + offset, 16)) {
+    read_cell(cell, line);
+    Stamp write = cell.write;
+    if (write.time == ticks) shared_race(line, "reads", "wrote", write);
+    if (unpublished[write.thread] >= block_start && unpublished[write.thread] <= write.time)
+      fault(line, "read of shared memory that thread %u has not published since line %u",
+            write.thread, write.line);
+    cell.read.thread = SEVERAL;
+  }
+  return reinterpret_cast<const uint16_t *>(shared + offset);
+}
 
 // Small allocations start as NaNs, so that a kernel cannot pass by finding zeros.
 SIM_EXPORT void *sim_allocate(size_t bytes) {
@@ -268,6 +291,7 @@ SIM_ACCESS(sim_shared_read) {
 SIM_ACCESS(sim_shared_write) {
   char *address = locate_shared(base, count, index, element, lanes, line);
   for (Cell &cell : cells_of(address, element * lanes)) write_cell(cell, line);
+  note_write();
   return address;
 }
 
@@ -276,8 +300,8 @@ void sim_async_copy(void *base, long count, long index, int element, int lanes, 
   int bytes = element * lanes;
   if (bytes != 4 && bytes != 8 && bytes != 16)
     fault(line, "an asynchronous copy moves 4, 8 or 16 bytes, not %d", bytes);
-  char *to = static_cast<char *>(sim_shared_write(base, count, index, element, lanes, line));
-  for (Cell &cell : cells_of(to, bytes)) cell.write.time = IN_FLIGHT;
+  char *to = locate_shared(base, count, index, element, lanes, line);
+  for (Cell &cell : cells_of(to, bytes)) write_cell(cell, line), cell.write.time = IN_FLIGHT;
   unsigned thread = sim_position.thread;
   in_flight[thread].push_back({to, from, bytes, line, committed[thread]});
   any_async = true;
@@ -292,5 +316,8 @@ void sim_async_wait(int pending_groups) {
     AsyncCopy &copy = copies.front();
     copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
     for (Cell &cell : cells_of(copy.to, copy.bytes)) cell.write = now(copy.line);
+    note_write();
   }
 }
+
+void sim_publish() { unpublished[sim_position.thread] = 0; }

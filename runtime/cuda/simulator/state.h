@@ -11,7 +11,7 @@ namespace sim {
 
 constexpr unsigned WARP = 32;
 constexpr unsigned MAX_THREADS = 1024;
-constexpr unsigned MAX_SHARED_BYTES = 99 * 1024;  // the least that any GPU from sm_80 on offers
+constexpr unsigned MAX_SHARED_BYTES = 227 * 1024;  // Hopper's
 
 // Totals for one line of the source. A launch is given an array of them, or null not to count.
 struct Counts {
@@ -32,6 +32,14 @@ void meet_warp(const char *instruction, int line, void *request, Exchange exchan
 void begin_launch(unsigned shared_bytes);
 void begin_block();
 void order_block();  // the block passed a barrier
+
+// The tensor cores read these 16 bytes, at this distance into shared memory, for a warpgroup.
+const uint16_t *read_for_group(unsigned offset, int line);
+unsigned shared_offset(const void *address);
+
+// warpgroup.cpp
+
+void drop_products();
 
 // counts.cpp
 

@@ -120,7 +120,7 @@ bool map_stacks() {
 const char *refusal(uint64_t blocks, uint64_t threads, uint64_t shared_bytes) {
   if (blocks < 1 || blocks > INT32_MAX) return "a grid has from 1 to 2^31 - 1 blocks";
   if (threads < 1 || threads > MAX_THREADS) return "a block has from 1 to 1024 threads";
-  if (shared_bytes > MAX_SHARED_BYTES) return "a block has at most 99 KiB of shared memory";
+  if (shared_bytes > MAX_SHARED_BYTES) return "a block has at most 227 KiB of shared memory";
   if (!stacks && !map_stacks()) return "the simulator has no address space for its stacks";
   return nullptr;
 }
@@ -165,6 +165,7 @@ SIM_EXPORT bool sim_launch(void (*entry)(const uint64_t *), const uint64_t *valu
     sim_position.block = turn < blocks / 2 ? 2 * turn + 1 : 2 * (turn - blocks / 2);
     started = 0;
     begin_block();
+    drop_products();
     resume(0, &launcher);
   }
   return !faulted;

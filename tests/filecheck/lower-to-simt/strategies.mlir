@@ -33,7 +33,7 @@ func.func @main(%x: tensor<64x96xf32>) -> tensor<96x64xf32> {
 // A short row needs only shuffles.
 // RULE:          schedule rows({{.*}}team = 8, chunks = 1, resident = 1
 // CHECK-LABEL:   simt.kernel @max_0
-// CHECK-SAME:    block 256 roomy {
+// CHECK-SAME:    block 256 resident 1 {
 // CHECK-COUNT-3: simt.exchange %{{\w+}} xor
 // CHECK-NOT:     simt.exchange
 // CHECK-NOT:     simt.barrier

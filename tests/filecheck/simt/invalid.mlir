@@ -117,3 +117,32 @@ simt.kernel @k(%x: memref<64xf32>) grid 1 block 32 shared 256 {
   // expected-error @+1 {{'f8' is no precision of the tensor cores}}
   %r = simt.mma f8 %t, %t, %t : i32
 }
+
+// -----
+
+simt.kernel @k() grid 1 block 128 {
+  // expected-error @+1 {{warpgroups need a 'host.target' with sm = 90}}
+  simt.group_commit
+}
+
+// -----
+
+builtin.module attributes {host.target = #host.target<cuda, sm = 90>} {
+  simt.kernel @k() grid 1 block 128 {
+    %sums = simt.local : memref<24xf32>
+    // expected-error @+1 {{sums are 16, 32, 64 or 128 local f32}}
+    simt.group_begin %sums
+  }
+}
+
+// -----
+
+builtin.module attributes {host.target = #host.target<cuda, sm = 90>} {
+  simt.kernel @k() grid 1 block 128 shared 16384 {
+    %a = simt.shared at 512 : memref<4096xf16>
+    %sums = simt.local : memref<32xf32>
+    %zero = arith.constant 0 : i32
+    // expected-error @+1 {{a matrix's buffer starts at a whole KiB}}
+    simt.group_mma %a at %zero by %a at %zero to %sums
+  }
+}

@@ -1,7 +1,7 @@
 // RUN: %roundtrip
 // RUN: backlit-opt %s -t cuda | filecheck %s --check-prefix=CUDA
 
-// CHECK-LABEL: simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 roomy {
+// CHECK-LABEL: simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 resident 1 {
 // CHECK-NEXT:    simt.announce 1
 // CHECK-NEXT:    %t = simt.thread : i32
 // CHECK-NEXT:    %b = simt.block : i32
@@ -26,7 +26,7 @@
 // A vector under one condition for all its lanes is still one access.
 // CUDA-NEXT:    f32x4 [[FOUR:\w+]] = [[LOW]] ? load<4>([[X]], [[VOTES]]) : f32x4{};
 // CUDA-NEXT:    if ([[LOW]]) store([[X]], [[VOTES]] + 4, [[FOUR]]);
-simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 roomy {
+simt.kernel @lanes(%x: memref<64xf32>) grid 2 block 32 resident 1 {
   simt.announce 1
   %t = simt.thread : i32
   %b = simt.block : i32
