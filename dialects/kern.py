@@ -254,6 +254,7 @@ class NestOp(Op):
                 raise VerifyException(f"in a nest, '{op.name}' must give a scalar")
             if not named <= set(axes):
                 raise VerifyException(f"'{op.name}' uses an axis that the nest does not declare")
+        require(any(isinstance(op, StoreOp) for op in self.body.ops), "a nest needs a 'kern.store'")
 
     def print(self, printer: Printer) -> None:
         self.print_fields(printer)

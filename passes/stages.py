@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import DiagnosticException
 
+from ..dialects.diagnostics import CompileError, Error
 from ..dialects.parsing import new_context
 from .pipelines import PASSES
 
@@ -53,7 +56,17 @@ def lower(
                 leaving(level)
             level = _MAKES[each.name]
         if is_due:
-            each.apply(context, module)
+            apply_pass(each, context, module)
+
+
+def apply_pass(each: ModulePass, context: Context, module: ModuleOp) -> None:
+    """Runs a pass. An op that it cannot build, such as one past a limit, is a `CompileError`."""
+    try:
+        each.apply(context, module)
+    except Error:
+        raise
+    except DiagnosticException as error:
+        raise CompileError(module.ops.last, f"'{each.name}' failed: {error}") from error
 
 
 def _pipeline(kind: str | None) -> list[ModulePass]:

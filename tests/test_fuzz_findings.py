@@ -82,3 +82,12 @@ def test_a_mask_with_more_diagonals_than_memory_holds_is_kept_as_it_is():
     RecoverAttention().apply(Context(), module)
     (op,) = (op for op in module.walk() if isinstance(op, ten.AttentionOp))
     assert op.mask and not op.causal
+
+
+def test_a_pass_that_needs_a_tensor_past_the_limit_says_so(target):
+    def loss(x):
+        wide = bl.broadcast_to(x, (1 << 32,))
+        return bl.scan(lambda c, _: (bl.sin(c), None), wide, length=400)[0].sum()
+
+    with pytest.raises(bl.CompileError, match=r"findings.py:\d+.*'autodiff'.*past the limit"):
+        bl.jit(bl.grad(loss), target=target).compile(1.0)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.utils.exceptions import DiagnosticException
 
-from ..dialects.diagnostics import CompileError, Error
+from ..dialects.diagnostics import CompileError
 from ..dialects.parsing import SourceText, new_context, parse, to_text, verify
+from ..passes.stages import apply_pass
 from .command import ArgumentParser, check_writable, report, run_command
 from .expectations import mismatches, read_expectations
 from .pass_list import all_passes, options_of, parse_passes, summary
@@ -95,12 +95,7 @@ def _transform(module: ModuleOp, passes: list[ModulePass], options: argparse.Nam
     context, times = new_context(), list[tuple[str, float]]()
     for each in passes:
         start = time.perf_counter()
-        try:
-            each.apply(context, module)
-        except Error:
-            raise
-        except DiagnosticException as error:
-            raise CompileError(module, f"'{each.name}' failed: {error}") from error
+        apply_pass(each, context, module)
         times.append((each.name, time.perf_counter() - start))
         try:
             verify(module)

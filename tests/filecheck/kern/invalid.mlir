@@ -61,3 +61,12 @@ func.func @main(%x: tensor<9xf32>) -> tensor<8xf32> {
   %y = kern.call @k(%x) : tensor<8xf32>
   func.return %y : tensor<8xf32>
 }
+
+// -----
+
+kern.kernel @k(%x: memref<8xf32>) -> (%y: memref<8xf32>) {
+  // expected-error @+1 {{a nest needs a 'kern.store'}}
+  kern.nest (i: 8) {
+    %v = kern.load %x[i] : f32
+  }
+}
