@@ -91,3 +91,25 @@ def test_a_pass_that_needs_a_tensor_past_the_limit_says_so(target):
 
     with pytest.raises(bl.CompileError, match=r"findings.py:\d+.*'autodiff'.*past the limit"):
         bl.jit(bl.grad(loss), target=target).compile(1.0)
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+@pytest.mark.parametrize("after", [False, True])
+def test_a_double_buffered_carry_that_starts_as_the_carry_of_an_outer_loop(target, steps, after):
+    def turn(c):
+        return c[::-1] * 2 + c
+
+    def nested(x):
+        def outer(c, _):
+            c = bl.scan(lambda c, _: (turn(c), None), c, length=steps)[0]
+            return turn(c) if after else c, None
+
+        return bl.scan(outer, x, length=3)[0]
+
+    x = wanted = np.arange(40.0)
+    for _ in range(3 * (steps + after)):
+        wanted = turn(wanted)
+    executable = bl.jit(nested, target=target, donate_argnums=0).compile(x)
+    if target != "numpy":
+        executable.module("host").verify()
+    np.testing.assert_array_equal(executable(x), wanted)

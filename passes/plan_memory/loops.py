@@ -112,9 +112,12 @@ class _Scan:
         outer, op, result = self.outer, self.op, self.op.results[at]
         present, following = self.homes[at], self.body.places[self.yielded[at]]
         is_own = following.is_plain and not following.fixed and not self.body.is_home(following)
-        first = outer.update(op, result, self.inputs[at], harmless_reads, in_arena=is_own)
+        is_own &= not present.fixed  # an inner loop alternates with it, so it is one temporary
+        in_arena = is_own or present.fixed
+        first = outer.update(op, result, self.inputs[at], harmless_reads, in_arena=in_arena)
         if not is_own:
             present.where = Same(first)
+            first.fixed |= present.fixed
             return
         second = outer.new_place(result)
         first.fixed = second.fixed = True
