@@ -6,11 +6,14 @@ import traceback
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import backlit as bl
-from backlit.dialects import kern
+from backlit.dialects import host, kern
+from backlit.dialects.parsing import verify
+from backlit.runtime.read_plan import read_plan
 
 from .composites import MOVES
 from .oracle import Oracle
@@ -130,6 +133,13 @@ def finite_difference_fault(case):
     return None
 
 
+def _read_verified_plan(module, work):
+    """A plan that is not valid may still give the right numbers, by luck."""
+    verify(next(op for op in module.ops if isinstance(op, host.ProgramOp)))
+    return read_plan(module, work)
+
+
+@mock.patch("backlit.runtime.read_plan.read_plan", _read_verified_plan)
 def compiled(trial, function, arguments, target):
     options = {"target": target, "donate_argnums": (0,) if trial.donate else ()}
     if trial.budget and target.startswith(trial.budget):
