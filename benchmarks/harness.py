@@ -3,11 +3,14 @@
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 
 # Page faults slow the peers up to threefold. These keep glibc from giving memory back.
 KEEP_PAGES = {
@@ -15,6 +18,7 @@ KEEP_PAGES = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
     "MALLOC_ARENA_MAX": "1",
 }
+TURNS = 8
 THREADS = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
 
 
@@ -24,25 +28,27 @@ class Harness:
     device: str = "cpu"
     seconds: float = 2
 
-    def once(self, runner, names, cache, settings=(), flags=()):
-        """The worker's record for each workload."""
+    def start(self, runner, arguments, cache, settings=(), **streams):
+        """A worker's process."""
         dropped = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *KEEP_PAGES}
         environment = {key: value for key, value in os.environ.items() if key not in dropped}
         environment |= {"BACKLIT_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         environment |= {"OMP_NUM_THREADS": str(THREADS), **dict(settings)}
-        command = [sys.executable, Path(__file__).with_name("worker.py"), runner, *names, *flags]
+        command = [sys.executable, Path(__file__).with_name("worker.py"), runner, *arguments]
         command += [f"--{key}={value}" for key, value in vars(self).items()]
         cores = sorted(os.sched_getaffinity(0))[:THREADS]  # XLA sizes its pool by these
-        done = subprocess.run(
-            command,
-            env=environment,
-            capture_output=True,
-            text=True,
-            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        pin = lambda: os.sched_setaffinity(0, cores)
+        return subprocess.Popen(
+            command, env=environment, stdout=PIPE, text=True, preexec_fn=pin, **streams
         )
-        if done.returncode:
-            sys.exit(f"{runner} failed on {', '.join(names)}:\n{done.stderr[-3000:]}")
-        lines = (line for line in done.stdout.splitlines() if line.startswith("{"))
+
+    def once(self, runner, names, cache, settings=(), flags=()):
+        """The worker's record for each workload."""
+        process = self.start(runner, [*names, *flags], cache, settings, stderr=PIPE)
+        output, errors = process.communicate()
+        if process.returncode:
+            sys.exit(f"{runner} failed on {', '.join(names)}:\n{errors[-3000:]}")
+        lines = (line for line in output.splitlines() if line.startswith("{"))
         return {record["name"]: record for record in map(json.loads, lines)}
 
     def run(self, runner, names, flags=()):
@@ -59,6 +65,40 @@ class Harness:
             if is_peer:
                 record["median"] = min(record["median"], warm[name]["median"])
         return cold
+
+    def in_turns(self, runners, names):
+        """Records by name and then by runner, from workers that take short turns at each workload.
+
+        So a machine whose speed drifts is the same to all. A peer has two workers, one with
+        `KEEP_PAGES`, and its better median counts.
+        """
+        results = {name: {} for name in names}
+        with tempfile.TemporaryDirectory() as cache, ExitStack() as stack:
+            workers = []
+            for runner in runners:
+                for settings in [{}] if runner.startswith("backlit") else [{}, KEEP_PAGES]:
+                    arguments = [*names, f"--turns={TURNS}"]
+                    process = self.start(runner, arguments, cache, settings, stdin=PIPE)
+                    stack.enter_context(process)
+                    stack.callback(process.kill)
+                    workers.append((runner, process))
+            for name in names:
+                for _ in range(1 + TURNS):  # the first is to build the workload
+                    records = [(runner, _turn(runner, process)) for runner, process in workers]
+                for runner, record in sorted(records, key=lambda each: -each[1]["median"]):
+                    results[name][runner] = record
+        return results
+
+
+def _turn(runner, process):
+    """Lets a worker run until it reports. Then it is stopped, lest its idle threads spin."""
+    process.send_signal(signal.SIGCONT)
+    print(file=process.stdin, flush=True)
+    for line in process.stdout:
+        if line.startswith("{"):
+            process.send_signal(signal.SIGSTOP)
+            return json.loads(line)
+    sys.exit(f"{runner} failed")
 
 
 def check_agreement(name, records, tolerance=1e-3):

@@ -83,8 +83,7 @@ def time_products(harness, limits):
         ["torch:eager", "jax:plain", "backlit:nn"],
     )
     with console.status("matrix products"):
-        by_runner = {runner: harness.run(runner, list(products)) for runner in runners}
-    results = {name: {runner: by_runner[runner][name] for runner in runners} for name in products}
+        results = harness.in_turns(runners, list(products))
     rows = []
     for name, p in products.items():
         check_agreement(name, results[name])

@@ -8,6 +8,7 @@ import importlib
 import json
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import workloads
@@ -26,20 +27,43 @@ def norms(library, result):
     return [float(np.linalg.norm(x.ravel())) for x in library.to_numpy(result)]
 
 
-def measure(library, step, seconds, queued):
+def first_calls(library, step):
+    """The record of a workload but for its median, and the seconds of the third call."""
     first, _ = timed(library, step)
     timed(library, step)
     # The third result has been through two updates, and so checks gradients and optimizer too.
     latest, result = timed(library, step)
-    summary = norms(library, result)
-    del result
+    return {"first": first, "norms": norms(library, result)}, latest
+
+
+def sample(library, step, seconds, latest, least, queued=1):
+    """The times of at least `least` calls, after a warm-up."""
     warm = time.perf_counter() + seconds / 4
     while time.perf_counter() + latest < warm:
         latest, _ = timed(library, step)
     times, end = [], time.perf_counter() + seconds
-    while len(times) < 5 or time.perf_counter() < end:
+    while len(times) < least or time.perf_counter() < end:
         times.append(timed(library, step, queued)[0])
-    return {"first": first, "median": statistics.median(times), "norms": summary}
+    return times
+
+
+def measure(library, step, seconds, queued):
+    record, latest = first_calls(library, step)
+    times = sample(library, step, seconds, latest, 5, queued)
+    return record | {"median": statistics.median(times)}
+
+
+def take_turns(library, build, seconds, turns):
+    """Waits for a line of input before each turn, and prints the record so far after it."""
+    input()
+    step, times = build(), []
+    record, latest = first_calls(library, step)
+    print(json.dumps(record), flush=True)
+    for _ in range(turns):
+        input()
+        timed(library, step)  # the others' turns have emptied the caches
+        times += sample(library, step, seconds / turns, latest, 1)
+        print(json.dumps(record | {"median": statistics.median(times)}), flush=True)
 
 
 def main():
@@ -51,13 +75,19 @@ def main():
     parser.add_argument("--seconds", type=float, default=2, help="to time each workload for")
     parser.add_argument("--budget", help="backlit's memory budget")
     parser.add_argument("--memory", action="store_true", help="also give the working memory")
+    parser.add_argument("--turns", type=int, help="time in so many parts, each when told to")
     options = parser.parse_args()
 
     name, variant = options.runner.split(":")
     library = importlib.import_module(f"on_{name}")
     budget = {"memory_budget": options.budget} if options.budget else {}
     for name in options.names:
-        step = library.build(workloads.find(name, options.sizes), variant, options.device, **budget)
+        workload = workloads.find(name, options.sizes)
+        build = partial(library.build, workload, variant, options.device, **budget)
+        if options.turns:
+            take_turns(library, build, options.seconds, options.turns)
+            continue
+        step = build()
         record = measure(library, step, options.seconds, 10 if options.device == "cuda" else 1)
         if options.memory:
             record["bytes"] = library.working_bytes(step)
