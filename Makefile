@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
-.PHONY: bench bench-odd bench-matmul bench-memory bench-distributed bench-torch bench-gpu
+.PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -70,6 +70,9 @@ bench-odd: $(VENV)/.bench ## the same at odd sizes
 
 bench-matmul: $(VENV)/.bench ## matrix products of real models' shapes
 	$(VENV)/bin/python benchmarks/run.py --matmul $(BENCH_FLAGS)
+
+bench-latency: $(VENV)/.base ## the import, a trivial call, and compiling 4 and 48 layers
+	$(VENV)/bin/python benchmarks/latency.py $(BENCH_FLAGS)
 
 bench-memory: $(VENV)/.bench ## step time against memory, under budgets
 	$(VENV)/bin/python benchmarks/memory.py --chart docs/memory.svg $(BENCH_FLAGS)
