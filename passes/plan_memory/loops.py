@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from xdsl.ir import SSAValue
@@ -85,7 +86,11 @@ class _Scan:
         outer, op, argument = self.outer, self.op, self.arguments[at]
         size = bytes_of(argument)
         is_stacked = argument in unplaced or self.yielded[at] in unplaced
-        if not (is_stacked and self.length and size) or size % ALIGNMENT:
+        if not (is_stacked and self.length and size):
+            return []
+        # The output that leaves out the stack's first slice must still be aligned.
+        is_shifted = (argument if op.reverse else self.yielded[at]) in unplaced
+        if is_shifted and size % math.gcd(size * self.length, ALIGNMENT):
             return []
         before, after = unplaced.pop(argument, []), unplaced.pop(self.yielded[at], [])
         stack = outer.new_place(op.results[(before + after)[0]])
