@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import backlit as bl
-from backlit.dialects import kern
+from backlit.dialects import kern, ten
 from backlit.dialects.target import CUDA, Target
 from backlit.passes.nests import Kernel, volume
 from backlit.passes.stages import lower
@@ -89,3 +89,36 @@ def test_streamed_results_are_right(dtype):
     wide_x, wide_y = x.astype(np.float32), y.astype(np.float32)
     for got, wanted in zip(bl.jit(large, target="cpu")(x, y), large(wide_x, wide_y), strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.parametrize("variant", ["nn", "plain"])
+def test_a_recurrent_step_is_one_launch_each_way_on_a_cpu(name, variant):
+    module = scheduled(name, variant, Target("cpu", vector_bytes=64, registers=32, threads=2))
+    assert [launches(op) for op in module.walk() if isinstance(op, ten.ScanOp)] == [1] * 4
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("steps", "batch", "width"), [(3, 5, 7), (4, 3, 9), (5, 48, 277)])
+def test_a_loop_that_ends_in_a_matmul(steps, batch, width, reverse, compiled_target):
+    def loop(first, second, w, xs):
+        def step(carry, x):
+            gates = bl.concat([bl.tanh(carry[0] + x), carry[0] * carry[1]], axis=1)
+            product = gates @ w
+            return (product + carry[0] * 0.5, bl.sin(product)), gates
+
+        def simple(h, x):
+            gates = bl.concat([bl.tanh(h + x), kept := h * 0.5], axis=1)
+            return gates @ w + kept, gates
+
+        last, _ = bl.scan(simple, second, xs, reverse=reverse)
+        outputs = bl.scan(simple, first, xs, reverse=reverse)[1]
+        return last, outputs, bl.scan(step, (first, second), xs, reverse=reverse)[1]
+
+    random = np.random.default_rng(0)
+    shapes = [(batch, width), (batch, width), (2 * width, width), (steps, batch, width)]
+    arguments = [random.standard_normal(shape, np.float32) for shape in shapes]
+    arguments[2] /= width
+    results, wanted = (bl.jit(loop, target=each)(*arguments) for each in (compiled_target, "numpy"))
+    for got, want in zip(results, wanted, strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)

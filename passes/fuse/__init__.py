@@ -3,6 +3,8 @@
 1. `stored` picks the tensors that get a nest; `roots` and `elements` build those nests.
 2. `merging` joins nests where that saves memory traffic and `form_of` still accepts the result.
 3. `partition` orders the nests, and lets small ones share a launch.
+
+For a CPU, `rotation` first turns loops so that their steps fuse better.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from ..editing import defined_functions
 from ..nests import Buffer, Kernel, KernelTable
 from .foreach import fuse_foreach
 from .partition import Launch, Partition
+from .rotation import rotate_loops
 
 __all__ = ["APART", "Fuse", "Launch", "Partition"]
 
@@ -44,9 +47,12 @@ class Fuse(ModulePass):
         if any(each.dialect_name() in ("kern", "host") for each in op.ops):
             return
         target, table = target_of(op), KernelTable(op)
-        rewriter = _Rewriter(table, self.explain, target is None or not target.is_cuda)
+        is_cpu = target is None or not target.is_cuda
+        rewriter = _Rewriter(table, self.explain, is_cpu)
         for function in defined_functions(op):
             block = function.body.block
+            if is_cpu:
+                rotate_loops(block)
             assert block.last_op is not None
             results = block.last_op.operands
             donated = ten.replaced_by(function).items()

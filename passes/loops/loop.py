@@ -48,6 +48,14 @@ class Loop:
         """Each output, as the value of one step and the stack of them all."""
         return list(zip(self.end.operands[len(self.carries) :], self.outputs, strict=True))
 
+    def add_carry(self, start: SSAValue, following: SSAValue) -> SSAValue:
+        argument = self.body.insert_arg(start.type, len(self.body.args))
+        last = self._placeholders.insert_arg(start.type, len(self._placeholders.args))
+        yields, count = list(self.end.operands), len(self.carries)
+        self.end.operands = [*yields[:count], following, *yields[count:]]
+        self.carries.append(Carry(start, argument, last))
+        return argument
+
     def add_sequence(self, sequence: SSAValue) -> SSAValue:
         argument = self.body.insert_arg(ten.ScanOp.slice_type(sequence), len(self.body.args))
         self.sequences[argument] = sequence

@@ -31,6 +31,8 @@ from .tiles import Packer, Span, multiply_tile, runs_along
 
 LATE_TILES = 96
 """The last tiles of a step, during which the next step's panels are prefetched."""
+SMALL_BLOCK = 4096
+"""Results of a block whose epilogue's operands fit into L2 beside the panels."""
 SHORT_EPILOGUE = 6
 """Instructions for each vector, up to which an epilogue is written out for a whole tile."""
 
@@ -50,8 +52,7 @@ def lower_product(start: Point, nest: Nest, task: Index) -> None:
     steps = ceil_div(matrices.length, tiling.depth)
 
     def step_at(block: Index, step: Index) -> _Step:
-        # Blocks next to each other in a thread share their rows, or else their panels.
-        if down >= across:
+        if tiling.by_rows:
             number, row, column = unflatten(block, (matrices.count, down, across))
         else:
             number, column, row = unflatten(block, (matrices.count, across, down))
@@ -168,12 +169,14 @@ class _Step:
             turn, turns = every - 1 - (number * turns + turn), min(every, LATE_TILES)
             found += lookaheads(step.point, loads_of(matrices.rights), summed, columns, turn, turns)
 
-        # The last step is turn 0, and the others are past the end.
-        turn = (matrices.length - 1) // tiling.depth - self.done // tiling.depth
+        # The last step is turn 0. The earlier ones help if what they fetch can stay until then.
+        steps = ceil_div(matrices.length, tiling.depth)
+        turn = steps - 1 - self.done // tiling.depth
+        turns = steps if tiling.rows * tiling.columns <= SMALL_BLOCK else 1
         rows = Side(matrices.rows, self.rows.start + strip + row, tiling.tile_rows)
         columns = Side(matrices.columns, self.columns.start + column, self.panel)
         after = ancestors(matrices.nest.stores, matrices.dots)
-        return found + lookaheads(self.point, after, rows, columns, turn, 1, smallest=8 << 10)
+        return found + lookaheads(self.point, after, rows, columns, turn, turns, smallest=8 << 10)
 
     def _packed_right(self, dot: int, k: Index, column: Index) -> Index:
         width = self.tiling.tile_vectors * self.tiling.lanes

@@ -17,7 +17,7 @@ _NUMBERS = {
     "product": [each.name for each in fields(Tiling)],
     "attention": [each.name for each in fields(Blocking)],
 }
-_MAY_BE_ZERO = ("inner", "swap", "packs_left", "packs_right", "copies_left")
+_MAY_BE_ZERO = ("inner", "swap", "packs_left", "packs_right", "copies_left", "by_rows")
 _UNSUITED = "its strategy does not suit the nest"
 
 

@@ -24,6 +24,7 @@ class Tiling:
     packs_left: int
     packs_right: int
     copies_left: int
+    by_rows: int
     tasks: int
 
     def padded(self, extent: int) -> int:

@@ -6,7 +6,8 @@ of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. A tile of
 take several `rounds` of the registers. For each step, the task packs the right operand into panels
 as wide as a tile, unless that is so already. It packs the left operand a `strip` at a time, unless
 its rows can be read where they are. With `copies_left` the first tile of each row of tiles reads
-them there, and leaves a compact copy for the others.
+them there, and leaves a compact copy for the others. Blocks next to each other in a thread share
+their rows with `by_rows`, and otherwise their panels.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ DEPTH = 256
 PANEL_BYTES = 256 << 10
 SUMS_BYTES = 530 << 10
 """What the packed right operand and the partial sums may take of L2."""
+OWN_CACHE = 1 << 20
 STRIP = 144
 """Rows that are packed at once. A transposed operand is read in runs of this length."""
 SHORT_STRIP = 48
@@ -103,6 +105,9 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         ),
         key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target.threads),
     )
+    by_rows = ceil_div(matrices.height, best.rows) >= ceil_div(matrices.width, best.columns)
+    if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target.threads):
+        best, by_rows = _Blocks(matrices.height // target.threads, panel, matrices), True
     is_strided = not packs_left and matrices.stride(matrices.left, matrices.summed) != 1
     strip = tile_rows
     if packs_left or is_strided:
@@ -120,8 +125,19 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         int(packs_left),
         int(packs_right),
         int(is_strided and best.columns >= REREADS * panel),
+        int(by_rows),
         best.tasks,
     )
+
+
+def _splits_by_rows(matrices: Matrices, tile_rows: int, threads: int) -> bool:
+    """Whether each thread can have whole rows, against packed weights that its own cache holds.
+
+    In a recurrent layer a thread then reads only what it wrote itself in the step before.
+    """
+    tiles, rest = divmod(matrices.height, tile_rows * threads)
+    weights = matrices.length * matrices.width * len(matrices.rights) * matrices.dtype.bytes
+    return matrices.count == 1 and 2 <= tiles <= 8 and not rest and weights <= OWN_CACHE
 
 
 @dataclass(frozen=True)
