@@ -147,8 +147,7 @@ class Printer:
         """An index plus a constant."""
         if offset is None or self[index] == "0":
             return self[index] if offset is None else str(offset.data)
-        wide = "LL" if abs(offset.data) >= 1 << 30 else ""
-        return f"{self[index]} {'-' if offset.data < 0 else '+'} {abs(offset.data)}{wide}"
+        return f"{self[index]} {'-' if offset.data < 0 else '+'} {abs(offset.data)}"
 
     def block(self, block: Block) -> None:
         printer = type(self)

@@ -45,6 +45,13 @@ def test_indices_round_down_and_never_overflow(machine, narrow):
         np.testing.assert_array_equal(got, wanted)
 
 
+@pytest.mark.parametrize(("offset", "type"), [(0, "i32"), (99, "i64"), (1 << 30, "i64")])
+def test_an_address_is_wide_if_its_constant_takes_it_past_32_bits(offset, type):
+    code = Kernels().add(np.zeros(1), narrow=True)
+    with code.loop(2) as row:
+        assert str(code.address(row.index * (2**31 - 100) + offset)[0].type) == type
+
+
 def test_index_arithmetic_is_shared_hoisted_and_narrow_where_it_can_be():
     kernels = Kernels()
     code = kernels.add(np.zeros(1), narrow=True)

@@ -30,7 +30,10 @@ class Code(Indices):
         """A scalar index, as the operand and the `offset` property of an access."""
         index = Index.of(index)
         offset = index.constant
-        return self.index(index - offset), Int(offset) if offset else None
+        varying = self.index(index - offset)
+        if self._width(index, index + 64) is I64:  # the offset and a lane are added in its type
+            varying = self.convert(varying, I64)
+        return varying, Int(offset) if offset else None
 
     def load(
         self, buffer: SSAValue, index: Index | int, lanes: int = 1, mask: SSAValue | None = None
