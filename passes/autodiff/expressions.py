@@ -7,7 +7,7 @@ matmul schedule.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import Block, SSAValue
 
@@ -80,7 +80,11 @@ class _Gradient:
             phased += [major, phase] if period > 1 else [axis]
             element.append(major.index * period + phase.index - shift)
             start.append(shift)
-        dx = self._product(at, phased, invert(access, space, element))
+        # What lies outside is sliced off. A guard for it would tie the phases to both factors.
+        points = invert(access, space, element)
+        inside = [Guard(0, index, extent) for index, extent in zip(element, shape)]
+        guards = [guard for guard in points.guards if guard not in inside]
+        dx = self._product(at, phased, replace(points, guards=guards))
         dx = b.reshape(dx, [index.high - index.low + 1 for index in element])
         return b.slice(dx, start, [shift + extent for shift, extent in zip(start, shape)])
 
