@@ -154,22 +154,24 @@ def max_pool2d(
         return bl.where(rows.inside(h) & columns.inside(w), x[(*image, h, w)], lowest)
 
     size = rows.size * columns.size
-    windows = bl.reshape(bl.compute((*shape, rows.size, columns.size), element), (*shape, size))
+    window = rows.size, columns.size
 
     def forward(windows: bl.Tensor) -> tuple[bl.Tensor, bl.Tensor]:
-        first = bl.argmax(windows, axis=-1, keepdims=True)
+        flat = bl.reshape(windows, (*shape, size))
+        first = bl.astype(bl.argmax(flat, axis=-1), bl.int32)
         if rows.before or columns.before:  # the padding ties with a window of -inf
             corner = rows.first_offsets()[:, None] * columns.size + columns.first_offsets()
-            first = bl.maximum(first, corner[..., None])
+            first = bl.maximum(first, corner)
         first = bl.astype(first, bl.uint8 if size <= 256 else bl.int32)  # all that is saved
-        return bl.max(windows, axis=-1), first
+        return bl.max(flat, axis=-1), first
 
     def backward(first: bl.Tensor, dy: bl.Tensor) -> tuple[bl.Tensor]:
-        return (bl.where(bl.arange(size, dtype=first.dtype) == first, dy[..., None], 0),)
+        offsets = bl.reshape(bl.arange(size, dtype=first.dtype), window)
+        return (bl.where(offsets == first[..., None, None], dy[..., None, None], 0),)
 
-    pool = bl.custom_vjp(lambda windows: bl.max(windows, axis=-1))
+    pool = bl.custom_vjp(lambda windows: bl.max(windows, axis=(-2, -1)))
     pool.defvjp(forward, backward)
-    return pool(windows)
+    return pool(bl.compute((*shape, *window), element))
 
 
 def avg_pool2d(
