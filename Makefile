@@ -24,13 +24,16 @@ test-all: PYTEST_FLAGS += --slow
 test-all: NVRTC_FLAGS =
 test-all: test ## the same, with the slow tests
 
-GPU_TESTS = tests/test_kernels.py tests/test_attention.py tests/test_cuda_schedules.py
-test-gpu: $(VENV)/.dev ## the kernels' tests on a real GPU, also under compute-sanitizer
+GPU_TESTS = --targets cuda -k "cuda and not (sim or driver or resources or distributed or packaging)"
+KERNEL_TESTS = $(addprefix tests/test_,kernels.py attention.py cuda_schedules.py cuda_warpgroups.py)
+# cuda-bindings asks the driver for functions that it may lack, which would count as errors.
+SANITIZER = compute-sanitizer --report-api-errors no --target-processes application-only
+test-gpu: $(VENV)/.dev ## the tests on a real GPU, and those of the kernels under compute-sanitizer
 	@$(VENV)/bin/backlit-run examples/mlp.mlir --target cuda --check
-	$(VENV)/bin/pytest -q -n 4 --targets cuda $(GPU_TESTS) tests/test_cuda_beside_torch.py
+	$(VENV)/bin/pytest -q -n 4 $(GPU_TESTS)
 	@command -v compute-sanitizer || { echo "compute-sanitizer is not on the PATH"; exit 1; }
-	for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --error-exitcode 1 \
-	  $(VENV)/bin/python -m pytest -q --targets cuda $(GPU_TESTS) || exit; done
+	for tool in memcheck racecheck; do $(SANITIZER) --tool $$tool --error-exitcode 1 \
+	  $(VENV)/bin/python -m pytest -q $(GPU_TESTS) $(KERNEL_TESTS) || exit; done
 
 lint: $(VENV)/.dev ## ruff and basedpyright
 	$(VENV)/bin/ruff check .

@@ -71,6 +71,8 @@ class Compiled(Program):
         finally:
             for array in given:
                 array.delete()
+        if donated and self.results and (call := operands[-1].pending):
+            call.note = LOST if given else INTACT  # a GPU's failures come when a result is read
         return list(map(Array, self.results, operands[len(leaves) :]))
 
     def profile(self, leaves: Sequence[Leaf]) -> dict[str, dict[str, float]]:

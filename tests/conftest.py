@@ -6,6 +6,8 @@ import tempfile
 
 import pytest
 
+os.environ["JAX_PLATFORMS"] = "cpu"  # as an oracle; on a GPU its f32 products are rounded to tf32
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")

@@ -9,7 +9,7 @@ from fuzzing.oracle import Oracle
 
 import backlit as bl
 
-TRIALS = {"numpy": 25, "cpu": 6, "cuda-sim": 2}
+TRIALS = {"numpy": 25, "cpu": 6, "cuda-sim": 2, "cuda": 6}
 
 
 def test_random_programs_agree(target):

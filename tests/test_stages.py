@@ -111,6 +111,6 @@ def test_compile_refuses_what_it_cannot_run(executable):
         bl.compile(SOURCE)
     with pytest.raises(bl.Error, match=r"pass Path\('f.mlir'\)"):
         bl.compile("f.mlir")
-    for other in {"numpy", "cpu", "cuda-sim"} - {executable.target}:
+    for other in (x for x in ("numpy", "cpu", "cuda-sim") if not x.startswith(executable.target)):
         with pytest.raises(bl.Error, match=r"another kind of target|runs ten"):
             bl.compile(executable.ir("host"), target=other)

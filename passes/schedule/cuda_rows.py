@@ -118,6 +118,8 @@ def _with_columns(
     blocks = target.threads * (2 if has_columns else 12)  # whole rounds, however many fit at once
     least = max(6, 24 // teams) if has_columns else 1
     steps = max(least, min(ceil_div(rows, teams * blocks), CHUNKS_PER_SHARE[-1]))
+    # Where every step is full, no sum needs a mask.
+    steps = next((n for n in range(steps, steps * 21 // 20 + 1) if rows % (n * teams) == 0), steps)
     layout["steps"] = min(steps, ceil_div(rows, 2 * teams))
     if all(node.axes.issuperset(row) for node in (*nest.foldings, *nest.stores)):
         # The columns have nothing to do with each other, so they may be dealt out in any way.

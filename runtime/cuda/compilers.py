@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,6 +80,8 @@ class Nvcc:
         import pycuda.compiler
         import pycuda.driver
 
+        # ptxas remarks on generated code, which the caller can do nothing about.
+        warnings.filterwarnings("ignore", "The CUDA compiler succeeded", module="backlit")
         try:
             return pycuda.compiler.compile(
                 source,

@@ -25,17 +25,21 @@ STATUS_BYTES = 64
 class Call:
     """The outcome of one call, which its results point to."""
 
-    __slots__ = ("failure", "finished", "sources")
+    __slots__ = ("failure", "finished", "note", "sources")
 
     def __init__(self, sources: Iterable[Call]) -> None:
         self.finished = False
+        self.note = ""  # for its failure
         self.failure: tuple[Plan, int] | None = None
         self.sources = tuple(sources)  # the calls that made its arguments, whose failures spread
 
     def check(self) -> None:
         if self.failure is not None:
             plan, code = self.failure
-            raise plan.failure(code)
+            error = plan.failure(code)
+            if self.note:
+                error.add_note(self.note)
+            raise error
 
 
 class Block:

@@ -16,14 +16,13 @@ from torch._guards import tracing
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from ...runtime.targets import choose_target
 from .composites import aten, ours
 from .rules import Unsupported, element, rule_for
-from .segment import Segment, Untranslatable, fake, is_view
+from .segment import Segment, Untranslatable, fake, is_view, likely_size
 
 # What PyTorch does for us, with no work in it worth a warning.
 _BOOKKEEPING = (ours.seed.default, aten._assert_async.msg, aten._assert_scalar.default)
@@ -212,7 +211,7 @@ def specialized(module: GraphModule, arguments: Sequence[Any] | None = None) -> 
 
     def size(n: Any) -> int:
         known = n.node.expr.subs(sizes) if isinstance(n, torch.SymInt) else None
-        return int(known) if known is not None and known.is_number else optimization_hint(n, 1)
+        return int(known) if known is not None and known.is_number else likely_size(n, 1)
 
     def example(like: Any) -> Any:
         if not isinstance(like, torch.Tensor):

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch._functorch import partitioners
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...dialects.budget import format_size, set_budget
@@ -25,7 +24,7 @@ from ...runtime.targets import open_device
 from .composites import aten, ours
 from .graph import Schedule, Settings, specialized, tensors_of
 from .rules import rule_for
-from .segment import fake, is_view
+from .segment import fake, is_view, likely_size
 
 _NEVER = 1 << 90
 _PRICES = [2 ** (step / 3) for step in range(40)]
@@ -87,7 +86,7 @@ def _total(saved: Sequence[Node]) -> int:
 
 
 def _count(tensor: torch.Tensor) -> int:
-    return optimization_hint(tensor.numel(), fallback=4096)
+    return likely_size(tensor.numel(), 4096)
 
 
 def _bytes(node: Node) -> int:
@@ -104,7 +103,7 @@ def _work(node: Node) -> float:
     if is_view(node) or op in (None, aten._unsafe_view) or not tensors_of(node):
         return 0
     count = _count(tensors_of(node)[0])
-    size = lambda x, axis: optimization_hint(x.shape[axis], fallback=4096)
+    size = lambda x, axis: likely_size(x.shape[axis], 4096)
     if op is aten.convolution:
         return 0.1 * count * _count(inputs[1]) / max(size(inputs[1], 0), 1) + 4 * count
     if op in _PRODUCTS:

@@ -37,6 +37,12 @@ def fake(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def likely_size(size: int | torch.SymInt, otherwise: int) -> int:
+    """A size as it was when PyTorch traced, with no guard on it; `otherwise` if data decides it."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return otherwise if hint is None else int(hint)
+
+
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
