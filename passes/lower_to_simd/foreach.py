@@ -14,6 +14,9 @@ from ..nests import Reduce
 from ..nests.foreach import Member
 from .loops import combined, fold
 
+RUN = 4096
+"""Vectors that are walked forwards, which is how the hardware prefetches best."""
+
 
 def foreach_kernel(op: kern.ForeachOp, members: list[Member]) -> simd.KernelOp:
     code, tasks = Code(simd.SHARED, table_types(members)), sum(each.tasks for each in members)
@@ -36,7 +39,15 @@ class _Vectors(Pieces):
             return [code.splat(term, lanes) for term in terms]
 
         vectors, widths = count // lanes, [lanes] * len(reductions)
-        totals = fold(code, vectors, reductions, widths, lambda n: step(n * lanes, None))
+        if reductions:
+            totals = fold(code, vectors, reductions, widths, lambda n: step(n * lanes, None))
+        else:
+            # From the end, where what an earlier pass over a long row read is still in the cache.
+            totals, runs = [], (vectors + (RUN - 1)) // RUN
+            with code.loop(runs) as run:
+                first = code.variable(code.index(runs - 1 - run.index), max(runs.high, 1)) * RUN
+                with code.loop(code.minimum(RUN, vectors - first)) as loop:
+                    step((first + loop.index) * lanes, None)
         if lanes > 1:
             with code.when(code.below(0, count % lanes), totals) as tail:
                 terms = step(vectors * lanes, code.below(lane, count % lanes))
