@@ -59,6 +59,18 @@ def test_attention_and_its_gradient(hopper, dtype, queries, keys, head, causal):
     check(hopper, [("attention.tensor = 2", attend, *arrays)])
 
 
+def test_attention_with_a_mask_a_bias_dropout_and_shared_heads(hopper):
+    def attend(q, k, v, upstream, mask, bias):
+        options = {"bias": bias, "dropout": 0.25, "key": bl.random.key(1)}
+        y, pullback = bl.vjp(lambda *qkv: bl.nn.attention(*qkv, mask, True, **options), q, k, v)
+        return y, pullback(upstream)
+
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(heads, 270, 64)).astype(F16) for heads in (2, 1, 1, 2)]
+    mask, bias = random.random((2, 1, 270)) < 0.8, random.normal(size=270).astype(F16)
+    check(hopper, [("attention.tensor = 2", attend, *arrays, mask, bias)])
+
+
 @pytest.mark.parametrize("cuda_target", ["cuda-sim"])
 @pytest.mark.parametrize(
     ("right", "wrong", "fault"),
