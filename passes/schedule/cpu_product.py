@@ -70,8 +70,9 @@ def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]
         covered = ceil_div(height, rows) * ceil_div(width, vectors // dots * lanes) * rounds
         vectors = ceil_div(vectors, rounds)
         # Each cycle takes two FMAs and two loads, and an FMA's result is ready after four.
+        # So eight sums would just do, but then every late load holds them all up.
         busy = rows * vectors + 0.2 * rows + 0.8 * vectors
-        return covered * max(busy, 1.5 * (rows + vectors), 8)
+        return covered * max(busy, 1.5 * (rows + vectors), 12)
 
     tiles = [
         (rows, vectors, rounds)
