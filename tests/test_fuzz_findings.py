@@ -113,3 +113,31 @@ def test_a_double_buffered_carry_that_starts_as_the_carry_of_an_outer_loop(targe
     if target != "numpy":
         executable.module("host").verify()
     np.testing.assert_array_equal(executable(x), wanted)
+
+
+@pytest.mark.parametrize("extremum", ["max", "min"])
+def test_a_budget_does_not_recompute_what_is_compared_with_its_extremum(compiled_target, extremum):
+    """A sum may come out another last bit in another kernel, and then no element would tie."""
+
+    def loss(x, w):
+        y = x @ w
+        z = getattr(bl, extremum)(bl.tanh(y - bl.mean(y)), axis=1)
+        z = z * x
+        for _ in range(12):
+            z = bl.tanh(z @ w)
+        return z.sum()
+
+    arguments = [np.ones((64, 64), np.float32)] * 2
+    with pytest.raises(bl.BudgetError) as caught:
+        bl.jit(bl.grad(loss), target=compiled_target, memory_budget=1).compile(*arguments)
+    tight = bl.jit(bl.grad(loss), target=compiled_target, memory_budget=caught.value.minimum_bytes)
+    executable = tight.compile(*arguments)
+    assert executable.stats.recomputed_flops
+    ops = executable.module("ten").walk()
+    assert sum(isinstance(op, ten.ReduceOp) and op.axes.data == (0, 1) for op in ops) == 2
+
+
+def test_a_long_sum_across_rows_whose_rounding_errors_all_lean_one_way(target):
+    x = (np.arange(27486 * 5).reshape(-1, 5) * 7 % 16 / 8).astype(np.float32) - np.float32(0.8)
+    found = bl.jit(lambda x: bl.sum(x, axis=0), target=target)(x)
+    np.testing.assert_allclose(found, x.sum(0, np.float64), rtol=4e-6)

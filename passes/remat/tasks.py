@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.types import bytes_of
-from ..costs import is_heavy, is_view, work_of
-from ..editing import ancestors, sources_of, terminator
+from ...dialects.types import bytes_of, dtype_of
+from ..costs import is_heavy, is_view, viewed, work_of
+from ..editing import ancestors, sources_of, splat_of, terminator
 from ..fuse import Partition
 from ..fuse.operands import home_of
 from ..loops.loop import is_movable
@@ -67,7 +67,9 @@ class Tasks:
                 for argument, result in replaced.items()
             }
         )
-        self._recipes: dict[SSAValue, Task | None] = {}
+        self._ties = {op for op in block.ops if self._finds_ties(op)}
+        compared = (x for op in self._ties for x in self._task([], op.operands).inputs)
+        self._recipes: dict[SSAValue, Task | None] = dict.fromkeys(compared)
 
     def recipe(self, value: SSAValue) -> Task | None:
         if value not in self._recipes:
@@ -76,8 +78,26 @@ class Tasks:
             several = [op for op in task.ops if len(op.results) > 1 and is_heavy(op)]
             siblings = [y for op in several for x in op.results for y in self._homes(x)]
             task = self._task(list(dict.fromkeys([value, *siblings]))) if siblings else task
-            self._recipes[value] = task if all(map(is_movable, task.ops)) else None
+            can_repeat = all(map(is_movable, task.ops)) and self._ties.isdisjoint(task.ops)
+            self._recipes[value] = task if can_repeat else None
         return self._recipes[value]
+
+    def _finds_ties(self, op: Operation) -> bool:
+        """Whether `op` compares floats with their maximum or minimum, as its gradient does.
+
+        Neither it nor what it reads is repeated. A sum before it could be taken in another order
+        the second time, and a value that is off in its last bit no longer equals the maximum.
+        """
+        inner = () if isinstance(op, ten.ScanOp) else op.walk()
+        if not any(
+            isinstance(each, ten.EqOp)
+            and dtype_of(each.inputs[0]).is_float
+            and all(splat_of(x) is None for x in each.inputs)
+            for each in inner
+        ):
+            return False
+        task = self._task([], op.operands)
+        return any(map(_takes_extremum, (*task.ops, *(viewed(x).owner for x in task.inputs))))
 
     def _homes(self, value: SSAValue) -> list[SSAValue]:
         views = (use.operation.results[0] for use in value.uses if is_view(use.operation))
@@ -123,6 +143,11 @@ class Tasks:
                 earlier += (each for x in overwritten for each in readers[x] if each is not step)
                 rank[step] = min(rank[step], (max(rank[each][0] for each in earlier), at))
         self.steps.sort(key=rank.__getitem__)
+
+
+def _takes_extremum(op: object) -> bool:
+    inner = op.walk() if isinstance(op, Operation) else ()
+    return any(getattr(each.properties.get("kind"), "data", "") in ("max", "min") for each in inner)
 
 
 def _read_from_homes(block: Block) -> None:

@@ -28,7 +28,7 @@ SHORT_ROW = 8
 GATHER, SCATTER = 40, 80
 """What each is worth in plain instructions."""
 SQUARE, MAX_SQUARES = 64, 4
-ROWS_PER_SHARE = range(16, 2049)
+ROWS_PER_SHARE = range(16, 513)
 """Fewer would waste memory on partial sums, and more would lose accuracy."""
 POINTS_PER_SHARE = range(1 << 13, (1 << 20) + 1)
 
