@@ -141,3 +141,13 @@ def test_a_long_sum_across_rows_whose_rounding_errors_all_lean_one_way(target):
     x = (np.arange(27486 * 5).reshape(-1, 5) * 7 % 16 / 8).astype(np.float32) - np.float32(0.8)
     found = bl.jit(lambda x: bl.sum(x, axis=0), target=target)(x)
     np.testing.assert_allclose(found, x.sum(0, np.float64), rtol=4e-6)
+
+
+def test_a_foreach_reads_a_stacked_carry_of_an_odd_size(target):
+    def function(h, xs):
+        _, hs = bl.scan(lambda h, x: (h := h * x + 1, h), h, xs)
+        return bl.foreach(lambda each: each / bl.sum(each), [bl.cumsum(h), hs])[1]
+
+    hs = np.arange(2.0, 5)[:, None].repeat(5, 1)
+    found = bl.jit(function, target=target)(np.ones(5), np.ones((3, 5)))
+    np.testing.assert_allclose(found, hs / hs.sum(), rtol=1e-14)

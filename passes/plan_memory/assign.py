@@ -15,7 +15,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import kern
 from ...dialects.diagnostics import CompileError
-from ...dialects.ten import ExchangeOp, ScanOp
+from ...dialects.ten import ExchangeOp, ReshapeOp, ScanOp
 from ...dialects.types import bytes_of, count_of, dtype_of
 from .order import Order
 from .places import Copy, Launch, Place, Send, Step, Wait
@@ -27,11 +27,13 @@ class Sharing(NamedTuple):
     input_count: int
     tied: dict[int, int]
     overwritable: list[list[int]]
+    has_table: bool = False
+    """Whether it finds its tensors in a table, and so takes them all to be fully aligned."""
 
     @staticmethod
     def of(kernel: kern.KernelOp | kern.ForeachOp) -> Sharing:
         if isinstance(kernel, kern.ForeachOp):
-            return Sharing(len(kernel.signature[0]), {}, kernel.overwritable)
+            return Sharing(len(kernel.signature[0]), {}, kernel.overwritable, True)
         overwritable: list[list[int]] = [[] for _ in kernel.outputs]
         pairs = kernel.reuses.data if kernel.reuses else ()
         for result, input in zip(pairs[::2], pairs[1::2]):
@@ -84,6 +86,14 @@ class Assigner:
     def is_used(self, value: SSAValue) -> bool:
         return value in self._last_use
 
+    def is_in_a_table(self, value: SSAValue) -> bool:
+        return any(
+            self.kernels[op.kernel_name].has_table
+            if isinstance(op := use.operation, kern.CallOp)
+            else isinstance(op, ReshapeOp) and self.is_in_a_table(op.result)
+            for use in value.uses
+        )
+
     def is_home(self, place: Place) -> bool:
         return place in self._reserved
 
@@ -134,7 +144,7 @@ class Assigner:
             self.steps.append(Wait(op, source, self.places[op.result]))
 
     def _call(self, op: kern.CallOp) -> None:
-        input_count, tied, overwritable = self.kernels[op.kernel_name]
+        input_count, tied, overwritable, _ = self.kernels[op.kernel_name]
         outputs: dict[int, Place] = {}
         for result, operand in tied.items():
             source = self._inputs[operand]

@@ -89,8 +89,9 @@ class _Scan:
         if not (is_stacked and self.length and size):
             return []
         # The output that leaves out the stack's first slice must still be aligned.
-        is_shifted = (argument if op.reverse else self.yielded[at]) in unplaced
-        if is_shifted and size % math.gcd(size * self.length, ALIGNMENT):
+        shifted = unplaced.get(argument if op.reverse else self.yielded[at], [])
+        is_strict = any(outer.is_in_a_table(op.results[each]) for each in shifted)
+        if shifted and size % math.gcd(0 if is_strict else size * self.length, ALIGNMENT):
             return []
         before, after = unplaced.pop(argument, []), unplaced.pop(self.yielded[at], [])
         stack = outer.new_place(op.results[(before + after)[0]])
