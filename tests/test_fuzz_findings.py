@@ -1,5 +1,7 @@
 """Faults that random programs found, each with its right value."""
 
+import math
+
 import numpy as np
 import pytest
 from xdsl.context import Context
@@ -151,3 +153,9 @@ def test_a_foreach_reads_a_stacked_carry_of_an_odd_size(target):
     hs = np.arange(2.0, 5)[:, None].repeat(5, 1)
     found = bl.jit(function, target=target)(np.ones(5), np.ones((3, 5)))
     np.testing.assert_allclose(found, hs / hs.sum(), rtol=1e-14)
+
+
+def test_a_long_float64_sum_over_leading_axes_is_accurate_on_the_reference_too():
+    x = np.full((100_000, 2), 0.1)
+    found = bl.jit(lambda x: bl.sum(x, axis=0), target="numpy")(x)
+    np.testing.assert_allclose(found, math.fsum(x[:, 0]), rtol=2e-15)

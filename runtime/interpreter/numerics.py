@@ -29,9 +29,11 @@ def rounded(x: Array, dtype: DType) -> Array:
 
 
 def summing_type(kind: str, x: Array) -> np.dtype[Any]:
-    """NumPy sums pairwise along one axis only, so floats are added in f64: no sum stalls."""
+    """NumPy sums pairwise along one axis only, so floats are added in a wider type."""
     dtype = from_numpy(x.dtype)
-    return np.dtype(np.float64) if kind == "add" and dtype.is_float else dtype.accumulator.numpy
+    if kind == "add" and dtype.is_float:
+        return np.dtype(np.longdouble if dtype.bytes == 8 else np.float64)
+    return dtype.accumulator.numpy
 
 
 def reduce(kind: str, x: Array, axes: Sequence[int]) -> Array:
