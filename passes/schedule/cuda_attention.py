@@ -19,7 +19,8 @@ from .cuda_sizes import BLOCK
 
 MIN_WIDTH = 16
 BY_GROUPS = 2
-GROUP_STEPS = [(64, 32), (64, 32)]
+GROUP_STEPS = (64, 32)
+"""On an H100, 64 is faster than 32, and 128 gains only 4% and only forward."""
 GROUP_STAGES = 3
 MAX_STAGED = 3
 """Values that vary only from step to step, and pass through shared memory."""
@@ -124,7 +125,7 @@ def _tilings(attention: Attention, target: Target) -> Iterator[Tiling]:
     longest = power_at_least(max(attention.i.extent, attention.j.extent))
     whole = max(MIN_WIDTH, power_at_least(max(attention.d.extent, attention.e.extent)))
     if target.has_warpgroups and suits_warpgroups(attention):
-        for step in GROUP_STEPS[attention.softmax is None]:
+        for step in GROUP_STEPS:
             yield Tiling(BY_GROUPS, 128, step, GROUP_STAGES, whole)
     shapes = [(128, 64), (128, 32)] if tensor else [(64, 64), (64, 32), (32, 32)]
     shapes = [shape for shape in shapes[:-1] if shape[1 if tensor else 0] <= longest] + shapes[-1:]
