@@ -159,3 +159,16 @@ def test_a_long_float64_sum_over_leading_axes_is_accurate_on_the_reference_too()
     x = np.full((100_000, 2), 0.1)
     found = bl.jit(lambda x: bl.sum(x, axis=0), target="numpy")(x)
     np.testing.assert_allclose(found, math.fsum(x[:, 0]), rtol=2e-15)
+
+
+def test_a_budget_where_a_kernel_runs_before_an_operand_that_it_never_reads(compiled_target):
+    def function(x):
+        first = x * 2
+        y = x @ first
+        return first, bl.pad(y, ((6, 0), (0, 0)))[:6] + first, bl.grad(bl.max)(y)
+
+    x = np.arange(36.0).reshape(6, 6)
+    with pytest.raises(bl.BudgetError) as caught:
+        bl.jit(function, target=compiled_target, memory_budget=1).compile(x)
+    tight = bl.jit(function, target=compiled_target, memory_budget=caught.value.minimum_bytes)
+    np.testing.assert_array_equal(tight(x), [2 * x, 2 * x, x == 35])

@@ -57,9 +57,7 @@ class Tasks:
         # A value that several launches write, such as a concat, is made by the last of them.
         last = {value: launch for launch, values in launches for value in values}
         for launch, values in launches[:-1]:
-            if outputs := [x for x in dict.fromkeys(values) if last[x] is launch and x not in made]:
-                self.steps.append(self._task(outputs))
-                made.update(outputs)
+            self._make([x for x in dict.fromkeys(values) if last[x] is launch], made)
         self.steps.append(self._task([], terminator(block).operands))
         self._order(
             {
@@ -81,6 +79,24 @@ class Tasks:
             can_repeat = all(map(is_movable, task.ops)) and self._ties.isdisjoint(task.ops)
             self._recipes[value] = task if can_repeat else None
         return self._recipes[value]
+
+    def _make(self, values: list[SSAValue], made: set[SSAValue]) -> None:
+        """Adds the step for `values`, after those for any inputs that are not `made` yet.
+
+        A launch does not wait for an operand that it never reads, such as a sliced-off part of a
+        concat. Its op has that operand all the same.
+        """
+        wanted = [values]
+        while wanted:
+            if not (outputs := [x for x in wanted[-1] if x not in made]):
+                wanted.pop()
+                continue
+            step = self._task(outputs)
+            if early := [[x] for x in step.inputs if x not in made]:
+                wanted += early
+            else:
+                self.steps.append(step)
+                made.update(outputs)
 
     def _finds_ties(self, op: Operation) -> bool:
         """Whether `op` compares floats with their maximum or minimum, as its gradient does.
