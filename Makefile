@@ -26,8 +26,10 @@ test-all: test ## the same, with the slow tests
 
 GPU_TESTS = --targets cuda -k "cuda and not (sim or driver or resources or distributed or packaging)"
 KERNEL_TESTS = $(addprefix tests/test_,kernels.py attention.py cuda_schedules.py cuda_warpgroups.py)
-# cuda-bindings asks the driver for functions that it may lack, which would count as errors.
-SANITIZER = compute-sanitizer --report-api-errors no --target-processes application-only
+# cuda-bindings asks the driver for functions that it may lack, which would count as errors. And
+# the tests may take longer to reach their first CUDA call than the sanitizer waits by default.
+SANITIZER = compute-sanitizer --report-api-errors no --target-processes application-only \
+  --launch-timeout 600
 test-gpu: $(VENV)/.dev ## the tests on a real GPU, and those of the kernels under compute-sanitizer
 	@$(VENV)/bin/backlit-run examples/mlp.mlir --target cuda --check
 	$(VENV)/bin/pytest -q -n 4 $(GPU_TESTS)
