@@ -16,6 +16,7 @@ from rich.table import Table
 
 PEERS = {"torch:eager": "PyTorch", "torch:compile": "torch.compile", "jax:plain": "JAX"}
 OURS = {"backlit:nn": "backlit, nn", "backlit:plain": "backlit, plain"}
+MULTIPLIERS = ["torch:eager", "jax:plain", "backlit:nn"]
 GOALS = {"mlp": 1.15, "gpt": 2.0, "lstm": 1.25, "gru": 2.5, "rows": 2.0, "lamb": 1.5}
 """How many times as fast as the best peer backlit aims to be, but never below 1.3 floors."""
 
@@ -39,12 +40,13 @@ def best_peer(records):
     return min(record["median"] for runner, record in records.items() if runner in PEERS)
 
 
-def time_workload(harness, name, workload):
+def time_workload(harness, name, workload, in_turns):
     runners = [*PEERS, *OURS] + ["jax:nn"] * isinstance(workload, workloads.Gpt)
-    records = {}
-    for runner in runners:
-        with console.status(f"{name} on {runner}"):
-            records[runner] = harness.run(runner, [name])[name]
+    with console.status(name):
+        if in_turns:
+            records = harness.in_turns(runners, [name])[name]
+        else:
+            records = {runner: harness.run(runner, [name])[name] for runner in runners}
     check_agreement(name, records, workload.tolerance)
     if "jax:nn" in records:
         both = records.pop("jax:nn"), records["jax:plain"]
@@ -67,6 +69,8 @@ def show_steps(results, limits, harness):
     header = ["ms a step", *(PEERS | OURS).values(), "times the best peer", "floor", "of the limit"]
     show(str(limits), header + ["goal"] * has_goals, rows)
 
+
+def show_first_calls(results):
     firsts = [(runner, "first") for runner in ("torch:compile", "jax:plain", *OURS)]
     rows = [
         [name, *(f"{records[r][key]:.2f}" for r, key in [*firsts, ("backlit:nn", "warm_first")])]
@@ -76,24 +80,25 @@ def show_steps(results, limits, harness):
     show("The first call, with an empty cache", header, rows)
 
 
-def time_products(harness, limits):
+def time_products(harness):
     """torch.compile calls the same library as PyTorch for a lone product, so it is left out."""
-    products, runners = (
-        workloads.SQUARES | workloads.SWEEP,
-        ["torch:eager", "jax:plain", "backlit:nn"],
-    )
     with console.status("matrix products"):
-        results = harness.in_turns(runners, list(products))
+        results = harness.in_turns(MULTIPLIERS, [*workloads.SQUARES, *workloads.SWEEP])
+    for name, records in results.items():
+        check_agreement(name, records)
+    return results
+
+
+def show_products(results, limits):
     rows = []
-    for name, p in products.items():
-        check_agreement(name, results[name])
-        rates = [p.flops / results[name][runner]["median"] for runner in runners]
+    for name, records in results.items():
+        p = workloads.find(name)
+        rates = [p.flops / records[runner]["median"] for runner in MULTIPLIERS]
         shape = " x ".join(map(str, (*p.batch, p.m, p.n, p.k))) + f" {p.layout}"
         ratios = f"{rates[-1] / max(rates[:-1]):.2f}", f"{rates[-1] / limits.flops:.0%}"
         rows.append([name, shape, *(f"{rate / 1e9:.0f}" for rate in rates), *ratios])
     header = ["GFLOP/s", "m x n x k", "PyTorch", "JAX", "backlit", "times the best peer", "of peak"]
     show(str(limits), header, rows)
-    return results
 
 
 def measure_gpu():
@@ -117,6 +122,9 @@ def main():
     parser.add_argument("names", nargs="*", metavar="workload", help="by default, all")
     parser.add_argument("--sizes", default="standard", choices=workloads.SIZES)
     parser.add_argument("--matmul", action="store_true", help="time matrix products instead")
+    parser.add_argument(
+        "--turns", action="store_true", help="let the libraries take short turns (needs 16 GB)"
+    )
     parser.add_argument("--seconds", type=float, help="to time each workload for")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep every measurement")
@@ -133,11 +141,18 @@ def main():
     seconds = options.seconds or (0.3 if options.matmul else 0.5 if device == "cuda" else 2)
     harness = Harness(options.sizes, device, seconds)
     if options.matmul:
-        results = time_products(harness, limits)
+        results = time_products(harness)
     else:
         names = options.names or [name for name in known if device == "cpu" or name != "lnlstm"]
-        results = {name: time_workload(harness, name, known[name]) for name in names}
+        results = {name: time_workload(harness, name, known[name], options.turns) for name in names}
+    if device == "cpu":  # other work on the machine may have held the first measurement down
+        limits = machine.Machine(*map(max, limits, machine.cpu(THREADS)))
+    if options.matmul:
+        show_products(results, limits)
+    else:
         show_steps(results, limits, harness)
+        if not options.turns:
+            show_first_calls(results)
         if options.chart:
             charts.speeds(options.chart, results, PEERS, OURS, limits.name)
     if options.json:
