@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.irdl import irdl_attr_definition
@@ -25,6 +25,8 @@ class Target:
     """Threads of the pool; on CUDA, multiprocessors."""
     sm: int = 80
     """On CUDA, the compute capability. Code for 90 runs on that alone; any other, from 80 on."""
+    slow_l3: int = 0
+    """On a CPU, 1 if a miss in L2 costs nearly as much as memory does, as on a Xeon."""
 
     @property
     def is_cuda(self) -> bool:
@@ -70,7 +72,8 @@ class TargetAttr(Plain[Target]):
         return target
 
     def print_bare(self, printer: Printer) -> None:
-        names = (each.name for each in fields(Target)[1 : None if self.data.is_cuda else -1])
+        names = ["vector_bytes", "registers", "threads"]
+        names += ["sm"] * self.data.is_cuda + ["slow_l3"] * bool(self.data.slow_l3)
         numbers = (f"{name} = {getattr(self.data, name)}" for name in names)
         printer.print_string(", ".join((self.data.kind, *numbers)))
 

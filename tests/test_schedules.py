@@ -1,6 +1,7 @@
 """What `fuse` and `schedule` make of whole workloads, counted in their plans."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from backlit.dialects import kern, ten
 from backlit.dialects.target import CUDA, Target
 from backlit.passes.nests import Kernel, volume
 from backlit.passes.stages import lower
+from backlit.runtime.cpu import hardware
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
@@ -35,9 +37,11 @@ def test_plain_code_takes_few_launches_on_cuda():
     assert launches(scheduled("gpt", "plain", CUDA)) <= 35 * workloads.find("gpt").layers
 
 
+@pytest.mark.parametrize("slow_l3", [0, 1])
 @pytest.mark.parametrize("name", ["mlp", "gpt", "rows", "lstm"])
-def test_each_large_kernel_has_work_for_64_threads(name):
-    module = scheduled(name, "nn", Target("cpu", vector_bytes=64, registers=32, threads=64))
+def test_each_large_kernel_has_work_for_64_threads(name, slow_l3):
+    target = Target("cpu", vector_bytes=64, registers=32, threads=64, slow_l3=slow_l3)
+    module = scheduled(name, "nn", target)
     tasks = {}
     for op in (op for op in module.ops if isinstance(op, kern.KernelOp)):
         nests = Kernel.read(op).nests
@@ -46,6 +50,22 @@ def test_each_large_kernel_has_work_for_64_threads(name):
             tasks[op.sym_name.data] = sum(nest.schedule["tasks"] for nest in nests)
     assert tasks
     assert {name: count for name, count in tasks.items() if count < 64} == {}
+
+
+@pytest.mark.parametrize("slow_l3", [0, 1])
+def test_products_are_exact_with_the_blocks_for_either_kind_of_cache(slow_l3, monkeypatch):
+    target = replace(hardware.host_target(), slow_l3=slow_l3)
+    monkeypatch.setattr(hardware, "host_target", lambda: target)
+
+    def products(a, b, c):
+        return a.T @ b, c @ b, c[:, :9] @ b[:9]
+
+    random, shapes = np.random.default_rng(0), [(777, 301), (777, 270), (531, 777)]
+    arguments = [random.integers(-3, 4, shape).astype(np.float32) for shape in shapes]
+    executable = bl.jit(products, target="cpu").compile(*arguments)
+    assert ("packs_left = 1" in executable.ir("kern")) == slow_l3
+    for got, wanted in zip(executable(*arguments), products(*arguments), strict=True):
+        np.testing.assert_array_equal(got, wanted)
 
 
 def test_a_sum_has_the_same_bits_whatever_it_is_fused_with():

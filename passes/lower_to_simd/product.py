@@ -169,6 +169,9 @@ class _Step:
             turn, turns = every - 1 - (number * turns + turn), min(every, LATE_TILES)
             found += lookaheads(step.point, loads_of(matrices.rights), summed, columns, turn, turns)
 
+        if matrices.is_shallow and tiling.columns >= matrices.width:
+            return found  # whole rows in order, which the hardware foresees
+
         # The last step is turn 0. The earlier ones help if what they fetch can stay until then.
         steps = ceil_div(matrices.length, tiling.depth)
         turn = steps - 1 - self.done // tiling.depth

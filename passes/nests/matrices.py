@@ -90,6 +90,11 @@ class Matrices:
         return node.offset.substitute(spread(axes, position.index)).stride(position)
 
     @property
+    def is_shallow(self) -> bool:
+        """Whether K is so short that writing the result takes longer than multiplying."""
+        return self.length < 32
+
+    @property
     def has_plain_rows(self) -> bool:
         """Whether the left operand is regular in memory, and contiguous either way or small."""
         if (stride := self.stride(self.left, self.summed)) is None:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...dialects.target import Target
 from ..nests import Buffer, Nest, Product, form_of, volume
@@ -25,10 +26,7 @@ from .ordering import oriented
 from .splitting import split
 
 MAX_DEPTH = 512
-DEPTH = 256
-PANEL_BYTES = 256 << 10
-SUMS_BYTES = 530 << 10
-"""What the packed right operand and the partial sums may take of L2."""
+"""The longest K that is taken in one step."""
 OWN_CACHE = 1 << 20
 STRIP = 144
 """Rows that are packed at once. A transposed operand is read in runs of this length."""
@@ -39,6 +37,21 @@ REREADS = 8
 TASK_CYCLES = 1500
 """The cost of handing out a task."""
 MIN_SHARE = 512
+
+
+class _Room(NamedTuple):
+    """The length of a step, and the bytes of L2 for the packed right operand and the sums."""
+
+    depth: int
+    panels: int
+    sums: int
+
+
+def _room(length: int, packs_left: bool, target: Target) -> _Room:
+    """Before a slow L3, blocks are smaller, so that what they prefetch stays in L2 as well."""
+    if not target.slow_l3 or length <= MAX_DEPTH:
+        return _Room(256, 256 << 10, 530 << 10)
+    return _Room(128, 128 << 10, 530 << 10) if packs_left else _Room(128, 64 << 10, 265 << 10)
 
 
 def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest, list[Nest]]:
@@ -87,29 +100,31 @@ def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]
 def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
     lanes, tile_rows, tile_vectors, rounds = choose_tile(matrices, target)
     panel = tile_vectors // len(matrices.rights) * lanes
-    # The order of a sum depends on K alone, so that a recomputed product has the same bits.
-    length = matrices.length
-    depth = (
-        length if length <= MAX_DEPTH else round_up(ceil_div(length, ceil_div(length, DEPTH)), 16)
-    )
     packs_left = not matrices.has_plain_rows
+    is_strided = not packs_left and matrices.stride(matrices.left, matrices.summed) != 1
+    if is_strided and target.slow_l3 and matrices.width > panel:
+        # Lines that are whole pages apart share a few sets of L2, and push each other out of it.
+        packs_left, is_strided = True, False
     packs_right = not matrices.has_panels(panel)
-    dots = len(matrices.rights)
-    room, sums_room = (size // matrices.dtype.bytes for size in (PANEL_BYTES, SUMS_BYTES))
+    # The order of a sum depends on K alone, so that a recomputed product has the same bits.
+    length = depth = matrices.length
+    room = _room(length, packs_left, target)
+    if length > MAX_DEPTH:
+        depth = round_up(ceil_div(length, ceil_div(length, room.depth)), 16)
+    each = len(matrices.rights) * matrices.dtype.bytes
     best = min(
         (
             _Blocks(rows, columns, matrices)
             for columns in _sizes(matrices.width, panel)
-            if columns == panel or columns * dots * depth <= room
+            if columns == panel or columns * depth * each <= room.panels
             for rows in _sizes(matrices.height, tile_rows)
-            if rows == tile_rows or depth == length or rows * columns * dots <= sums_room
+            if rows == tile_rows or depth == length or rows * columns * each <= room.sums
         ),
         key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target.threads),
     )
     by_rows = ceil_div(matrices.height, best.rows) >= ceil_div(matrices.width, best.columns)
     if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target.threads):
         best, by_rows = _Blocks(matrices.height // target.threads, panel, matrices), True
-    is_strided = not packs_left and matrices.stride(matrices.left, matrices.summed) != 1
     strip = tile_rows
     if packs_left or is_strided:
         strip = round_up(STRIP if packs_left else SHORT_STRIP, math.lcm(tile_rows, lanes))
@@ -165,6 +180,8 @@ class _Blocks:
         columns = self.columns * len(self.matrices.rights)
         moved = self.rows * (12 if packs_left else 3) + columns * (12 if packs_right else 1)
         block = self.matrices.length * (self.rows * columns / 2 + moved) / lanes + 60
+        if self.matrices.is_shallow:  # each row starts a new run of stores
+            block += 20 * self.rows
         rounds = ceil_div(self.tasks, threads) * self.count / self.tasks
         # The last thread to finish is late by some part of a block.
         return (rounds + 0.05 * (threads > 1)) * block + TASK_CYCLES * (self.tasks > 1)

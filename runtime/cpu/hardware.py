@@ -24,7 +24,8 @@ def host_target() -> Target:
         vector_bytes, registers = 32, 16
     else:
         vector_bytes, registers = 16, 32 if compiler.defines("__aarch64__") else 16
-    return Target("cpu", vector_bytes=vector_bytes, registers=registers, threads=thread_count())
+    is_xeon = vector_bytes == 64 and not compiler.defines("__SSE4A__")  # only AMD has SSE4a
+    return Target("cpu", vector_bytes, registers, thread_count(), slow_l3=int(is_xeon))
 
 
 def thread_count() -> int:
