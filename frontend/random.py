@@ -143,13 +143,25 @@ def randint(
 ) -> Tensor:
     """Integers from `minval` to below `maxval`; `minval` where that range is empty."""
     shape, limits = _covering("randint", shape, minval, maxval), iinfo(dtype)
-    known = isinstance(minval, int) and isinstance(maxval, int)
-    if known and not limits.min <= minval < maxval <= limits.max + 1:
-        raise error(f"random.randint has no {limits.dtype} from {minval} to below {maxval}")
-    low, high = (astype(Tracer(operand(each).value), I64) for each in (minval, maxval))
-    span = where(high > low, astype(high - low, U64), 1)
+    if isinstance(minval, int) and isinstance(maxval, int):
+        if not limits.min <= minval < maxval <= limits.max + 1:
+            raise error(f"random.randint has no {limits.dtype} from {minval} to below {maxval}")
+        low, span = _signed(minval)[0], maxval - minval
+    else:
+        (low, low_wraps), (high, high_wraps) = _signed(minval), _signed(maxval)
+        ascends = where(low_wraps == high_wraps, high > low, high_wraps)
+        span = where(ascends, astype(high - low, U64), 1)
     bits = astype(_words(key, shape), U64) << 32 | astype(_words(key, shape, _WORD), U64)
-    return astype(low + astype(apply("randint", "rem", bits, span), I64), dtype)
+    if not (isinstance(span, int) and span == 1 << 64):
+        bits = apply("randint", "rem", bits, span)
+    return astype(low + astype(bits, I64), dtype)
+
+
+def _signed(bound: ArrayLike) -> tuple[Tensor, Tensor | bool]:
+    """A bound as int64, and whether it wraps on the way, as it does from 2 ** 63 up."""
+    given = Tracer(operand(bound).value)
+    signed = astype(given, I64)
+    return signed, signed < 0 if given.element is U64 else False
 
 
 @staged

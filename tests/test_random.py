@@ -61,3 +61,27 @@ def test_no_type_means_float32_as_in_jax():
     key = bl.random.key(0)
     assert bl.random.normal(key, 3, None).tolist() == bl.random.normal(key, 3).tolist()
     assert bl.random.uniform(key, 3, None).dtype == bl.float32
+
+
+@pytest.mark.parametrize(
+    "dtype, low, high",
+    [
+        ("int64", 0, 1 << 63),
+        ("int64", -(1 << 63), 1 << 63),
+        ("uint64", 0, 1 << 64),
+        ("uint64", (1 << 63) - 500, (1 << 63) + 500),
+        ("uint64", np.uint64(0), np.uint64(1 << 63)),
+        ("uint64", 0, np.uint64((1 << 64) - 1)),
+        ("uint64", np.uint64(1 << 63), np.uint64(3 << 62)),
+    ],
+)
+def test_integers_fill_a_range_that_leaves_int64(dtype, low, high):
+    drawn = bl.random.randint(KEY, COUNT, low, high, dtype).tolist()
+    shares = [(each - int(low)) / (int(high) - int(low)) for each in drawn]
+    assert low <= min(drawn) and max(drawn) < high
+    assert distance(shares, lambda x: x) < LIMIT
+
+
+def test_an_empty_range_gives_its_start():
+    for low, high in ((np.uint64(1 << 63), 5), (np.int64(5), 5), (np.uint64(5), -1)):
+        assert bl.random.randint(KEY, 2, low, high, "uint64").tolist() == [low, low]
