@@ -206,18 +206,22 @@ def isfinite(x: ArrayLike, /) -> Tensor:
     return less(abs(x), float("inf"))
 
 
-def _floored_division(name: str, x1: ArrayLike, x2: ArrayLike) -> tuple[Tracer, Tracer, Tensor]:
-    """The remainder with the sign of `x1`, the divisor, and whether their signs differ."""
+def _aligned(name: str, x1: ArrayLike, x2: ArrayLike) -> list[Tracer]:
     values, _, weak = align(name, (x1, x2))
-    x, y = (Tracer(value, weak) for value in values)
+    return [Tracer(value, weak) for value in values]
+
+
+def _floored_division(name: str, x: Tracer, y: Tracer) -> tuple[Tracer, Tensor]:
+    """The remainder with the sign of `x`, and whether that differs from the sign of `y`."""
     rest = apply(name, "rem", x, y)
-    return rest, y, (rest != 0) & ((rest < 0) != (y < 0))
+    return rest, (rest != 0) & ((rest < 0) != (y < 0))
 
 
 @staged
 def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """x1 % x2, with the sign of `x2`. An integer modulo 0 is 0."""
-    rest, y, opposed = _floored_division("remainder", x1, x2)
+    x, y = _aligned("remainder", x1, x2)
+    rest, opposed = _floored_division("remainder", x, y)
     result = where(opposed, rest + y, rest)
     return result if rest.element.is_float else where(y == 0, 0, result)
 
@@ -225,12 +229,16 @@ def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 @staged
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """x1 // x2, rounded down. An integer divided by 0 is 0."""
-    rest, y, opposed = _floored_division("floor_divide", x1, x2)
-    if not rest.element.is_float:
-        quotient = apply("floor_divide", "div", x1, y)
+    x, y = _aligned("floor_divide", x1, x2)
+    if (dtype := x.element).is_float and dtype.accumulator is not dtype:
+        wide = (Tracer(builder().cast(each.value, dtype.accumulator)) for each in (x, y))
+        return Tracer(converted(operand(floor_divide(*wide)), dtype))
+    rest, opposed = _floored_division("floor_divide", x, y)
+    if not dtype.is_float:
+        quotient = apply("floor_divide", "div", x, y)
         return where(y == 0, 0, where(opposed, quotient - 1, quotient))
-    quotient = round((x1 - rest) / y)  # exact, where floor(x1 / y) could be off by one
-    return where(y == 0, floor(x1 / y), where(opposed, quotient - 1, quotient))
+    quotient = round((x - rest) / y)  # exact, where floor(x / y) could be off by one
+    return where(y == 0, floor(x / y), where(opposed, quotient - 1, quotient))
 
 
 @staged
@@ -265,10 +273,9 @@ _SIMPLE_EXPONENTS = {-2, -1, -0.5, 0, 0.5, *range(1, 9)}
 
 def _integer_power(x1: ArrayLike, x2: ArrayLike) -> Tensor:
     """Squares and multiplies. A negative power is 0, unless the base is 1 or -1."""
-    values, dtype, weak = align("pow", (x1, x2))
-    base, exponent = (Tracer(value, weak) for value in values)
-    result, power = Tracer(builder().full_like(base.value, 1), weak), base
-    for bit in range(dtype.bits):
+    base, exponent = _aligned("pow", x1, x2)
+    result, power = Tracer(builder().full_like(base.value, 1), base.weak), base
+    for bit in range(base.element.bits):
         result = where((exponent >> bit) & 1, result * power, result)
         power = power * power
     return where((exponent < 0) & (abs(base) != 1), 0, result)

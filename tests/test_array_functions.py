@@ -77,6 +77,14 @@ def test_composites_of_16_bit_floats_round_once(dtype):
         assert function(x).dtype == x.dtype and function(x).tolist() == once.tolist()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_floor_division_of_16_bit_floats_is_exact(dtype):
+    rng = np.random.default_rng(0)
+    x, y = (bl.astype(rng.uniform(*ends, 2000), dtype) for ends in ((-1000, 1000), (0.5, 8)))
+    exact = np.asarray(x).astype(np.float64) // np.asarray(y).astype(np.float64)
+    assert (x // y).dtype == x.dtype and (x // y).tolist() == bl.astype(exact, dtype).tolist()
+
+
 def test_matmul_keeps_its_float32_sum_on_request():
     x = bl.full(4096, 17.0, bl.float16)
     assert float(x @ x) == np.inf
