@@ -1,5 +1,6 @@
 """Element types as users spell them, and the type that mixed operands take."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,12 @@ def to_numpy(x: Any, dtype: DType | None = None) -> NDArray[Any]:
             array = np.asarray(x)
         except ValueError:
             raise error("the rows of this nested list differ in length") from None
-        if array.dtype == np.float64 and dtype is None and _holds_only_numbers(x):
+        is_widened = array.dtype == np.float64 and array.size and _holds_only(x, _is_integer)
+        if is_widened and not (dtype and dtype.is_float):  # NumPy does so from 2 ** 63 up
+            if array.min() < 0:
+                raise error("no integer type holds all of this list", hint="ask for a float type")
+            array = np.array(x, np.uint64)
+        elif array.dtype == np.float64 and dtype is None and _holds_only(x, is_number):
             array = array.astype(np.float32)
     else:
         raise error(
@@ -84,8 +90,14 @@ def to_numpy(x: Any, dtype: DType | None = None) -> NDArray[Any]:
     return array.astype(native.numpy, copy=False)
 
 
-def _holds_only_numbers(x: Any) -> bool:
-    return all(map(_holds_only_numbers, x)) if isinstance(x, list | tuple) else is_number(x)
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, int | np.integer)
+
+
+def _holds_only(x: Any, wanted: Callable[[Any], bool]) -> bool:
+    if isinstance(x, list | tuple):
+        return all(_holds_only(each, wanted) for each in x)
+    return wanted(x)
 
 
 def join(a: DType, b: DType) -> DType:

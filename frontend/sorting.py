@@ -6,11 +6,11 @@ from ..dialects.types import I32, I64
 from .creation import astype, positions, zeros
 from .differentiate import stop_gradient
 from .eager import staged
-from .elementwise import isnan, minimum, where
+from .elementwise import equal, isnan, minimum, where
 from .indexing import take, take_along_axis
 from .locations import error
-from .manipulation import moveaxis
-from .promotion import axis_of
+from .manipulation import expand_dims, moveaxis
+from .promotion import axis_of, operands, shape_of
 from .reductions import any as any_of
 from .scan import scan
 from .tensor import ArrayLike, Tensor
@@ -89,5 +89,8 @@ def searchsorted(
 @staged
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` occurs in `x2`."""
-    found = any_of(operand(x1)[..., None] == operand(x2).flatten(), axis=-1)
+    values, table = operands(x1, x2)  # a number stays one, and so takes the other's type
+    values = expand_dims(values, -1) if shape_of(values) else values
+    equals = equal(values, operand(table).flatten() if shape_of(table) else table)
+    found = any_of(equals, axis=-1) if equals.ndim else equals
     return ~found if invert else found

@@ -60,6 +60,22 @@ def test_sorting_is_stable_and_puts_nan_last(target):
         np.testing.assert_array_equal(np.asarray(actual), wanted, strict=True)
 
 
+def test_a_number_is_looked_for_in_the_type_of_the_array():
+    for x in (np.float64([0.1, 0.2]), np.float16([0.1, 0.2]), np.int8([-56, 3])):
+        number = 3 if x.dtype == np.int8 else 0.2
+        both = lambda x, n: (bl.isin(n, x), bl.isin(x, n), bl.isin(200, x), bl.isin(n, n))
+        for call in (both, bl.jit(both, target="numpy")):
+            assert [y.tolist() for y in call(x, number)] == [True, [False, True], False, True]
+
+
+def test_a_list_of_integers_keeps_all_64_bits():
+    numbers = [[1, (1 << 63) + 1]]
+    assert bl.asarray(numbers).tolist() == bl.asarray(numbers, bl.uint64).tolist() == numbers
+    assert bl.asarray([-1, 1 << 63], bl.float64).tolist() == [-1, 2.0**63]
+    with pytest.raises(bl.CompileError, match="no integer type holds"):
+        bl.asarray([-1, 1 << 63])
+
+
 def test_indexing_modes(target):
     def modes(x, i):
         reads = [x.at[i].get(mode=mode) for mode in ("clamp", "drop")]
