@@ -8,7 +8,7 @@ from ..dialects.ten import ELEMENTWISE
 from ..dialects.types import BOOL, F64, I64, U64
 from .dtypes import is_number
 from .eager import staged
-from .locations import error
+from .locations import error, location
 from .promotion import (
     align,
     common_shape,
@@ -20,7 +20,7 @@ from .promotion import (
     operands,
 )
 from .tensor import ArrayLike, Tensor
-from .tracing import Tracer, builder, operand
+from .tracing import Narrowing, Tracer, builder, operand
 
 Unary = Callable[[ArrayLike], Tensor]
 Binary = Callable[[ArrayLike, ArrayLike], Tensor]
@@ -273,6 +273,8 @@ _SIMPLE_EXPONENTS = {-2, -1, -0.5, 0, 0.5, *range(1, 9)}
 
 def _integer_power(x1: ArrayLike, x2: ArrayLike) -> Tensor:
     """Squares and multiplies. A negative power is 0, unless the base is 1 or -1."""
+    if isinstance(x2, Tracer) and x2.weak:
+        x2.trace.root.narrowings.append(Narrowing(x2.value, x2.trace, U64, location(), True))
     base, exponent = _aligned("pow", x1, x2)
     result, power = Tracer(builder().full_like(base.value, 1), base.weak), base
     for bit in range(base.element.bits):

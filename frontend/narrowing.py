@@ -2,6 +2,7 @@
 
 In `x + n`, a literal `n` that is no value of the type of `x` is refused while tracing. If `n` is
 an argument, or is computed from arguments, the same is known only when the function is called.
+So it is with a negative `n` in `10 ** n`.
 """
 
 from __future__ import annotations
@@ -42,12 +43,15 @@ class RangeCheck:
         values: dict[SSAValue, Any] = {}
         for value, step in self._steps.items():
             values[value] = step(leaves, values)
-        for value, _, dtype, location in self.narrowings:
-            if not dtype.lowest <= (number := int(values[value])) <= dtype.highest:
-                raise OverflowError(
-                    f"{describe(location)}: error: {number} is no value of {tensor((), dtype)}\n"
-                    "  hint: pass a smaller number, or widen the array with bl.astype"
-                )
+        for value, _, dtype, location, is_exponent in self.narrowings:
+            if dtype.lowest <= (number := int(values[value])) <= dtype.highest:
+                continue
+            problem = f"{number} is no value of {tensor((), dtype)}"
+            hint = "pass a smaller number, or widen the array with bl.astype"
+            if is_exponent:
+                problem = f"pow cannot raise integers to the power {number}"
+                hint = "make the base a float, as in 10.0 ** n"
+            raise OverflowError(f"{describe(location)}: error: {problem}\n  hint: {hint}")
 
     def _plan(self, wanted: SSAValue, trace: Trace | None) -> None:
         while trace is not None:

@@ -120,6 +120,7 @@ class Narrowing(NamedTuple):
     trace: Trace
     dtype: DType
     location: FileLineColLoc
+    is_exponent: bool = False  # of integers, which have no negative powers
 
 
 class Runner(NamedTuple):

@@ -233,6 +233,14 @@ def test_a_number_that_its_array_cannot_hold_is_refused(name):
             assert "intact" in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize("base", [10, np.int32([10])])
+def test_a_negative_power_of_an_integer_is_refused_as_a_literal_one_is(base):
+    power = bl.jit(lambda base, n: base**-n, target="numpy")
+    assert power(base, -3).item() == 1000 and power(10.0, 3).item() == pytest.approx(1e-3)
+    with pytest.raises(OverflowError, match=r"calls.py:\d+.* integers to the power -3"):
+        power(base, 3)
+
+
 def test_numbers_keep_their_values_in_comparisons_bounds_and_seeds(target):
     def function(x, n):
         return x < n, bl.clip(x, -n, n), bl.random.key(-n)
