@@ -93,7 +93,7 @@ def attention(
 
 def _dropout_factors(key: ArrayLike, shape: Shape, dtype: DTypeLike, rate: ArrayLike) -> Tensor:
     """What `nn.dropout` makes of ones."""
-    if isinstance(rate, int | float) and not 0 <= rate <= 1:
+    if isinstance(rate, Real) and not 0 <= float(rate) <= 1:
         raise error(f"the dropout rate is {rate}", hint="pass a rate from 0 to 1")
     kept = astype(divide(1, 1 - rate), dtype)
     return where(uniform(key, shape) >= rate, kept, 0)

@@ -135,7 +135,9 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Sequence[int
     a, b = operand(x1), operand(x2)
     if not isinstance(axes, Sequence):
         count = integer("tensordot", axes)
-        axes = range(-count, 0), range(count)
+        axes = (range(-count, 0), range(count)) if count >= 0 else ()
+    if len(axes) != 2:
+        raise error("tensordot's axes must be a count of 0 or more, or a pair of lists")
     first, second = (axes_of("tensordot", x, each) for x, each in zip((a, b), axes))
     if [a.shape[n] for n in first] != [b.shape[n] for n in second]:
         raise error(f"tensordot cannot pair axes {first} and {second} of {described(a, b)}")

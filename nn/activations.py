@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 
 from ..frontend import api as bl
 from ._precision import round_like, widen
@@ -95,8 +96,8 @@ def logsumexp(x: bl.ArrayLike, axis: bl.Axes = None, keepdims: bool = False) -> 
 def dropout(key: bl.ArrayLike, x: bl.ArrayLike, rate: bl.ArrayLike) -> bl.Tensor:
     """Zeroes each element with probability `rate`, and scales the others by 1 / (1 - rate)."""
     x = bl.asarray(x)
-    if isinstance(rate, int | float):
-        if not 0 <= rate <= 1:
+    if isinstance(rate, Real):
+        if not 0 <= (rate := float(rate)) <= 1:
             raise bl.program_error(f"the dropout rate is {rate}", hint="pass a rate from 0 to 1")
         if rate == 0:
             return x

@@ -33,7 +33,7 @@ class _Window:
         return bl.maximum(self.dilation - 1 - start, 0) // self.dilation
 
 
-def _pair(layer: str, name: str, value: Any, least: int) -> tuple[int, int]:
+def pair_of(layer: str, name: str, value: Any, least: int) -> tuple[int, int]:
     pair = tuple(value) if isinstance(value, tuple | list) else (value,)
     pair = pair * 2 if len(pair) == 1 else pair
     if len(pair) != 2 or not all(hasattr(n, "__index__") and n >= least for n in pair):
@@ -50,15 +50,15 @@ def _windows(
         raise bl.program_error(
             f"{layer} got the input {x.type}", hint="pass (batch, channels, height, width)"
         )
-    sizes, strides = _pair(layer, "kernel_size", size, 1), _pair(layer, "stride", stride, 1)
-    dilations = _pair(layer, "dilation", dilation, 1)
+    sizes, strides = pair_of(layer, "kernel_size", size, 1), pair_of(layer, "stride", stride, 1)
+    dilations = pair_of(layer, "dilation", dilation, 1)
     windows = []
     for axis, length in enumerate(x.shape[-2:]):
         step, span = strides[axis], dilations[axis] * (sizes[axis] - 1) + 1
         if padding == "same":
             total = max((-(-length // step) - 1) * step + span - length, 0)
         else:
-            total = 2 * _pair(layer, "padding", 0 if padding == "valid" else padding, 0)[axis]
+            total = 2 * pair_of(layer, "padding", 0 if padding == "valid" else padding, 0)[axis]
         count = (length + total - span + (step - 1) * ceil) // step + 1
         if ceil and (count - 1) * step >= length + total // 2:
             count -= 1  # the last window may not start in the padding

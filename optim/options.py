@@ -12,6 +12,11 @@ class OptionError(bl.CompileError, ValueError):
     """An option that makes no sense. PyTorch's optimizers raise `ValueError` for one."""
 
 
+def refusal(owner: object, name: str, value: object, wanted: str) -> OptionError:
+    located = bl.program_error(f"{type(owner).__name__} got {name}={value!r}")
+    return OptionError(located.position, located.problem, hint=f"pass {wanted}")
+
+
 def check_option(owner: object, name: str, wanted: str, valid: Callable[[Any], bool]) -> None:
     """Refuses a nonsensical option. A traced one has no value yet, and is let through."""
     value = getattr(owner, name)
@@ -20,8 +25,7 @@ def check_option(owner: object, name: str, wanted: str, valid: Callable[[Any], b
             return
         value = float(value)
     if not isinstance(value, Real) or not valid(value):
-        refusal = bl.program_error(f"{type(owner).__name__} got {name}={value!r}")
-        raise OptionError(refusal.position, refusal.problem, hint=f"pass {wanted}")
+        raise refusal(owner, name, value, wanted)
 
 
 def check_switch(owner: object, *names: str) -> None:

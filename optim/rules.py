@@ -2,11 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass, field
+from numbers import Real
 from typing import Any
 
 from ..frontend import api as bl
 from .base import Optimizer
-from .options import check_decay_rate, check_non_negative, check_option, check_switch, is_zero
+from .options import (
+    check_decay_rate,
+    check_non_negative,
+    check_option,
+    check_switch,
+    is_zero,
+    refusal,
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class _TwoMoments(Optimizer):
         super().__post_init__()
         if betas is not None:
             if not isinstance(betas, tuple | list) or len(betas) != 2:
-                raise bl.program_error(f"betas is {betas!r}", hint="pass (beta1, beta2)")
+                raise refusal(self, "betas", betas, "(beta1, beta2)")
             object.__setattr__(self, "beta1", betas[0])
             object.__setattr__(self, "beta2", betas[1])
         check_decay_rate(self, "beta1", "beta2")
@@ -138,7 +146,7 @@ class LAMB(_TwoMoments):
         for name in ("grad_scale", "upper_bound", "clip_value"):
             if getattr(self, name) is not None:
                 check_option(self, name, "a positive number", lambda x: x > 0)
-        if isinstance(lower := self.lower_bound, int | float) and self.upper_bound is not None:
+        if isinstance(lower := self.lower_bound, Real) and self.upper_bound is not None:
             check_option(self, "upper_bound", f"lower_bound={lower} or more", lambda x: x >= lower)
 
     def _factors(self, lr: bl.Tensor, step: bl.Tensor) -> Sequence[bl.Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import reduce
+from numbers import Real
 from typing import Any
 
 from ..frontend import api as bl
@@ -44,7 +45,7 @@ def _shrinkage(norm: bl.Tensor, max_norm: bl.ArrayLike) -> bl.Tensor:
 
 def clip_by_global_norm(grads: Any, max_norm: bl.ArrayLike) -> Any:
     """`grads`, scaled down where necessary so that their `global_norm` is at most `max_norm`."""
-    if isinstance(max_norm, int | float) and not max_norm > 0:
+    if isinstance(max_norm, Real) and not float(max_norm) > 0:
         raise bl.program_error(f"max_norm is {max_norm}", hint="pass a positive number")
     exact = _shrinkage(_exact_norm(grads), max_norm)
     types = dict.fromkeys(map(working_type, bl.tree.leaves(grads)))

@@ -109,6 +109,12 @@ def test_matmul_keeps_its_float32_sum_on_request():
     assert "tf32" in tf32.compile(X).ir("ten")
 
 
+@pytest.mark.parametrize("axes", [-1, ([0], [0], [1]), ([0],)])
+def test_tensordot_takes_a_count_or_a_pair(axes):
+    with pytest.raises(bl.CompileError, match="a count of 0 or more, or a pair"):
+        bl.tensordot(X, X, axes)
+
+
 def test_numpy_functions_accept_results():
     x = bl.asarray(X)
     assert float(np.mean(x)) == pytest.approx(X.mean(), rel=1e-5)

@@ -179,6 +179,9 @@ def test_a_label_out_of_range_is_an_index_error_even_for_a_gradient_alone(target
         (lambda: nn.attention(*QKV, dropout=0.1), "needs a key"),
         (lambda: nn.attention(*QKV[::-1]), "(..., L, E), (..., S, E) and (..., S, V)"),
         (lambda: nn.dropout(bl.random.key(0), X, 1.5), "the dropout rate is 1.5"),
+        (lambda: nn.dropout(bl.random.key(0), X, np.float32(-1)), "the dropout rate is -1"),
+        (lambda: nn.attention(*QKV, dropout=np.float32(2), key=bl.random.key(0)), "rate is 2"),
+        (lambda: nn.init.conv2d(bl.random.key(0), 2, 2, (3, 3, 3)), "kernel_size=(3, 3, 3)"),
     ],
 )
 def test_faults(function, message):
@@ -192,6 +195,7 @@ def test_faults(function, message):
     [
         ("linear", "Linear", (50, 300), {}),
         ("conv2d", "Conv2d", (6, 300, (3, 2)), {"groups": 2}),
+        ("conv2d", "Conv2d", (6, 300, np.int64(3)), {}),
         ("embedding", "Embedding", (50, 30), {}),
         ("lstm", "LSTM", (7, 80, 2), {"bidirectional": True, "proj_size": 9}),
         ("gru", "GRU", (7, 80, 2), {"bias": False}),

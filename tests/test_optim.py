@@ -184,6 +184,8 @@ def update(grads=PARAMS, state=None, **options):
         (lambda: optim.Adam(beta2=1), "Adam got beta2=1"),
         (lambda: optim.AdamW(weight_decay=math.nan), "weight_decay=nan"),
         (lambda: optim.LAMB(lower_bound=2, upper_bound=1), "upper_bound=1"),
+        (lambda: optim.LAMB(lower_bound=np.float32(2), upper_bound=1), "upper_bound=1"),
+        (lambda: optim.clip_by_global_norm(PARAMS, np.float32(-1)), "max_norm is -1"),
         (lambda: optim.LAMB(clip_value=0), "clip_value=0"),
         (lambda: optim.LossScale(optim.SGD(), backoff=2), "backoff=2"),
         (lambda: optim.LossScale(1024), "wraps an optimizer"),
@@ -205,6 +207,8 @@ def test_faults(function, message):
 def test_a_bad_option_is_a_value_error_as_in_pytorch():
     with pytest.raises(ValueError, match=r"test_optim.py:\d+.* Adam got lr=-1"):
         optim.Adam(lr=-1)
+    with pytest.raises(ValueError, match=r"Adam got betas=0\.9"):
+        optim.Adam(betas=0.9)
     with pytest.raises(ValueError, match="multi_tensor='no'"):
         optim.LAMB(multi_tensor="no")
     with pytest.raises(ValueError, match=r"nesterov=0\.01"):
