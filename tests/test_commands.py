@@ -179,6 +179,22 @@ def test_a_file_that_is_cut_short(call):
     assert "in.npz is damaged or cut short" in call(run, "f.mlir", "--inputs", "in.npz")[2]
 
 
+@pytest.mark.parametrize("field, value", [(8, 1), (10, 9)], ids=["encrypted", "deflate64"])
+def test_an_archive_that_another_tool_packed(call, field, value):
+    np.savez("in.npz", x=X, w=W)
+    data = bytearray(Path("in.npz").read_bytes())
+    data[data.index(b"PK\1\2") + field] = value
+    Path("in.npz").write_bytes(data)
+    assert "in.npz is encrypted, or compressed" in call(run, "f.mlir", "--inputs", "in.npz")[2]
+
+
+@pytest.mark.parametrize("old, new", [(b"3)", b"3 "), (b"<f4", b",f4"), (b"'descr'", b"1      ")])
+def test_a_damaged_header(call, old, new):
+    np.save("in.npy", X)
+    Path("in.npy").write_bytes(Path("in.npy").read_bytes().replace(old, new))
+    assert "in.npy is damaged" in call(run, "f.mlir", "--inputs", "in.npy")[2]
+
+
 def test_the_example_trains(call, target):
     status, out, _ = call(run, MLP, "--target", target, "--steps", "60", "--check")
     losses = [float(line.split()[-1]) for line in out.splitlines() if line.startswith("step")]

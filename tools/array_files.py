@@ -1,8 +1,6 @@
 """Named arrays in `.npz` and `.safetensors` files. Nothing is ever unpickled."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -35,7 +33,12 @@ def _read_numpy(path: str) -> dict[str, np.ndarray]:
             return {"arr_0": loaded}
         with loaded:
             arrays = dict(loaded)
-    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError:
+        raise
+    except RuntimeError:
+        problem = f"{path} is encrypted, or compressed in a way that NumPy cannot read"
+        raise Error(f"{problem}; write it with numpy.savez") from None
+    except Exception as error:  # NumPy lets through whatever zipfile, zlib or Python's parser raise
         if "pickle" in str(error).lower():
             raise Error(f"{path} holds Python objects; save plain arrays of numbers") from None
         raise Error(f"{path} is damaged or cut short: {error}") from None
