@@ -43,11 +43,11 @@ def directory() -> Path | None:
         import platformdirs
 
         root = platformdirs.user_cache_dir("backlit")
-    folder = Path(root).expanduser() / f"user-{os.getuid()}"
     try:
+        folder = Path(root).expanduser() / f"user-{os.getuid()}"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.lstat()
-    except OSError:
+    except (OSError, RuntimeError):  # the second is for a home folder that is not known
         return None
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
         warnings.warn(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,15 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def split_command(variable: str, setting: str) -> list[str]:
+    """The words of a compiler's command, which the environment's `variable` is set to."""
+    try:
+        return shlex.split(setting)
+    except ValueError as error:
+        problem = f"{variable} is {setting}, which is no command ({str(error).lower()})"
+        raise Error(f"{problem}; set it to a compiler and its flags") from None
 
 
 def split_into_units(kernels: Mapping[str, str]) -> list[list[str]]:

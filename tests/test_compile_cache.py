@@ -60,6 +60,11 @@ def test_a_cache_that_cannot_be_made_only_costs_time(tmp_path, monkeypatch):
     np.testing.assert_allclose(scaled(2.0)(X), (X * 2).sum(1), atol=1e-6)
 
 
+def test_there_is_no_cache_in_a_home_folder_that_is_not_known(monkeypatch):
+    monkeypatch.setenv("BACKLIT_CACHE_DIR", "~no-such-user/cache")
+    assert cache.directory() is None
+
+
 def test_a_folder_that_others_can_write_to_is_not_trusted(folder):
     cache.put("key", {"file": b"data"})
     cache.directory().chmod(0o777)
@@ -98,7 +103,8 @@ def test_eight_processes_compile_at_once_into_an_empty_cache(folder):
 
 
 def test_a_missing_compiler_or_a_bad_thread_count_gives_one_line(monkeypatch):
-    for name, value in (("CC", "no-such-compiler"), ("CC", "false"), ("OMP_NUM_THREADS", "many")):
+    compilers = [("CC", value) for value in ("no-such-compiler", "false", '"gcc')]
+    for name, value in (*compilers, ("OMP_NUM_THREADS", "many")):
         with monkeypatch.context() as patch:
             patch.setenv(name, value)
             with pytest.raises(bl.Error, match=f"^[^\n]*{value}[^\n]*; set [^\n]*$"):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...dialects.diagnostics import Error
 from .. import cache
-from ..native import build_library, usable_cores
+from ..native import build_library, split_command, usable_cores
 
 # A value computed twice must have the same bits twice, so nothing is contracted or reassociated.
 _FLAGS = (
@@ -55,7 +55,7 @@ def find_compiler() -> Compiler:
 @functools.cache
 def _probe(setting: str) -> Compiler:
     if setting:
-        command = shlex.split(setting)
+        command = split_command("CC", setting)
         if not shutil.which(command[0]):
             raise Error(f"CC names '{command[0]}', which was not found; set CC to gcc or clang")
     elif found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):

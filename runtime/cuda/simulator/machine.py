@@ -18,7 +18,7 @@ import numpy as np
 
 from ....dialects.diagnostics import Error
 from ... import cache
-from ...native import build_library, load_library, unload_library
+from ...native import build_library, load_library, split_command, unload_library
 
 COUNTERS = ("sectors_read", "sectors_written", "shared_requests", "bank_conflicts")
 
@@ -44,7 +44,8 @@ class _Report(ctypes.Structure):
 
 @functools.cache
 def _probe(setting: str) -> tuple[tuple[str, ...], str]:
-    command = shlex.split(setting) or [*filter(shutil.which, ("c++", "g++", "clang++"))][:1]
+    usual = filter(shutil.which, ("c++", "g++", "clang++"))
+    command = split_command("CXX", setting) or [*usual][:1]
     if not command or not shutil.which(command[0]):
         found = f"CXX names '{command[0]}', which was not found" if command else "none was found"
         raise Error(
