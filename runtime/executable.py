@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -135,7 +134,9 @@ class Executable:
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML file that shows the levels, the memory and the kernels."""
         # The report is a tool built on this class; this is a shorthand for calling it.
-        importlib.import_module("..tools.report", __package__).write_report(self, path)
+        from ..tools.report import write_report
+
+        write_report(self, path)
 
     def fill_arena(self, byte: int = 0xFF) -> None:
         """Fills the next call's working memory, by default with NaN. No result may change."""

@@ -1,6 +1,7 @@
 """Imports inside the package are relative, and point only down the list of layers."""
 
 import ast
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -14,7 +15,8 @@ LAYERS = [
     ["dialects"],
 ]
 HEIGHT = {folder: -level for level, folders in enumerate(LAYERS) for folder in folders}
-UPWARD = {("runtime.executable", "tools.report")}  # `Executable.report`, on first use
+UPWARD = {("runtime.executable", "tools.report.write_report")}  # `Executable.report`, on first use
+RELATIVE = re.compile(r"(\.\.+)([a-z_][\w.]*)")  # a string for `import_module`
 
 
 def imports():
@@ -28,6 +30,8 @@ def imports():
                 base = [*parts[: -node.level or 0], *filter(None, [node.module])]
                 for alias in node.names:
                     yield ".".join(parts), ".".join([*base, alias.name]), node.level > 0
+            elif isinstance(node, ast.Constant) and (text := RELATIVE.fullmatch(str(node.value))):
+                yield ".".join(parts), ".".join([*parts[: -len(text[1])], text[2]]), True
 
 
 def layer(name):
@@ -42,11 +46,9 @@ def test_imports_point_down():
     upward = {
         (module, name)
         for module, name, is_relative in imports()
-        if is_relative
-        and HEIGHT.get(layer(name), 1) > HEIGHT[layer(module)]
-        and not any(module == source and name.startswith(target) for source, target in UPWARD)
+        if is_relative and HEIGHT.get(layer(name), 1) > HEIGHT[layer(module)]
     }
-    assert upward == set()
+    assert upward == UPWARD
 
 
 def test_imports_are_relative():
