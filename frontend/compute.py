@@ -27,7 +27,7 @@ from .creation import ShapeLike
 from .eager import staged
 from .locations import IndexRangeError, error
 from .positions import ExpressionTrace, Position, Read, Reduction, new_axis
-from .promotion import sizes
+from .sizes import sizes
 from .tensor import ArrayLike, Tensor
 from .tracing import Tracer, builder, value_of
 

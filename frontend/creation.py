@@ -16,7 +16,8 @@ from .dtypes import element_type, is_number, to_numpy
 from .eager import staged
 from .elementwise import where
 from .locations import error
-from .promotion import broadcast, converted, fits, integer, operands, shape_of, sizes
+from .promotion import broadcast, converted, fits, operands, shape_of
+from .sizes import integer, sizes
 from .tensor import ArrayLike, DTypeLike, Tensor
 from .tracing import Tracer, builder, is_traced, is_tracing, operand, value_of
 from .type_queries import result_type

@@ -18,7 +18,8 @@ from .elementwise import apply, where
 from .locations import error, index_error, location
 from .manipulation import broadcast_to, flip, moveaxis, permuted, reshaped
 from .positions import Position, read
-from .promotion import axis_of, broadcast, described, integer
+from .promotion import broadcast, described
+from .sizes import axis_of, integer
 from .tensor import ArrayLike, Tensor
 from .tracing import Tracer, builder, is_traced, operand, value_of
 

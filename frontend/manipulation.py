@@ -14,18 +14,15 @@ from .dtypes import to_numpy
 from .eager import staged
 from .locations import error
 from .promotion import (
-    axes_of,
-    axis_of,
     broadcast,
     common_shape,
     common_type,
     converted,
     described,
-    integers,
     operands,
     shape_of,
-    sizes,
 )
+from .sizes import axes_of, axis_of, integers, sizes
 from .tensor import ArrayLike, Axes, Tensor
 from .tracing import Tracer, builder, operand, value_of
 

@@ -19,7 +19,7 @@ from xdsl.ir import SSAValue
 from ..dialects.index import Index, Var
 from ..dialects.types import I64, DType
 from .locations import error, index_error, location
-from .promotion import sizes
+from .sizes import sizes
 from .tensor import Tensor
 from .tracing import Symbolic, Trace, Tracer, current_trace, value_of
 

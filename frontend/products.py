@@ -13,7 +13,8 @@ from .dtypes import element_type
 from .eager import staged
 from .locations import error
 from .manipulation import moveaxis, permuted, reshaped, sliced
-from .promotion import axes_of, axis_of, broadcast, common_type, described, integer
+from .promotion import broadcast, common_type, described
+from .sizes import axes_of, axis_of, integer
 from .tensor import ArrayLike, DTypeLike, Tensor
 from .tracing import Tracer, builder, operand
 

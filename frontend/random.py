@@ -15,8 +15,9 @@ from .eager import staged
 from .elementwise import apply, cos, log, maximum, sqrt, where
 from .locations import error
 from .manipulation import moveaxis, reshaped
-from .promotion import broadcast, described, sizes
+from .promotion import broadcast, described
 from .reductions import argmax
+from .sizes import sizes
 from .tensor import ArrayLike, DTypeLike, Tensor
 from .tracing import Tracer, builder, operand
 from .type_queries import finfo, iinfo

@@ -12,7 +12,7 @@ from .elementwise import sqrt, truth, where
 from .locations import error
 from .manipulation import concat, reshaped, sliced
 from .positions import reduce_over, reduced_axes
-from .promotion import axes_of, axis_of, integer
+from .sizes import axes_of, axis_of, integer
 from .tensor import ArrayLike, Axes, DTypeLike, Tensor
 from .tracing import Tracer, builder, operand, value_of
 

@@ -10,9 +10,10 @@ from .elementwise import equal, isnan, minimum, where
 from .indexing import take, take_along_axis
 from .locations import error
 from .manipulation import expand_dims, moveaxis
-from .promotion import axis_of, operands, shape_of
+from .promotion import operands, shape_of
 from .reductions import any as any_of
 from .scan import scan
+from .sizes import axis_of
 from .tensor import ArrayLike, Tensor
 from .tracing import operand
 

@@ -4,7 +4,8 @@ from ..frontend.attention import attention
 from . import init
 from .activations import dropout, gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax
 from .convolution import avg_pool2d, conv2d, max_pool2d
-from .losses import cross_entropy, embedding, nll_loss
+from .lookup import embedding
+from .losses import cross_entropy, nll_loss
 from .normalization import batch_norm, layer_norm, rms_norm
 from .recurrent import gru, lstm, rnn
 

@@ -1,0 +1,25 @@
+"""The embedding layer."""
+
+from ..frontend import api as bl
+
+
+def embedding(
+    indices: bl.ArrayLike, weight: bl.ArrayLike, padding_idx: int | None = None
+) -> bl.Tensor:
+    """The rows of `weight` at `indices`, none negative. Row `padding_idx` gets no gradient."""
+    indices, weight = bl.asarray(indices), bl.asarray(weight)
+    if not bl.isdtype(indices.dtype, "integral") or weight.ndim != 2:
+        raise bl.program_error(
+            f"embedding got the indices {indices.type} and the weight {weight.type}",
+            hint="pass integer indices, then a matrix with one row for each index",
+        )
+    rows = bl.take(weight, indices, axis=0, mode="strict")
+    if padding_idx is None:
+        return rows
+    if not -len(weight) <= padding_idx < len(weight):
+        raise bl.program_error(
+            f"padding_idx is {padding_idx}, but the weight has {len(weight)} rows",
+            hint="name one of its rows",
+        )
+    padding = indices == padding_idx % len(weight)
+    return bl.where(padding[..., None], bl.stop_gradient(rows), rows)
