@@ -8,7 +8,7 @@ import numpy as np
 import optree
 
 from ..runtime.array import Array
-from ..runtime.operands import NUMBER_TYPES, as_leaf, number_as, private_copy
+from ..runtime.operands import NUMBER_TYPES, as_leaf, number_as, private_copy, spell_path
 from ..runtime.plan import Spec
 from ..runtime.targets import choose_target, open_device
 from . import tracing
@@ -24,8 +24,7 @@ def device_put(tree: Any, target: str | None = None) -> Any:
         try:
             leaf = as_leaf(value, device)
         except TypeError as failure:
-            where = "".join(f"[{key!r}]" for key in path)
-            raise TypeError(f"device_put cannot copy tree{where}: {failure}") from None
+            raise TypeError(f"device_put cannot copy tree{spell_path(path)}: {failure}") from None
         if not isinstance(leaf, Array | np.ndarray):
             dtype = np.dtype(np.float32) if type(leaf) is float else NUMBER_TYPES[type(leaf)]
             leaf = number_as(leaf, dtype)

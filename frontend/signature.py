@@ -13,6 +13,7 @@ from xdsl.dialects.func import FuncOp
 from ..dialects.types import layout_of
 from ..runtime.array import Array
 from ..runtime.executable import Convention
+from ..runtime.operands import spell_path
 
 Statics = tuple[tuple[int | str, object, Any], ...]  # position or keyword, kind and value
 
@@ -100,7 +101,7 @@ class Parameters:
     def leaf_name(self, structure: optree.PyTreeSpec, position: int) -> str:
         """Such as `params['w']`."""
         _, at, *keys = structure.paths()[position]
-        return self.name(at) + "".join(f"[{key!r}]" for key in keys)
+        return self.name(at) + spell_path(keys)
 
     def donated_groups(self, structure: optree.PyTreeSpec) -> list[range]:
         """The positions of each donated argument's leaves."""

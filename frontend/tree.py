@@ -5,18 +5,15 @@ from typing import Any
 
 import optree
 
+from ..runtime.operands import spell_path
 from .locations import error
 
 __all__ = ["leaves", "map", "paths", "unflatten"]
 
 
-def _spell(path: Iterable[Any]) -> str:
-    return "".join(f"[{key!r}]" for key in path)
-
-
 def paths(tree: Any) -> list[str]:
     """The place of each leaf, such as `['blocks'][0]`."""
-    return [_spell(path) for path in optree.tree_paths(tree)]
+    return [spell_path(path) for path in optree.tree_paths(tree)]
 
 
 def leaves(tree: Any, *, like: Any = ..., name: str = "tree") -> list[Any]:

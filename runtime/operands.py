@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,11 @@ NUMBER_TYPES: dict[type, np.dtype[Any]] = {
     int: np.dtype(np.int64),
     float: np.dtype(np.float64),
 }
+
+
+def spell_path(keys: Iterable[Any]) -> str:
+    """The place of a leaf in its tree, such as `['blocks'][0]`."""
+    return "".join(f"[{key!r}]" for key in keys)
 
 
 def as_leaf(value: Any, device: Device) -> Leaf:

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..dialects.diagnostics import Error
 from .array import Array
-from .operands import as_leaf
+from .operands import as_leaf, spell_path
 from .plan import numpy_dtype
 from .targets import choose_target, host_device, open_device
 
@@ -64,7 +64,7 @@ def _flush(path: Path) -> None:
 def _describe(node: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
     """The JSON for a node. Its arrays are added to `tensors`."""
     below = lambda pairs: [_describe(value, (*path, key), tensors) for key, value in pairs]
-    where = lambda: "tree" + "".join(f"[{key!r}]" for key in path)
+    where = lambda: f"tree{spell_path(path)}"
     if type(node) in _PLAIN:
         return node
     if isinstance(node, dict):
