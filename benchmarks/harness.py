@@ -67,12 +67,11 @@ class Harness:
         return cold
 
     def in_turns(self, runners, names):
-        """Records by name and then by runner, from workers that take short turns at each workload.
+        """Yields each name and its records by runner, from workers that take short turns.
 
         So a machine whose speed drifts is the same to all. A peer has two workers, one with
         `KEEP_PAGES`, and its better median counts.
         """
-        results = {name: {} for name in names}
         with tempfile.TemporaryDirectory() as cache, ExitStack() as stack:
             workers = []
             for runner in runners:
@@ -85,9 +84,7 @@ class Harness:
             for name in names:
                 for _ in range(1 + TURNS):  # the first is to build the workload
                     records = [(runner, _turn(runner, process)) for runner, process in workers]
-                for runner, record in sorted(records, key=lambda each: -each[1]["median"]):
-                    results[name][runner] = record
-        return results
+                yield name, dict(sorted(records, key=lambda each: -each[1]["median"]))
 
 
 def _turn(runner, process):

@@ -44,7 +44,7 @@ def time_workload(harness, name, workload, in_turns):
     runners = [*PEERS, *OURS] + ["jax:nn"] * isinstance(workload, workloads.Gpt)
     with console.status(name):
         if in_turns:
-            records = harness.in_turns(runners, [name])[name]
+            records = dict(harness.in_turns(runners, [name]))[name]
         else:
             records = {runner: harness.run(runner, [name])[name] for runner in runners}
     check_agreement(name, records, workload.tolerance)
@@ -83,10 +83,9 @@ def show_first_calls(results):
 def time_products(harness):
     """torch.compile calls the same library as PyTorch for a lone product, so it is left out."""
     with console.status("matrix products"):
-        results = harness.in_turns(MULTIPLIERS, [*workloads.SQUARES, *workloads.SWEEP])
-    for name, records in results.items():
-        check_agreement(name, records)
-    return results
+        for name, records in harness.in_turns(MULTIPLIERS, [*workloads.SQUARES, *workloads.SWEEP]):
+            check_agreement(name, records)
+            yield name, records
 
 
 def show_products(results, limits):
@@ -141,12 +140,17 @@ def main():
     seconds = options.seconds or (0.3 if options.matmul else 0.5 if device == "cuda" else 2)
     harness = Harness(options.sizes, device, seconds)
     if options.matmul:
-        results = time_products(harness)
+        timings = time_products(harness)
     else:
         names = options.names or [name for name in known if device == "cpu" or name != "lnlstm"]
-        results = {name: time_workload(harness, name, known[name], options.turns) for name in names}
-    if device == "cpu":  # other work on the machine may have held the first measurement down
-        limits = machine.Machine(*map(max, limits, machine.cpu(THREADS)))
+        timings = (
+            (each, time_workload(harness, each, known[each], options.turns)) for each in names
+        )
+    results = {}
+    for name, records in timings:
+        results[name] = records
+        if device == "cpu":  # other work on the machine may have held the earlier measurements down
+            limits = machine.Machine(*map(max, limits, machine.cpu(THREADS)))
     if options.matmul:
         show_products(results, limits)
     else:
