@@ -172,3 +172,16 @@ def test_a_budget_where_a_kernel_runs_before_an_operand_that_it_never_reads(comp
         bl.jit(function, target=compiled_target, memory_budget=1).compile(x)
     tight = bl.jit(function, target=compiled_target, memory_budget=caught.value.minimum_bytes)
     np.testing.assert_array_equal(tight(x), [2 * x, 2 * x, x == 35])
+
+
+def test_a_result_that_is_fused_beside_a_product_whose_sum_is_split(compiled_target, monkeypatch):
+    def function(a, b, c):
+        factor = c * 2 + 1
+        return factor, (a @ b) * factor
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    random, shapes = np.random.default_rng(0), [(3, 4100), (4100, 17), (3, 17)]
+    arguments = [random.integers(-3, 4, shape).astype(np.float32) for shape in shapes]
+    donated = bl.jit(function, target=compiled_target, donate_argnums=2)
+    found = donated(*bl.device_put(arguments, compiled_target))
+    np.testing.assert_array_equal(found, function(*arguments))

@@ -49,10 +49,12 @@ def split(nest: Nest, foldings: Sequence[Folding], shares: int) -> tuple[Nest, l
         partials.append(flow.store(memory, offset, node.shared(share)))
         first = offset.substitute(dict.fromkeys(kept - node.axes, ZERO))
         totals[node] = flow.add(Reduce(node.kind, flow.load(memory, first), (share,)))
-    early = [store for store in nest.stores if store not in later]
+    # A store that is fused beside the sums, and has none of their axes, belongs to no share.
+    reduced = {axis for node in foldings for axis in node.over}
+    early = [store for store in nest.stores if store not in later and store.axes & reduced]
     finishing: dict[frozenset[Var], list[Store]] = {}
     for store in nest.stores:
-        if store in later:
+        if store not in early:
             finishing.setdefault(store.axes, []).append(store)
     return Nest((share, *nest.axes), (*early, *partials)), [
         Nest((*(a for a in nest.axes if a in axes), share), _with_totals(stores, totals))
