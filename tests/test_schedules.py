@@ -68,6 +68,17 @@ def test_products_are_exact_with_the_blocks_for_either_kind_of_cache(slow_l3, mo
         np.testing.assert_array_equal(got, wanted)
 
 
+@pytest.mark.parametrize("length", [513, 1024, 1027])
+def test_a_product_has_the_same_bits_in_one_step_as_in_several(length):
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape, np.float32) for shape in [(531, length), (length, 530)])
+    whole = bl.jit(lambda a, b: a @ b, target="cpu").compile(a, b)
+    stepped = bl.jit(lambda a, b: a.T @ b, target="cpu").compile(a.T.copy(), b)
+    assert [f"depth = {length}" in each.ir("kern") for each in (whole, stepped)] == [True, False]
+    np.testing.assert_array_equal(whole(a, b), stepped(a.T.copy(), b))
+    np.testing.assert_allclose(whole(a, b), a.astype(np.float64) @ b, atol=1e-4)
+
+
 def test_a_sum_has_the_same_bits_whatever_it_is_fused_with():
     x = np.random.default_rng(0).standard_normal((37, 203)).astype(np.float32)
     labels = np.arange(x.size).reshape(x.shape) % 3

@@ -12,7 +12,7 @@ The panels and the partial sums stay in L2, while the left operand passes throug
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from xdsl.ir import SSAValue
@@ -259,15 +259,47 @@ class _Step:
             some = parts[first : first + size]
             rights = [partial(self._right, dot, column + offset) for dot, offset in some]
             fetches = ahead[first // size :: ceil_div(len(parts), size)]
-            multiply = partial(multiply_tile, code, matrices.dtype, lanes, self.summed.count)
-            ways = [partial(multiply, each, rights, fetches) for each in lefts]
-            sums = code.choose(code.below(column, 1), *ways) if tiling.copies_left else ways[0]()
             places = [n * width + d * self.panel + at for n in rows for d, at in some]
             if tile is None:
                 deliver = partial(self._finish_in_registers, row, column, vectors)
             else:
                 deliver = partial(self._put, tile, ZERO, places)
-            self._accumulate(sums, places, row, column, deliver)
+            if tiling.terms >= matrices.length:
+                deliver(self._sum(lefts, rights, fetches, column, ZERO))
+                continue
+            kept = self._partial_sums(row, column)
+            with code.loop(tiling.depth, step=tiling.terms) as run:
+                sums = self._sum(lefts, rights, fetches, column, run.index)
+                self._accumulate(sums, *kept, places, self.done + run.index, deliver)
+
+    def _partial_sums(self, row: Index, column: Index) -> tuple[SSAValue, Index]:
+        """Where a tile's sums wait for their later terms: on the stack, if K takes one step."""
+        tiling, matrices = self.tiling, self.matrices
+        if tiling.depth >= matrices.length:
+            size = tiling.tile_rows * tiling.tile_vectors * tiling.lanes
+            return self.code.local(size, matrices.dtype), ZERO
+        start = (row * tiling.columns + column * tiling.tile_rows) * len(matrices.dots)
+        return self.scratch, self.base + tiling.scratch_layout(matrices)[1] + start
+
+    def _sum(
+        self,
+        lefts: Sequence[Rows],
+        rights: Rows,
+        ahead: Sequence[Lookahead],
+        column: Index,
+        first: Index,
+    ) -> Sequence[SSAValue]:
+        """A tile's sums of the `terms` products from `first`."""
+        code, tiling = self.code, self.tiling
+        runs = ceil_div(tiling.depth, tiling.terms)
+        count = code.minimum(tiling.terms, self.summed.count - first)
+        ahead = [
+            replace(each, turn=each.turn * runs + first // tiling.terms, turns=each.turns * runs)
+            for each in ahead
+        ]
+        multiply = partial(multiply_tile, code, self.matrices.dtype, tiling.lanes, count)
+        ways = [partial(multiply, each, rights, ahead, first) for each in lefts]
+        return code.choose(code.below(column, 1), *ways) if tiling.copies_left else ways[0]()
 
     def _put(
         self, memory: SSAValue, start: Index, places: Sequence[int], sums: Sequence[SSAValue]
@@ -278,26 +310,22 @@ class _Step:
     def _accumulate(
         self,
         sums: Sequence[SSAValue],
+        memory: SSAValue,
+        start: Index,
         places: Sequence[int],
-        row: Index,
-        column: Index,
+        done: Index,
         deliver: Callable[[Sequence[SSAValue]], None],
     ) -> None:
-        """Adds the sums of earlier steps, and keeps the result for the next step or delivers it."""
+        """Adds the sums of the `done` earlier terms, and keeps the result or delivers it."""
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
-        if tiling.depth >= matrices.length:
-            deliver(sums)
-            return
-        start = self.base + tiling.scratch_layout(matrices)[1]
-        start += (row * tiling.columns + column * tiling.tile_rows) * len(matrices.dots)
-        with code.when(code.below(0, self.done), sums) as later:
+        with code.when(code.below(0, done), sums) as later:
             later.values = [
-                code.combine("add", matrices.dtype, code.load(self.scratch, start + at, lanes), x)
+                code.combine("add", matrices.dtype, code.load(memory, start + at, lanes), x)
                 for at, x in zip(places, sums, strict=True)
             ]
         code.choose(
-            code.below(self.done + tiling.depth, matrices.length),
-            partial(self._put, self.scratch, start, places, later.values),
+            code.below(done + tiling.terms, matrices.length),
+            partial(self._put, memory, start, places, later.values),
             partial(deliver, later.values),
         )
 

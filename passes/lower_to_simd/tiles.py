@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from ...dialects import simd
-from ...dialects.index import Guard, Index, Var
+from ...dialects.index import ZERO, Guard, Index, Var
 from ...dialects.types import DType
 from ..lowering import Code
 from ..lowering.points import Point
@@ -29,8 +29,9 @@ def multiply_tile(
     lefts: Sequence[Callable[[Index], SSAValue]],
     rights: Sequence[Callable[[Index], SSAValue]],
     ahead: Sequence[Lookahead] = (),
+    start: Index = ZERO,
 ) -> list[SSAValue]:
-    """The sums over k of each scalar `left(k)` times each vector `right(k)`, row by row."""
+    """The sums of each scalar `left(k)` times each vector `right(k)` from `start`, row by row."""
     depth = Index.of(depth)
 
     def run(first: Index, count: Index, sums: Sequence[SSAValue]) -> list[SSAValue]:
@@ -51,7 +52,7 @@ def multiply_tile(
         for each in ahead:
             each.fetch(loop.index, parts)
         first = loop.index * stretch
-        loop.values = run(first, code.minimum(stretch, depth - first), loop.values)
+        loop.values = run(start + first, code.minimum(stretch, depth - first), loop.values)
     return list(loop.values)
 
 

@@ -41,7 +41,10 @@ def problem_with(nest: Nest) -> str | None:
         return form
     if strategy == "product" and form.product is not None:
         tiling = Tiling(**numbers)
-        needed = tiling.scratch_layout(Matrices.of(nest, form.product, bool(tiling.swap)))[-1]
+        matrices = Matrices.of(nest, form.product, bool(tiling.swap))
+        if tiling.terms != tiling.depth and not tiling.terms < tiling.depth == matrices.length:
+            return "terms must equal depth, or be fewer where depth is all of K"
+        needed = tiling.scratch_layout(matrices)[-1]
     elif strategy == "attention" and form.attention is not None:
         needed = sum(Blocking(**numbers).scratch_sizes(form.attention).values())
     else:

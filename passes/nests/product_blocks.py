@@ -21,6 +21,7 @@ class Tiling:
     columns: int
     strip: int
     depth: int
+    terms: int
     packs_left: int
     packs_right: int
     copies_left: int

@@ -3,11 +3,12 @@
 The result is seen as `batch` matrices of M x N, where N holds the result's contiguous axis (with
 `swap`, that is the left operand's side). A task computes a block of `rows` x `columns`, in steps
 of `depth` along K, by register tiles of `tile_rows` x `tile_vectors`. A tile of several dots may
-take several `rounds` of the registers. For each step, the task packs the right operand into panels
-as wide as a tile, unless that is so already. It packs the left operand a `strip` at a time, unless
-its rows can be read where they are. With `copies_left` the first tile of each row of tiles reads
-them there, and leaves a compact copy for the others. Blocks next to each other in a thread share
-their rows with `by_rows`, and otherwise their panels.
+take several `rounds` of the registers, which sum `terms` products before those are added to the
+earlier ones. For each step, the task packs the right operand into panels as wide as a tile, unless
+that is so already. It packs the left operand a `strip` at a time, unless its rows can be read where
+they are. With `copies_left` the first tile of each row of tiles reads them there, and leaves a
+compact copy for the others. Blocks next to each other in a thread share their rows with `by_rows`,
+and otherwise their panels.
 """
 
 from __future__ import annotations
@@ -25,8 +26,10 @@ from ..rounding import ceil_div, round_up
 from .ordering import oriented
 from .splitting import split
 
-MAX_DEPTH = 512
-"""The longest K that is taken in one step."""
+MAX_TERMS = 512
+"""The longest K that is summed in registers alone."""
+MAX_DEPTH = 1280
+"""The longest K that is taken in one step, if the left operand's rows run along it."""
 OWN_CACHE = 1 << 20
 STRIP = 144
 """Rows that are packed at once. A transposed operand is read in runs of this length."""
@@ -47,10 +50,13 @@ class _Room(NamedTuple):
     sums: int
 
 
+_ROOM = _Room(256, 256 << 10, 530 << 10)
+
+
 def _room(length: int, packs_left: bool, target: Target) -> _Room:
     """Before a slow L3, blocks are smaller, so that what they prefetch stays in L2 as well."""
-    if not target.slow_l3 or length <= MAX_DEPTH:
-        return _Room(256, 256 << 10, 530 << 10)
+    if not target.slow_l3 or length <= MAX_TERMS:
+        return _ROOM
     return _Room(128, 128 << 10, 530 << 10) if packs_left else _Room(128, 64 << 10, 265 << 10)
 
 
@@ -107,10 +113,12 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         packs_left, is_strided = True, False
     packs_right = not matrices.has_panels(panel)
     # The order of a sum depends on K alone, so that a recomputed product has the same bits.
-    length = depth = matrices.length
+    length = depth = terms = matrices.length
     room = _room(length, packs_left, target)
-    if length > MAX_DEPTH:
-        depth = round_up(ceil_div(length, ceil_div(length, room.depth)), 16)
+    if length > MAX_TERMS:
+        depth = terms = round_up(ceil_div(length, ceil_div(length, room.depth)), 16)
+    if length <= MAX_DEPTH and packs_right and not (packs_left or is_strided):
+        depth, room = length, _ROOM
     each = len(matrices.rights) * matrices.dtype.bytes
     best = min(
         (
@@ -138,6 +146,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> Tiling:
         best.columns,
         min(best.rows, strip),
         depth,
+        terms,
         int(packs_left),
         int(packs_right),
         int(is_strided and best.columns >= REREADS * panel),

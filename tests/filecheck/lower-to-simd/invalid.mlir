@@ -53,7 +53,7 @@ kern.kernel @k(%x: memref<2048xf32>) -> (%y: memref<2048xf32>) {
 // expected-error @+1 {{elements of scratch}}
 kern.kernel @k(%a: memref<64xf32>, %b: memref<64xf32>) -> (%y: memref<64xf32>) {
   kern.nest (i: 8, j: 8, k: 8) schedule product(swap = 0, lanes = 8, tile_rows = 8,
-      tile_vectors = 1, rounds = 1, rows = 8, columns = 8, strip = 8, depth = 8,
+      tile_vectors = 1, rounds = 1, rows = 8, columns = 8, strip = 8, depth = 8, terms = 8,
       packs_left = 0, packs_right = 1, copies_left = 0, by_rows = 1, tasks = 1) {
     %l = kern.load %a[8 * i + k] : f32
     %r = kern.load %b[8 * j + k] : f32
