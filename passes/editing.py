@@ -91,9 +91,7 @@ def operands_of(value: SSAValue) -> Sequence[SSAValue]:
 
 def sources_of(value: SSAValue) -> Sequence[SSAValue]:
     """What `value` is computed from. That leaves out what a barrier only waits for."""
-    if isinstance(value, OpResult) and isinstance(value.op, ten.BarrierOp):
-        return [value.op.operands[value.index]]
-    return operands_of(value)
+    return [before_barrier(value)] if isinstance(value.owner, ten.BarrierOp) else operands_of(value)
 
 
 def ancestors(

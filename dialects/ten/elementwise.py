@@ -75,9 +75,7 @@ class Elementwise(Op):
         assert dtype is not None, "a cast needs its result's element type"
         if cls.SIGNATURE == "bitcast" and dtype.bits != element.bits:
             raise VerifyException(f"'{cls.name}' needs types of one width, not {element}, {dtype}")
-        return (
-            tensor(shape_of(types[-1]), dtype) if types[-1].name == TensorType.name else dtype.type
-        )
+        return tensor(shape_of(types[-1]), dtype) if _is_tensor(types[-1]) else dtype.type
 
     @classmethod
     def evaluate(cls, inputs: Sequence[Array], source: DType, result: DType) -> Array:

@@ -15,6 +15,7 @@ from ...dialects import ten
 from ...dialects.index import ZERO, Guard, Index, Var, flatten, unflatten
 from ...dialects.ten.indexing import Indexing
 from ...dialects.types import I32, I64, DType, dtype_of, shape_of
+from ..editing import before_barrier
 from ..nests import Apply, Buffer, Check, Const, Dataflow, Load, Node, Position, ancestors
 from .operands import home_of
 from .stored import Expression
@@ -69,7 +70,7 @@ class Elements(Dataflow):
                 return self.position(index, dtype)
             case ten.BarrierOp():
                 self.barriers.add(op)
-                return self.element(op.inputs[op.outputs.index(value)], at, guards)  # pyright: ignore[reportArgumentType]
+                return self.element(before_barrier(value), at, guards)
             case ten.ReshapeOp():
                 shape, before = shape_of(value), shape_of(op.input)
                 if self.chosen[op.input] is None:

@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.ten.movement import Movement
 from ...dialects.types import bytes_of, count_of, dtype_of, shape_of
+from ..editing import before_barrier
 from ..virtual import virtual_values
 from .operands import home_of, source_of
 
@@ -54,7 +55,7 @@ def is_opaque(op: Operation) -> bool:
 def underlying(value: SSAValue) -> SSAValue:
     """The tensor whose memory `value` is another view of."""
     while isinstance(op := value.owner, ten.ReshapeOp | ten.BarrierOp):
-        value = op.operands[op.results.index(value)]  # pyright: ignore[reportArgumentType]
+        value = op.input if isinstance(op, ten.ReshapeOp) else before_barrier(value)
     return value
 
 

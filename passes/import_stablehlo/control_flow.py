@@ -15,7 +15,8 @@ from ...dialects import ten
 from ...dialects.base import block_of
 from ...dialects.ten.indexing import Indexing
 from ...dialects.types import I64, dtype_of, shape_of
-from .importer import Importer, Unsupported, returned, rule, splat, sweep
+from ..editing import erase_dead, splat_of, terminator
+from .importer import Importer, Unsupported, returned, rule
 
 
 @rule("composite", pointwise=True)
@@ -28,7 +29,7 @@ def _branch(b: Importer, op: Operation, index: SSAValue) -> Sequence[SSAValue]:
     """Runs every branch, and selects. An index out of range means the last branch."""
     *others, last = op.regions
     keys = [True] if op.name == "stablehlo.if" else list(range(len(others)))
-    if (known := splat(index)) is not None:
+    if (known := splat_of(index)) is not None:
         return b.inline(dict(zip(keys, others, strict=True)).get(int(known), last), [])
     results = b.inline(last, [])
     for key, branch in zip(keys, others, strict=True):
@@ -75,8 +76,7 @@ class _Loop:
     """A translated loop body, whose arguments are the values that change from step to step."""
 
     def __init__(self, b: Importer, block: Block, starts: list[SSAValue], test: SSAValue) -> None:
-        assert block.last_op is not None
-        self.b, self.block, self.starts, self.end = b, block, starts, block.last_op
+        self.b, self.block, self.starts, self.end = b, block, starts, terminator(block)
         self.counter, self.steps = self._counting(test)
         self.length = len(self.steps)
 
@@ -84,16 +84,16 @@ class _Loop:
         """The position of the counter, and the values that it takes."""
         op = test.owner
         for position, argument in enumerate(self.block.args):
-            update, first = self.end.operands[position].owner, splat(self.starts[position])
+            update, first = self.end.operands[position].owner, splat_of(self.starts[position])
             compares = isinstance(op, ten.Elementwise) and argument in op.inputs[:2]
             if not compares or not isinstance(update, ten.AddOp | ten.SubOp):
                 continue
             assert isinstance(op, ten.Elementwise)
             swapped, dtype = op.inputs[0] is not argument, dtype_of(argument)
-            bound, test_name = splat(op.inputs[0 if swapped else -1]), op.MNEMONIC
+            bound, test_name = splat_of(op.inputs[0 if swapped else -1]), op.MNEMONIC
             commutes = isinstance(update, ten.AddOp)
             base, by = update.inputs[:: -1 if commutes and update.inputs[1] is argument else 1]
-            step = splat(by)
+            step = splat_of(by)
             if base is not argument or first is None or bound is None or not step:
                 continue
             if swapped:
@@ -131,7 +131,7 @@ class _Loop:
         carried = [at for at in range(len(arguments)) if at != self.counter and at not in stacked]
         outputs = [value for value, _ in stacked.values()]
         self.end.operands = [*(self.end.operands[at] for at in carried), *outputs]
-        sweep(block)
+        erase_dead(block)
         if counter.first_use is not None:
             counts = b.add(b.mul(b.iota([self.length], 0, I64), self.steps.step), self.steps.start)
             sequences.append(turned(b.cast(counts, dtype_of(counter)), False))

@@ -12,9 +12,9 @@ from ...dialects import ten
 from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError, position_of
 from ...dialects.registry import FOREIGN
-from ...dialects.ten.constants import Number
 from ...dialects.ten.movement import Movement
 from ...dialects.types import Shape, dtype_of, layout_of, shape_of, tensor
+from ..editing import body_ops, erase_dead, terminator
 
 MAX_OPS = 1_000_000  # after inlining
 MAX_CALL_DEPTH = 100
@@ -40,22 +40,8 @@ class Unsupported(Exception):
     """A valid op in a form that has no translation. The text says which form."""
 
 
-def splat(value: SSAValue) -> Number | None:
-    """The one number that `value` is known to hold everywhere."""
-    return value.owner.splat if isinstance(value.owner, ten.ConstantOp) else None
-
-
 def returned(region: Region) -> Sequence[SSAValue]:
-    assert region.block.last_op is not None
-    return region.block.last_op.operands
-
-
-def sweep(block: Block) -> None:
-    """Erases the `ten` ops whose results are unused."""
-    for op in reversed(list(block.ops)[:-1]):
-        is_pure = op.name.startswith("ten.") and op.name != "ten.all_reduce"
-        if is_pure and all(result.first_use is None for result in op.results):
-            block.erase_op(op)
+    return terminator(region.block).operands
 
 
 class Importer(ten.Builder):
@@ -72,11 +58,11 @@ class Importer(ten.Builder):
         self._lifted: Shape | None = None
 
     def value(self, op: Operation) -> SSAValue:
-        foldable = isinstance(op, ten.Elementwise | Movement)
-        if not foldable or any(splat(operand) is None for operand in op.operands):
+        owners = [each.owner for each in op.operands if isinstance(each.owner, ten.ConstantOp)]
+        are_splats = len(owners) == len(op.operands) and all(each.is_splat for each in owners)
+        if not (are_splats and isinstance(op, ten.Elementwise | Movement)):
             return super().value(op)
         shape, dtype = layout_of(op.results[0])
-        owners = [each.owner for each in op.operands if isinstance(each.owner, ten.ConstantOp)]
         data = owners[0].value.data
         if isinstance(op, ten.Elementwise):
             scalars = [ten.ConstantOp(o.value.data, tensor((), dtype_of(o.result))) for o in owners]
@@ -101,7 +87,7 @@ class Importer(ten.Builder):
             raise VerifyException(f"its body takes {listed(block.arg_types)}, not {listed(types)}")
         self.values.update(zip(block.args, arguments, strict=True))
         location = self.location
-        for op in list(block.ops)[:-1]:
+        for op in body_ops(block):
             self.translate(op)
         self.location = location
         return [self._operand(value) for value in returned(region)]
@@ -189,13 +175,12 @@ class Importer(ten.Builder):
 
     def rebuild(self, region: Region, target: Region) -> None:
         """Fills the empty region `target` with the translation of `region`."""
-        block, terminator = Block(arg_types=region.block.arg_types), region.block.last_op
-        assert terminator is not None
+        block = Block(arg_types=region.block.arg_types)
         for new, old in zip(block.args, region.block.args, strict=True):
             new.name_hint = old.name_hint
         with self.inside(block):
-            self._copied(terminator, self.inline(region, block.args))
-        sweep(block)
+            self._copied(terminator(region.block), self.inline(region, block.args))
+        erase_dead(block)
         target.add_block(block)
 
 

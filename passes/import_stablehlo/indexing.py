@@ -11,8 +11,9 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.types import I64, U64, Shape, count_of, dtype_of, shape_of
+from ..editing import splat_of
 from .attributes import Fields, integer, ints
-from .importer import Importer, Unsupported, returned, rule, splat
+from .importer import Importer, Unsupported, returned, rule
 from .reductions import combiner
 
 
@@ -96,7 +97,7 @@ def _dynamic_slice(b: Importer, op: Operation, x: SSAValue, *starts: SSAValue) -
     first, stop = [0] * len(shape), list(shape)
     unknown: dict[int, SSAValue] = {}
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        if (known := 0 if 0 in sizes else splat(start)) is None:
+        if (known := 0 if 0 in sizes else splat_of(start)) is None:
             unknown[axis] = start
         else:
             first[axis] = min(max(int(known), 0), shape[axis] - size)

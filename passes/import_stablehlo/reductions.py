@@ -8,8 +8,9 @@ from xdsl.ir import BlockArgument, Operation, Region, SSAValue
 
 from ...dialects import ten
 from ...dialects.types import BOOL, I32, DType, dtype_of, shape_of
+from ..editing import splat_of
 from .attributes import Fields, ints, text
-from .importer import Importer, returned, rule, splat
+from .importer import Importer, returned, rule
 
 _COMBINERS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
 _ON_BOOLS = {"add": "max", "or": "max", "multiply": "min", "and": "min"}
@@ -27,7 +28,7 @@ def combiner(body: Region, position: int) -> str | None:
 
 def with_start(b: Importer, kind: str, start: SSAValue, total: SSAValue) -> SSAValue:
     """Combines a reduction's initial value into its result, unless that changes nothing."""
-    if splat(start) == ten.identity(kind, dtype_of(total)):
+    if splat_of(start) == ten.identity(kind, dtype_of(total)):
         return total
     return b.apply(kind, b.broadcast(start, shape_of(total)), total)
 
@@ -98,12 +99,12 @@ def _arg_reduction(
     if len(inputs) != 2 or not isinstance(iota, ten.IotaOp) or axes != [iota.axis.data]:
         return None
     length, index = shape_of(inputs[0])[axes[0]], dtype_of(inputs[1])
-    if not (index.is_integer and 0 < length <= index.highest) or splat(starts[1]) != 0:
+    if not (index.is_integer and 0 < length <= index.highest) or splat_of(starts[1]) != 0:
         return None
     for kind, direction in (("max", "GT"), ("min", "LT")):
         wins = f"or({direction}(0,2),NE(0,0))"
         wanted = [f"select({wins},0,2)", f"select(or({wins},and(EQ(0,2),LT(1,3))),1,3)"]
-        is_neutral = splat(starts[0]) == ten.identity(kind, dtype_of(inputs[0]))
+        is_neutral = splat_of(starts[0]) == ten.identity(kind, dtype_of(inputs[0]))
         if is_neutral and [_formula(result) for result in returned(body)] == wanted:
             return kind
     return None

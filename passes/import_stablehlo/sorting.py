@@ -7,10 +7,11 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.types import I32, dtype_of, shape_of, tensor
+from ..editing import erase_dead
 from .attributes import integer
 from .control_flow import enclose
 from .elementwise import totally_ordered
-from .importer import Importer, rule, sweep
+from .importer import Importer, rule
 
 Precedes = Callable[[list[SSAValue], list[SSAValue]], SSAValue]
 
@@ -46,7 +47,7 @@ def _sorting_order(b: Importer, keys: Sequence[SSAValue], precedes: Precedes) ->
         swaps = b.apply("eq", they_lead, b.apply("lt", position, partner))
         swaps = b.apply("and", swaps, b.apply("lt", partner, shape[last]))
         b.insert(ten.YieldOp(b.select(swaps, theirs, mine)))
-    sweep(body)
+    erase_dead(body)
     rounds = b.value(ten.ConstantOp.of(np.array(masks, np.int32)))
     return b.value(ten.ScanOp(len(masks), [start], [rounds], enclose(body), body))
 

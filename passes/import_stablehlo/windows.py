@@ -11,9 +11,10 @@ from ...dialects import ten
 from ...dialects.index import Guard, Index, Var
 from ...dialects.index_syntax import Access
 from ...dialects.types import BOOL, I32, count_of, dtype_of, shape_of, tensor
+from ..editing import splat_of
 from ..rounding import ceil_div
 from .attributes import integer, ints, text
-from .importer import Importer, Unsupported, returned, rule, splat
+from .importer import Importer, Unsupported, returned, rule
 from .movement import pad
 from .reductions import combiner, in_body_types, product_type, reduce_by_body, with_start
 
@@ -160,7 +161,7 @@ def _reduce_window(b: Importer, op: Operation, *operands: SSAValue) -> Sequence[
 
 
 def _pool(b: Importer, pooling: _Pooling, kind: str, x: SSAValue, start: SSAValue) -> SSAValue:
-    if splat(start) == ten.identity(kind, dtype_of(x)) and (running := pooling.running()):
+    if splat_of(start) == ten.identity(kind, dtype_of(x)) and (running := pooling.running()):
         return b.value(ten.CumulateOp(kind, x, *running))
     padded = pooling.padded(b, x, start)
     if kind in ("max", "min") and dtype_of(x).is_float:

@@ -3,7 +3,7 @@
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
-from ..editing import before_barrier, copy, erase, erase_dead, replace_uses
+from ..editing import before_barrier, copy, erase, erase_dead, replace_uses, sources_of
 from ..virtual import score_sized, virtual_values
 from .loop import Loop
 
@@ -46,7 +46,7 @@ def _sink(loop: Loop, virtual: set[SSAValue]) -> None:
         value = pending[-1]
         op = value.owner
         assert isinstance(op, Operation)
-        operands = [before_barrier(value)] if isinstance(op, ten.BarrierOp) else op.operands
+        operands = sources_of(value)
         if missing := [x for x in operands if x in virtual and x not in values]:
             pending += missing
         elif pending.pop() not in values:

@@ -6,16 +6,11 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
-from ...dialects.ten.constants import Number
 from ...dialects.types import BOOL, F16, DType, count_of, dtype_of, shape_of, tensor
-from ..editing import respecified
+from ..editing import respecified, splat_of
 from .sweep import rewrite
 
 LARGEST_FOLDED = 4096
-
-
-def _splat(value: SSAValue) -> Number | None:
-    return value.owner.splat if isinstance(value.owner, ten.ConstantOp) else None
 
 
 def _negated(value: SSAValue) -> SSAValue | None:
@@ -46,7 +41,7 @@ def additive(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     x, y = op.operands
     is_add = isinstance(op, ten.AddOp)
     for kept, other in ((x, y), (y, x)) if is_add else ((x, y),):
-        zero = _splat(other)
+        zero = splat_of(other)
         if zero == 0 and (isinstance(zero, int) or (math.copysign(1, zero) < 0) == is_add):
             return kept
         if (positive := _negated(other)) is not None:
@@ -62,7 +57,7 @@ def scatter_into_sum(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
         scatter, dtype = sparse.owner, dtype_of(sparse)
         if not isinstance(scatter, ten.ScatterOp) or dtype.accumulator is not dtype:
             continue
-        if scatter.kind.data == "add" and _splat(scatter.input) == 0 and sparse.has_one_use():
+        if scatter.kind.data == "add" and splat_of(scatter.input) == 0 and sparse.has_one_use():
             where = scatter.indices, scatter.axes.data, scatter.batch_axes, scatter.mode.data
             return b.value(ten.ScatterOp("add", dense, scatter.updates, *where))
     return None
@@ -72,7 +67,7 @@ def scatter_into_sum(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
 def times_one(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     """x * 1 -> x;  x * -1 -> -x"""
     x, y = op.operands
-    for kept, factor in ((x, _splat(y)), (y, _splat(x))):
+    for kept, factor in ((x, splat_of(y)), (y, splat_of(x))):
         if factor in (1, -1):
             return kept if factor == 1 else b.apply("neg", kept)
     return None
@@ -81,7 +76,7 @@ def times_one(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
 @rewrite(ten.DivOp)
 def divide_by_power_of_two(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     """x / 2^n -> x * 2^-n"""
-    x, divisor = op.operands[0], _splat(op.operands[1])
+    x, divisor = op.operands[0], splat_of(op.operands[1])
     if divisor == 1:
         return x
     if not isinstance(divisor, float):
@@ -95,7 +90,7 @@ def divide_by_power_of_two(b: ten.Builder, op: ten.Elementwise) -> SSAValue | No
 def chain_to_product(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     """chain(g, x) -> g * x, where g cannot be zero or x is finite"""
     g, x = op.operands
-    left, right = _splat(g), _splat(x)
+    left, right = splat_of(g), splat_of(x)
     if left == 0:
         return g
     return b.mul(g, x) if left is not None or (right is not None and math.isfinite(right)) else None
@@ -104,7 +99,7 @@ def chain_to_product(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
 @rewrite(ten.PowOp)
 def small_power(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     """x^0 -> 1;  x^1 -> x;  x^2 -> x * x"""
-    x, exponent = op.operands[0], _splat(op.operands[1])
+    x, exponent = op.operands[0], splat_of(op.operands[1])
     if exponent == 0:
         return b.full_like(x, 1)
     return x if exponent == 1 else b.mul(x, x) if exponent == 2 else None
@@ -122,7 +117,7 @@ def logic_with_constant(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     """x and true -> x;  x and false -> false;  likewise for or"""
     x, y = op.operands
     for other, constant in ((x, y), (y, x)):
-        if isinstance(truth := _splat(constant), bool):
+        if isinstance(truth := splat_of(constant), bool):
             return other if truth == isinstance(op, ten.AndOp) else constant
     return x if x is y else None
 
@@ -133,7 +128,7 @@ def known_choice(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     condition, x, y = op.operands
     if isinstance(condition.owner, ten.NotOp):
         return b.select(condition.owner.operands[0], y, x)
-    truth = _splat(condition)
+    truth = splat_of(condition)
     return x if truth or x is y else None if truth is None else y
 
 
@@ -161,7 +156,7 @@ def before_broadcast(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
     for x in op.operands:
         if isinstance(x.owner, ten.BroadcastOp):
             axes.update(x.owner.axes.data)
-        elif _splat(x) is None:
+        elif splat_of(x) is None:
             return None
     kept, shape = sorted(axes), shape_of(op.result)
     small = [shape[axis] for axis in kept]
