@@ -272,6 +272,11 @@ def flatten(indices: Sequence[Index], shape: Shape) -> Index:
     return Index.sum(zip(indices, strides_of(shape), strict=True))
 
 
+def row_major(axes: Sequence[Var]) -> Index:
+    """The row-major position of a point among all those of `axes`."""
+    return flatten([axis.index for axis in axes], tuple(axis.extent for axis in axes))
+
+
 def unflatten(offset: Index, shape: Shape) -> tuple[Index, ...]:
     """The indices of the element at a row-major offset that lies inside `shape`."""
     indices: list[Index] = []

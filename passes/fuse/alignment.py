@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ...dialects.index import Index, Var, flatten
+from ...dialects.index import Index, Var, row_major
 from ..nests import volume
 
 
@@ -45,11 +45,7 @@ class Alignment:
         ends = self.leftover(0), self.leftover(1)
         if not all(ends) or volume(ends[0]) != volume(ends[1]):
             return not all(ends)
-        first, second = (
-            flatten([axis.index for axis in end], tuple(axis.extent for axis in end))
-            for end in ends
-        )
-        return self.equate(first, second)
+        return self.equate(*map(row_major, ends))
 
     def _equate(self, first: Index, second: Index) -> bool:
         while first != second:
@@ -73,7 +69,7 @@ class Alignment:
         return True
 
     def _replace(self, axis: Var, parts: Sequence[Var]) -> dict[Var, Index]:
-        step = {axis: flatten([part.index for part in parts], tuple(p.extent for p in parts))}
+        step = {axis: row_major(parts)}
         self.values = {old: new.substitute(step) for old, new in self.values.items()} | step
         first, second = (
             [new for old in side for new in (parts if old == axis else [old])]

@@ -9,11 +9,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
 
 from ...dialects import kern, ten
-from ...dialects.index import Guard, Index, Var, flatten, unflatten
+from ...dialects.index import Guard, Index, Var, flatten, row_major
 from ...dialects.target import Target
 from ...dialects.types import tensor
 from ..nests import Buffer, Dataflow, Kernel, KernelTable, Load, Nest, Node, Store, form_of
-from ..nests.matrices import Matrices
+from ..nests.matrices import Matrices, spread
 from ..rounding import ceil_div
 from .cpu_product import choose_tile
 from .ordering import oriented
@@ -60,7 +60,7 @@ def _pack(
     given[packed] = loop.body.block.insert_arg(type, len(loop.body.block.args))
 
     flow, column = Dataflow(), next(iter(matrices.columns)).index
-    k = flatten([axis.index for axis in matrices.summed], tuple(a.extent for a in matrices.summed))
+    k = row_major(matrices.summed)
     reads: dict[Node, Node] = {
         load: flow.load(packed, flatten((column // panel, k, Index.of(dot), column % panel), shape))
         for dot, load in enumerate(loads)
@@ -93,8 +93,7 @@ def _packing_nest(
     flow, width = Dataflow(), shape[3]
     panel, k, lane = Var("panel", shape[0]), Var("k_", shape[1]), Var("lane", width)
     column = panel.index * width + lane.index
-    ks = unflatten(k.index, tuple(axis.extent for axis in matrices.summed))
-    point = {matrices.columns[0]: column} | dict(zip(matrices.summed, ks, strict=True))
+    point = {matrices.columns[0]: column} | spread(matrices.summed, k.index)
     stores = [
         flow.store(
             packed,

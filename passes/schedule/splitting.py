@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from ...dialects.index import ZERO, Var, flatten
+from ...dialects.index import ZERO, Var, row_major
 from ..nests import Buffer, Dataflow, Folding, Nest, Node, Reduce, Store, ancestors, volume
 
 Stages = list[list[Nest]]
@@ -44,7 +44,7 @@ def split(nest: Nest, foldings: Sequence[Folding], shares: int) -> tuple[Nest, l
         users = _dependents(nest, [node])
         kept = node.axes.union(*(store.axes for store in nest.stores if store in users))
         axes = [share, *(axis for axis in nest.axes if axis in kept)]
-        offset = flatten([axis.index for axis in axes], tuple(axis.extent for axis in axes))
+        offset = row_major(axes)
         memory, flow.location = Buffer(volume(axes), node.dtype), node.location
         partials.append(flow.store(memory, offset, node.shared(share)))
         first = offset.substitute(dict.fromkeys(kept - node.axes, ZERO))
