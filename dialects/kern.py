@@ -132,10 +132,14 @@ class KernelOp(Op):
         updates = self.updates.data if self.updates else ()
         return {result: self.input_count.data + n for n, result in enumerate(updates)}
 
-    def overwritable(self, result: int) -> list[int]:
-        """The inputs, each of the result's size and type, whose memory it may take."""
+    @property
+    def overwritable(self) -> list[list[int]]:
+        """For each result, the inputs of its size and type whose memory it may take."""
+        found: list[list[int]] = [[] for _ in self.outputs]
         pairs = self.reuses.data if self.reuses else ()
-        return [input for own, input in zip(pairs[::2], pairs[1::2], strict=True) if own == result]
+        for result, input in zip(pairs[::2], pairs[1::2], strict=True):
+            found[result].append(input)
+        return found
 
     @property
     def flops(self) -> int:

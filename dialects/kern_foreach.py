@@ -91,8 +91,8 @@ class ForeachOp(Op):
             for length in lengths[: member.input_count.data]:
                 starts.append(operands)
                 operands += length
-            for result, length in enumerate(lengths[member.input_count.data :]):
-                inputs = [starts[n] for n in member.overwritable(result) if lengths[n] == length]
+            for own, length in zip(member.overwritable, lengths[member.input_count.data :]):
+                inputs = [starts[n] for n in own if lengths[n] == length]
                 found += ([start + row for start in inputs] for row in range(length))
         return found
 

@@ -159,7 +159,7 @@ def execute(plan, arguments, kernels):
         for result, output in enumerate(outputs):
             for at, other in enumerate(buffers):
                 if other is not output and np.shares_memory(output, other):
-                    assert at in kernel.overwritable(result)
+                    assert at in kernel.overwritable[result]
                     assert other.ctypes.data == output.ctypes.data
         starts = [outputs[result] for result in kernel.tied]
         for output, value in zip(outputs, run_kernel(kernel, inputs, starts)):

@@ -119,7 +119,7 @@ class Kernel:
             scratch = memory[nest.scratch] if nest.scratch else None
             nests.append(Nest(_proper(nest.axes), tuple(stores), schedule, scratch))
         inputs, outputs = [memory[x] for x in op.inputs], [memory[x] for x in op.outputs]
-        reuses = [(out, inputs[n]) for r, out in enumerate(outputs) for n in op.overwritable(r)]
+        reuses = [(out, inputs[n]) for out, own in zip(outputs, op.overwritable) for n in own]
         return Kernel(inputs, outputs, nests, [outputs[result] for result in op.tied], reuses)
 
 

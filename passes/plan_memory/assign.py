@@ -34,11 +34,7 @@ class Sharing(NamedTuple):
     def of(kernel: kern.KernelOp | kern.ForeachOp) -> Sharing:
         if isinstance(kernel, kern.ForeachOp):
             return Sharing(len(kernel.signature[0]), {}, kernel.overwritable, True)
-        overwritable: list[list[int]] = [[] for _ in kernel.outputs]
-        pairs = kernel.reuses.data if kernel.reuses else ()
-        for result, input in zip(pairs[::2], pairs[1::2]):
-            overwritable[result].append(input)
-        return Sharing(kernel.input_count.data, kernel.tied, overwritable)
+        return Sharing(kernel.input_count.data, kernel.tied, kernel.overwritable)
 
 
 class Assigner:
