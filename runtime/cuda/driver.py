@@ -15,6 +15,7 @@ from ..plan import Plan
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 LEGACY_STREAM = 1  # as both DLPack and the driver API number it
+NON_BLOCKING = 1  # the flag of a stream that does not wait for that one
 
 
 class DriverError(Error):
@@ -23,6 +24,14 @@ class DriverError(Error):
 
 class OutOfMemoryError(Error, MemoryError):
     pass
+
+
+def checked(result: Sequence[Any]) -> Any:
+    """The value, if any, of a call to cuda-bindings."""
+    status, *values = result
+    if status:
+        raise DriverError(f"CUDA error: {status.name}")
+    return values[0] if values else None
 
 
 class KernelLaunch(NamedTuple):

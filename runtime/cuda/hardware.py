@@ -16,11 +16,10 @@ from ...dialects.diagnostics import Error
 from ..launcher import rank_on_this_machine
 from ..plan import Plan
 from .compilers import FLAGS, INSTALL_HINT, choose_compiler
-from .driver import Bytes, Driver, DriverError, Event, KernelLaunch
+from .driver import NON_BLOCKING, Bytes, Driver, DriverError, Event, KernelLaunch, checked
 
 _NO_GPU = 'use target="cpu", or "cuda-sim" to check CUDA kernels without a GPU'
 _DEFAULT_SHARED_BYTES = 48 * 1024
-_NON_BLOCKING = 1
 
 
 def _import_apis() -> tuple[Any, Any]:
@@ -38,14 +37,6 @@ def _import_apis() -> tuple[Any, Any]:
     except ImportError as error:
         raise Error(f"the NVIDIA driver is too old for this PyCUDA ({error}); update it") from None
     return pycuda.driver, driver
-
-
-def _checked(result: Sequence[Any]) -> Any:
-    """The value, if any, of a call to cuda-bindings."""
-    status, *values = result
-    if status:
-        raise DriverError(f"CUDA error: {status.name}")
-    return values[0] if values else None
 
 
 class _Event:
@@ -110,9 +101,9 @@ class HardwareDriver(Driver):
             # waited for by it. So a tensor that we are reading is not overwritten from there.
             self._stream = cuda.Stream()
             # But a blocking stream cannot capture while another thread uses the legacy one.
-            self._capturing = cuda.Stream(_NON_BLOCKING)
+            self._capturing = cuda.Stream(NON_BLOCKING)
             # PyCUDA's events cannot be used with a stream that it did not make.
-            self._fence = _checked(self._bindings.cuEventCreate(cuda.event_flags.DISABLE_TIMING))
+            self._fence = checked(self._bindings.cuEventCreate(cuda.event_flags.DISABLE_TIMING))
         self.stream = self._stream.handle
 
     @contextlib.contextmanager
@@ -184,8 +175,8 @@ class HardwareDriver(Driver):
         return _Event(self._cuda.Event(self._cuda.event_flags.DISABLE_TIMING), self._stream)
 
     def order(self, first: int, then: int) -> None:
-        _checked(self._bindings.cuEventRecord(self._fence, first))
-        _checked(self._bindings.cuStreamWaitEvent(then, self._fence, 0))
+        checked(self._bindings.cuEventRecord(self._fence, first))
+        checked(self._bindings.cuStreamWaitEvent(then, self._fence, 0))
 
     def wait_for_all_streams(self) -> None:
         self._context.synchronize()
@@ -193,21 +184,21 @@ class HardwareDriver(Driver):
     def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
         api, capturing = self._bindings, self._capturing
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        _checked(api.cuStreamBeginCapture(capturing.handle, mode))
+        checked(api.cuStreamBeginCapture(capturing.handle, mode))
         try:
             for launch in launches:
                 self._launch(launch, capturing)
         finally:
             captured = api.cuStreamEndCapture(capturing.handle)
-        graph = _checked(captured)
+        graph = checked(captured)
         try:
-            executable = _checked(api.cuGraphInstantiate(graph, 0))
+            executable = checked(api.cuGraphInstantiate(graph, 0))
         finally:
             api.cuGraphDestroy(graph)
         stream = api.CUstream(self.stream)
 
         def replay() -> None:
-            _checked(api.cuGraphLaunch(executable, stream))
+            checked(api.cuGraphLaunch(executable, stream))
 
         weakref.finalize(replay, api.cuGraphExecDestroy, executable).atexit = False
         return replay

@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from ...dialects.diagnostics import Error
 from ..collectives import Transport, record
 from ..plan import Plan, Send, Wait
 from ..world import Job
+from .driver import NON_BLOCKING, checked
 
 _UNIQUE_ID_BYTES = 128
-_NON_BLOCKING, _DISABLE_TIMING = 1, 2
+_DISABLE_TIMING = 2
 _INSTALL_HINT = "pip install 'backlit[mpi]' nvidia-nccl-cu13"
-
-
-def _checked(result: Sequence[Any]) -> Any:
-    status, *values = result
-    if status:
-        raise Error(f"CUDA error in an exchange between GPUs: {status.name}")
-    return values[0] if values else None
 
 
 class _Link:
@@ -43,16 +36,16 @@ class _Link:
             self.communicator = nccl.comm_init_rank(size, bytearray(shared), rank)
         except nccl.NCCLError as error:
             raise Error(f"NCCL could not start ({error}); each rank needs its own GPU") from None
-        self.stream = _checked(driver.cuStreamCreate(_NON_BLOCKING))
+        self.stream = checked(driver.cuStreamCreate(NON_BLOCKING))
         self._events: dict[object, Any] = {}
 
     def mark(self, name: object, stream: Any) -> None:
         if name not in self._events:
-            self._events[name] = _checked(self.cuda.cuEventCreate(_DISABLE_TIMING))
-        _checked(self.cuda.cuEventRecord(self._events[name], stream))
+            self._events[name] = checked(self.cuda.cuEventCreate(_DISABLE_TIMING))
+        checked(self.cuda.cuEventRecord(self._events[name], stream))
 
     def wait_for(self, name: object, stream: Any) -> None:
-        _checked(self.cuda.cuStreamWaitEvent(stream, self._events[name], 0))
+        checked(self.cuda.cuStreamWaitEvent(stream, self._events[name], 0))
 
 
 _link = functools.cache(_Link)
