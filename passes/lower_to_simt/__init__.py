@@ -14,7 +14,7 @@ from xdsl.passes import ModulePass
 from ...dialects import host, kern, simt
 from ...dialects.base import Int
 from ...dialects.diagnostics import CompileError
-from ...dialects.index import Guard, Index, Var
+from ...dialects.index import Index, Var
 from ...dialects.target import CUDA, Target, target_of
 from ...dialects.types import I8, I32, bytes_of
 from ..lowering.kernels import check_schedules, lower_kernels, memory_of
@@ -87,8 +87,7 @@ def _lower(
     ends = list(itertools.accumulate((each["blocks"] for each in schedules), initial=0))
     block = code.identifier(simt.BlockOp, ends[-1], I32)
     for nest, schedule, (first, last) in zip(kernel.nests, schedules, itertools.pairwise(ends)):
-        with code.when(code.holds([Guard(first, block, last)])), code.shared_scope():
-            own = code.within(block - first, last - first)
+        with code.portion(block, first, last - first) as own, code.shared_scope():
             STRATEGIES[schedule.strategy](code, Point(code, memory), nest, own)
     if code.shared_bytes > target.shared_bytes:
         problem = f"the schedule needs {code.shared_bytes} bytes of shared memory"

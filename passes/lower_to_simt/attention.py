@@ -57,8 +57,7 @@ def lower_attention(code: Threads, start: Point, nest: Nest, block: Index) -> No
     for sweep in sweeps_of(attention):
         tiles, slices = ceil_div(sweep.kept.extent, tiling.rows), sweep.slices(tiling.head)
         count = volume(attention.batch) * tiles * slices
-        with code.when(code.holds([Guard(first, block, first + count)])), code.shared_scope():
-            own = code.within(block - first, count)
+        with code.portion(block, first, count) as own, code.shared_scope():
             tile = own // slices % tiles
             if sweep.kept == attention.i:  # later queries see more keys, so they start first
                 tile = tiles - 1 - tile

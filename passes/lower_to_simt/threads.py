@@ -49,12 +49,6 @@ class Threads(Code):
             if is_slice
         }
 
-    def within(self, index: Index, extent: int) -> Index:
-        """An index that an enclosing condition keeps in range(extent), with that range."""
-        if index.low >= 0 and index.high < extent:
-            return index
-        return self.variable(self.index(index), extent)
-
     @contextmanager
     def unrolled(self, count: int) -> Iterator[Index]:
         """A loop that the CUDA compiler unrolls, so that arrays it indexes stay in registers."""

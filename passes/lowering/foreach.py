@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from xdsl.ir import Attribute, SSAValue
 
 from ...dialects import shared
-from ...dialects.index import Guard, Index
+from ...dialects.index import Index
 from ...dialects.types import I64, buffer
 from ..nests import Buffer, Reduce
 from ..nests.foreach import Member, Walk
@@ -62,8 +62,7 @@ class Pieces(ABC):
                 for parameter in getattr(each.kernel, side):
                     operands[parameter], count = count, count + each.length_of(parameter)
         for each in members:
-            with code.when(code.holds([Guard(first, task, first + each.tasks)])):
-                own = code.variable(code.index(task - first), each.tasks)
+            with code.portion(task, first, each.tasks) as own:
                 self._task(_Placed(each, operands, work), own)
             first, work = first + each.tasks, work + len(each.work.words)
 

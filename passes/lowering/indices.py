@@ -62,6 +62,12 @@ class Indices(Values):
         self.bind(variable, value)
         return variable.index + low
 
+    def within(self, index: Index, extent: int) -> Index:
+        """An index that an enclosing condition keeps in range(extent), with that range."""
+        if index.low >= 0 and index.high < extent:
+            return index
+        return self.variable(self.index(index), extent)
+
     def identifier(self, kind: type[Operation], extent: int, element: DType = I64) -> Index:
         """The result of an op with no operands, such as `simd.task`, as an index below `extent`."""
         return self.variable(self.pure(kind, (), element.type, True), extent)
@@ -231,6 +237,12 @@ class Indices(Values):
         self._yield(body.values, types)
         other = Region(Block([scf.YieldOp.create(operands=values)])) if values else Region()
         body.values = self._if(condition, types, Region(taken), other)
+
+    @contextmanager
+    def portion(self, number: Index, first: int, count: int) -> Iterator[Index]:
+        """Runs for `count` tasks or blocks from `first` on, and numbers them from 0."""
+        with self.when(self.holds([Guard(first, number, first + count)])):
+            yield self.within(number - first, count)
 
     def choose(
         self,
