@@ -14,6 +14,7 @@ from xdsl.dialects.func import FuncOp
 import backlit as bl
 from backlit.dialects.parsing import new_context, verify
 from backlit.passes.flops import count_flops
+from backlit.passes.fuse.stored import MAX_DEPTH
 from backlit.passes.pipelines import PASSES
 from backlit.passes.plan_memory import lay_out
 from backlit.passes.remat import Remat
@@ -240,6 +241,21 @@ def test_a_budget_reaches_into_loops_of_large_steps(step):
     fitted = rematerialized(module, budget)
     assert measure(fitted)[0] <= budget
     assert_trees_close(run_module(fitted, *args), run_module(module, *args), 1e-6)
+
+
+@pytest.mark.parametrize("moves", range(MAX_DEPTH - 1, MAX_DEPTH + 2))
+def test_a_barrier_whose_result_is_stored(moves):
+    """That happens where the barrier makes an expression too deep for one kernel."""
+
+    def loss(w, x):
+        for n in range(moves):
+            x = bl.flip(x, 0) if n % 2 else x.T
+        return bl.sum(bl.checkpoint(lambda w, x: bl.sin(x @ w))(w, x))
+
+    args = normal(6, 6), normal(6, 6, seed=1)
+    module = staged_module(bl.grad(loss), *args, passes=BEFORE_REMAT)
+    lean = rematerialized(module, least_budget(module))
+    assert_trees_close(run_module(lean, *args), run_module(module, *args), 0)
 
 
 def recurrent_loss(params, x, key):

@@ -46,8 +46,8 @@ class _Writer:
                 values |= zip(op.results, self.copies[key], strict=True)
             else:
                 self.copies[key] = list(copy(self.b, op, values).results)
+        self._pass_barriers(wanted, values)
         if is_last:
-            self._pass_barriers(self.end.operands, values)
             copy(self.b, self.end, values)
         self.latest |= {x: values[x] for x in run.outputs}
         if not run.is_repeat:
