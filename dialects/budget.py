@@ -18,7 +18,7 @@ _LARGEST = (1 << 63) - 1
 
 def parse_size(size: object) -> int:
     """Bytes, from a number or from text: "64MB" is 64,000,000 and "64 MiB" is 67,108,864."""
-    if isinstance(size, numbers.Real) and not isinstance(size, bool) and float(size) >= 0:
+    if isinstance(size, numbers.Real) and not isinstance(size, bool) and size >= 0:  # pyright: ignore[reportOperatorIssue]
         return int(min(size, _LARGEST))  # pyright: ignore[reportArgumentType]
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().replace("_", ""))):
         number, prefix, binary = match.groups()

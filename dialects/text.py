@@ -39,7 +39,7 @@ class SourceText:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the file at `path`, or standard input for `-`."""
-        name = "<stdin>" if path == "-" else os.fspath(path)
+        name = "<stdin>" if path == "-" else os.fspath(path).encode(errors="replace").decode()
         try:
             if path == "-":
                 data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)

@@ -1,6 +1,7 @@
 """`backlit-opt` and `backlit-run`, called in this process."""
 
 import io
+import os
 import sys
 import time
 from pathlib import Path
@@ -63,6 +64,7 @@ def test_help_lists_each_pass_with_its_options(capsys):
         (opt, "f.mlir -p fuze", 2, "no pass 'fuze'; did you mean 'fuse'?"),
         (opt, "f.mlir -p fuse{loud=1}", 2, "takes the options {explain=bool"),
         (opt, "f.mlir -p fuse{", 2, "cannot read the passes"),
+        pytest.param(opt, f"f.mlir -p remat{{budget={'9' * 5000}}}", 2, "cannot read", id="digits"),
         (opt, "f.mlir -o nowhere/out", 1, "the folder nowhere does not exist"),
         (opt, "f.mlir --fast", 2, "unrecognized arguments: --fast"),
         (run, "f.mlir --target tpu", 2, "invalid choice"),
@@ -82,6 +84,8 @@ def test_a_fault_is_one_line(call, command, argv, status, message):
     [
         (opt, "f.mlir -t cuda", "add -p to-cuda"),
         (opt, "f.mlir -p to-cpu -t cuda", "add -p to-cuda"),
+        (opt, "f.mlir -p fuse,schedule,lower-to-simd", "run 'plan-memory' first"),
+        (opt, "f.mlir -p set-target{kind=cuda},fuse,schedule,lower-to-simt", "'plan-memory' first"),
         (run, "f.mlir --entry step", "choose the entry from @main"),
         (run, "f.mlir --steps 2", "ten.replaced_by"),
     ],
@@ -125,6 +129,46 @@ def test_limits_and_stray_text(text, message):
     with pytest.raises(CompileError, match=rf"<string>:1:\d+: error: .*{message}"):
         parse(text)
     assert time.process_time() - start < 2
+
+
+def test_a_budget_beyond_any_float(call):
+    assert call(opt, "f.mlir", "-p", f"remat{{budget={10**400}}}")[0] == 0
+
+
+def test_calls_that_nest_too_deeply_once_inlined(call):
+    """Each function has 50 loops round a call of the one before."""
+    loops = "".join(f"%y = ten.scan 1 carry(%x{n + 1} = %x{n}) {{ " for n in range(50))
+    text = "func.func @f0(%x0: T) -> T { return %x0 : T }"
+    for n in range(20):
+        body = f"{loops} %y = func.call @f{n}(%x50) : (T) -> T {'ten.yield %y } : T ' * 50}"
+        text += f"\nfunc.func @f{n + 1}(%x0: T) -> T {{ {body} return %y : T }}"
+    Path("f.mlir").write_text(text.replace("T", "tensor<f32>"))
+    status, _, err = call(opt, "f.mlir", "-p", "autodiff")
+    assert status == 1 and "nested too deeply once the calls are inlined" in err
+
+
+@pytest.mark.parametrize("language", ["c", "cuda"])
+def test_a_declaration_is_no_kernel(call, language):
+    Path("f.mlir").write_text("func.func private @f(tensor<f32>)")
+    assert call(opt, "f.mlir", "-t", language)[0] == 0
+
+
+def test_a_file_whose_name_is_not_utf_8(call):
+    name = os.fsdecode(b"caf\xe9.mlir")
+    Path(name).write_text(AFFINE)
+    assert "caf" in call(opt, name, "--print-debuginfo")[1]
+    assert "caf?.mlir:3" in call(run, name, "--target", "cpu", "--profile")[1]
+
+
+def test_the_donations_of_jax_count_only_in_stablehlo(call):
+    head = "func.func @main(%x: tensor<3xf32> {tf.aliasing_output = 0}) -> "
+    body = "TYPE { %y = OP : TYPE return %y : TYPE }"
+    program = lambda op, type: head + body.replace("OP", op).replace("TYPE", f"tensor<{type}>")
+    np.savez("in.npz", x=W)
+    Path("f.mlir").write_text(program("stablehlo.add %x, %x", "3xf32"))
+    assert "= [8, 80, 800]" in call(run, "f.mlir", "--inputs", "in.npz", "--steps", "3")[1]
+    Path("f.mlir").write_text(program("ten.reduce add %x over [0]", "f32"))
+    assert "no result replaces an argument" in call(run, "f.mlir", "--steps", "2")[2]
 
 
 def test_the_verifier_finds_a_use_before_its_definition():

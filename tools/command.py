@@ -87,6 +87,9 @@ def run_command(
         return 130
     except CompileError as error:
         report(error, source)
+    except RecursionError:  # the parser's limit on regions cannot see through calls
+        problem = "the regions are nested too deeply once the calls are inlined"
+        print(f"{name}: error: {problem}", file=sys.stderr)
     except (Error, IndexError, OSError, MemoryError) as error:
         text = str(error) or "out of memory"
         print(text if "error: " in text else f"{name}: error: {text}", file=sys.stderr)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from ..dialects import ten
 from ..dialects.diagnostics import Error
 from ..dialects.types import shape_of
+from ..passes.stages import level_of
 from ..runtime.executable import Executable
 from ..runtime.plan import Spec
 
@@ -19,24 +20,18 @@ _POSITIONAL = ("arg{}", "arr_{}", "{}")
 class Signature:
     """The names and types of a function's arguments, and the results that replace them."""
 
-    def __init__(self, module: ModuleOp, entry: str, executable: Executable) -> None:
+    def __init__(self, module: ModuleOp, executable: Executable) -> None:
         self.module, self.specs = module, executable.program.arguments
-        functions = [op for op in module.ops if isinstance(op, FuncOp)]
-        named = [each for each in functions if each.sym_name.data == entry]
-        self.function = next(iter(named or ten.public_functions(module)), None)
         self.names = [f"arg{position}" for position in range(len(self.specs))]
-        if self.function is None:  # a planned program
+        self.function: FuncOp | None = None
+        if (level := level_of(module)) not in ("grad", "kern"):  # a planned program
             self.replaced = {argument: at for at, argument in executable.plan.aliases.items()}
             return
+        self.function = ten.public_functions(executable.module(level))[0]
+        self.replaced = ten.replaced_by(self.function)
         hints = [argument.name_hint for argument in self.function.args]
         if None not in hints and len(set(hints)) == len(hints):
             self.names = list(map(str, hints))
-        self.replaced = {
-            position: attribute.value.data
-            for position, each in enumerate(self.function.arg_attrs or ())
-            for key, attribute in each.data.items()
-            if key in (ten.REPLACED_BY, "tf.aliasing_output") and isinstance(attribute, IntegerAttr)
-        }
 
     def match(self, arrays: Mapping[str, np.ndarray], path: str) -> list[np.ndarray]:
         """The arrays by the arguments' names, or by position as arg0, arr_0 or 0."""

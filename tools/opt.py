@@ -11,6 +11,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.diagnostics import CompileError
 from ..dialects.parsing import SourceText, new_context, parse, to_text, verify
+from ..passes.editing import inner_blocks
 from ..passes.stages import apply_pass
 from .command import ArgumentParser, check_writable, report, run_command
 from .expectations import mismatches, read_expectations
@@ -119,7 +120,7 @@ def _emit(module: ModuleOp, options: argparse.Namespace) -> str:
         return _text(module, options)
     dialect, pipeline = ("simd", "to-cpu") if options.target == "c" else ("simt", "to-cuda")
     for function in module.ops:
-        for op in (function, *(inner for region in function.regions for inner in region.ops)):
+        for op in (function, *(inner for block in inner_blocks(function) for inner in block.ops)):
             is_kernel = op.name.endswith(".kernel")
             if op.name.startswith(("ten.", "stablehlo.")) or (is_kernel and dialect not in op.name):
                 problem = f"-t {options.target} prints '{dialect}' kernels, not '{op.name}'"

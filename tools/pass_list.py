@@ -26,7 +26,7 @@ def parse_passes(text: str) -> list[ModulePass]:
         text = anchored[1]
     try:
         specs = list(parse_pipeline(_without_spaces(text)))
-    except ArgSpecParseError as error:
+    except (ArgSpecParseError, ValueError) as error:
         problem = str(error).rstrip().rpartition("\n")[2].strip()
         example = """-p 'autodiff,remat{budget="64MiB"},fuse'"""
         raise UsageError(f"cannot read the passes ({problem}); write them as {example}") from None

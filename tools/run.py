@@ -72,7 +72,7 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
     given = None if options.inputs is None else read_arrays(options.inputs)
     module, entry = parse(source), options.entry.removeprefix("@")
     executable = compile(module, entry=entry, target=options.target, memory_budget=options.budget)
-    signature = Signature(module, entry, executable)
+    signature = Signature(module, executable)
     if options.steps > 1 and not signature.replaced:
         hint = "mark each weight as in `%w: tensor<8xf32> {ten.replaced_by = 0}`"
         problem = "--steps feeds results back, but no result replaces an argument"

@@ -33,6 +33,8 @@ def lower_kernels(
         lowered.location = op.location
         module.body.block.insert_op_before(lowered, op)
         op.detach()
+    if call := next((op for op in module.walk() if isinstance(op, kern.CallOp)), None):
+        raise CompileError(call, "this call has no buffers yet", hint="run 'plan-memory' first")
     shared.number_failures(module)
 
 
