@@ -10,7 +10,7 @@ import numpy as np
 from ..dialects.ten import public_functions
 from .array import Array
 from .operands import Leaf
-from .programs import INTACT, Interpreted
+from .programs import Interpreted, given_up_after
 
 if TYPE_CHECKING:
     from .executable import Executable
@@ -18,18 +18,10 @@ if TYPE_CHECKING:
 
 def run_checked(executable: Executable, leaves: Sequence[Leaf]) -> list[Array]:
     """Donated arguments are copied, and given up only once the results have passed."""
-    donated = executable.convention.donated
-    try:
+    with given_up_after(leaves, executable.convention.donated):
         results = executable.program.run(leaves, ())
         if any(map(_has_nan, results)):
             _explain(executable, leaves)
-    except Exception as error:
-        if donated:
-            error.add_note(INTACT)
-        raise
-    for at in donated:
-        if isinstance(leaf := leaves[at], Array):
-            leaf.delete()
     return results
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,20 @@ _PACKERS: dict[np.dtype[Any], Callable[[Any], bytes]] = {
     np.dtype(np.float64): struct.Struct("d").pack,
     np.dtype(np.bool_): struct.Struct("?").pack,
 }
+
+
+@contextmanager
+def given_up_after(leaves: Sequence[Leaf], donated: Collection[int]) -> Iterator[None]:
+    """For a call that writes no argument: the donated ones are deleted only if it succeeds."""
+    try:
+        yield
+    except BaseException as error:
+        if donated:
+            error.add_note(INTACT)
+        raise
+    for at in donated:
+        if isinstance(leaf := leaves[at], Array):
+            leaf.delete()
 
 
 class Program(ABC):
@@ -115,19 +130,12 @@ class Interpreted(Program):
     def run(self, leaves: Sequence[Leaf], donated: Collection[int]) -> list[Array]:
         from .interpreter import interpret
 
-        try:
+        with given_up_after(leaves, donated):
             arrays = [
                 np.asarray(leaf) if isinstance(leaf, Array | np.ndarray) else number_as(leaf, dtype)
                 for leaf, (_, dtype) in zip(leaves, self.arguments)
             ]
             results = interpret(self._function, arrays, check_nans=self._check_nans)
-        except BaseException as error:
-            if donated:
-                error.add_note(INTACT)
-            raise
-        for at in donated:
-            if isinstance(leaf := leaves[at], Array):
-                leaf.delete()
         return [Array.from_numpy(result) for result in results]
 
 
