@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import os
 from collections.abc import Iterable
 from typing import cast
 
@@ -68,6 +70,12 @@ def describe(where: Operation | Attribute | None) -> str:
     if (position := position_of(where)) is None:
         return "<unknown>"
     return f"{position.filename.data}:{position.line.data}:{position.column.data}"
+
+
+def source_lines(filename: str) -> list[str]:
+    """The lines of a file that a location names. IR may name any file, so only source is read."""
+    is_source = filename.endswith((".py", ".mlir")) and os.path.isfile(filename)
+    return linecache.getlines(filename) if is_source else []
 
 
 def with_hint(where: FileLineColLoc, hint: str) -> NameLoc:

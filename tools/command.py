@@ -1,13 +1,12 @@
 """What both commands share: how faults are reported, and the exit status."""
 
 import argparse
-import linecache
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from ..dialects.diagnostics import CompileError, Error
+from ..dialects.diagnostics import CompileError, Error, source_lines
 from ..dialects.text import SourceText
 
 WIDEST_LINE = 160
@@ -46,9 +45,10 @@ def report(error: CompileError, source: SourceText | None = None) -> None:
     if position is not None:
         number, column = position.line.data, max(position.column.data, 1) - 1
         if source is not None and position.filename.data == source.filename:
-            line = "".join(source.text.split("\n")[number - 1 : number])
+            lines = source.text.split("\n")
         else:
-            line = _line_of(position.filename.data, number)
+            lines = source_lines(position.filename.data)
+        line = "".join(lines[number - 1 : number]).rstrip("\n")
         if line.strip():
             start = max(column - WIDEST_LINE // 2, 0) if len(line) > WIDEST_LINE else 0
             shown = "".join(
@@ -56,12 +56,6 @@ def report(error: CompileError, source: SourceText | None = None) -> None:
             )
             message[1:1] = [shown, " " * min(column - start, len(shown)) + "^"]
     print("\n".join(message), file=sys.stderr)
-
-
-def _line_of(filename: str, number: int) -> str:
-    """A line of a source file that a `loc(...)` names."""
-    is_source = filename.endswith((".py", ".mlir")) and os.path.isfile(filename)
-    return linecache.getline(filename, number).rstrip("\n") if is_source else ""
 
 
 def run_command(

@@ -1,12 +1,12 @@
 """The report's listings and its table of kernels, as HTML. All text in them is escaped."""
 
-import linecache
 import os
 import re
 from collections.abc import Iterable
 from html import escape
 
 from ...dialects.budget import format_size
+from ...dialects.diagnostics import source_lines
 from ...runtime.plan import Plan
 from ...runtime.profile import Profile
 from .replay import Line, Origin, Replay
@@ -76,9 +76,9 @@ def _source_rows(lines: Iterable[Line]) -> list[str]:
             used.setdefault(position.filename.data, set()).add(position.line.data)
     rows: list[str] = []
     for name, numbers in used.items():
-        if not (name.endswith((".py", ".mlir")) and os.path.isfile(name)):
+        if not (texts := source_lines(name)):
             continue
-        texts, around = linecache.getlines(name), range(-LINES_OF_CONTEXT, LINES_OF_CONTEXT + 1)
+        around = range(-LINES_OF_CONTEXT, LINES_OF_CONTEXT + 1)
         rows.append(_row(os.path.basename(name), ' class="file"'))
         for number in sorted({n + step for n in numbers for step in around}):
             if 0 < number <= len(texts):
