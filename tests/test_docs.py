@@ -3,15 +3,19 @@
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from backlit.dialects.parsing import new_context, parse, to_text
+from backlit.tools.pass_list import parse_passes
+
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(ROOT.glob("docs/*.md"))
-IN_EVERY_RUN = ("tutorial", "stablehlo", "torch")
+IN_EVERY_RUN = ("tutorial", "gradients", "memory", "loops", "stablehlo", "torch")
 
 
 def listings(page, language):
@@ -34,6 +38,25 @@ def test_python_listings_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("BACKLIT_TARGET", "cpu")
     (script := tmp_path / "page.py").write_text("\n".join(listings(page, "python")))
     runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("name", ["gradients.md", "memory.md"])
+def test_a_listing_that_starts_with_a_command_is_what_it_prints(name):
+    files, checked = {}, 0
+    for listing in listings(ROOT / "docs" / name, "mlir"):
+        heading = listing.splitlines()[0]
+        first, *words = shlex.split(heading.removeprefix("//"))
+        if not words:
+            files[first] = listing
+            continue
+        module = parse(files[words[0]], words[0])
+        for each in parse_passes(words[2]):
+            each.apply(new_context(), module)
+        (function,) = module.ops
+        short = re.sub(r" : tensor.* -> ", " : ", to_text(function))  # operand types are optional
+        assert listing == f"{heading}\n{short.strip()}\n"
+        checked += 1
+    assert checked
 
 
 def test_the_commands_and_lit_tests_of_the_guide(tmp_path):

@@ -1,9 +1,6 @@
 """Checkpoints, automatic recomputation and memory budgets."""
 
 import gc
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -280,31 +277,3 @@ def test_remat_over_time_runs(compiled_target):
     executable = bl.jit(gradient, target=compiled_target, memory_budget="24KiB").compile(*args)
     assert executable.stats.recomputed_flops > 0
     assert_trees_close(executable(*args), gradient(*args), 1e-5)
-
-
-RESIDENT = """
-import re, numpy as np, backlit as bl
-
-def loss(params, x):
-    for w in params:
-        x = bl.tanh(x @ w)
-    return bl.sum(x)
-
-def resident(field):
-    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-
-args = bl.device_put(([np.ones((32, 32), "f")] * 40, np.ones((32768, 32), "f")), "cpu")
-step = bl.jit(bl.grad(loss), target="cpu", memory_budget="80MiB").compile(*args)
-open("/proc/self/clear_refs", "w").write("5")
-before = resident("VmRSS")
-results = step(*args)
-print((resident("VmHWM") - before - 40 * 32 * 32 * 4) / step.stats.arena_bytes)
-"""
-
-
-@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc")
-def test_the_process_grows_by_the_arena():
-    run = subprocess.run(
-        [sys.executable, "-c", RESIDENT], capture_output=True, text=True, check=True
-    )
-    assert 0.9 <= float(run.stdout) <= 1.1

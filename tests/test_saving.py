@@ -1,3 +1,5 @@
+"""`bl.save` and `bl.load`."""
+
 import collections
 import json
 import os
