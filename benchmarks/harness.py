@@ -22,6 +22,13 @@ TURNS = 8
 THREADS = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
 
 
+def fair_environment(settings):
+    """This process's environment with `settings`, less any tuning that it inherited."""
+    dropped = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *KEEP_PAGES}
+    kept = {key: value for key, value in os.environ.items() if key not in dropped}
+    return kept | {"OMP_NUM_THREADS": str(THREADS), **settings}
+
+
 @dataclass(frozen=True)
 class Harness:
     sizes: str = "standard"
@@ -30,10 +37,8 @@ class Harness:
 
     def start(self, runner, arguments, cache, settings=(), **streams):
         """A worker's process."""
-        dropped = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *KEEP_PAGES}
-        environment = {key: value for key, value in os.environ.items() if key not in dropped}
-        environment |= {"BACKLIT_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
-        environment |= {"OMP_NUM_THREADS": str(THREADS), **dict(settings)}
+        caches = {"BACKLIT_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+        environment = fair_environment(caches | dict(settings))
         command = [sys.executable, Path(__file__).with_name("worker.py"), runner, *arguments]
         command += [f"--{key}={value}" for key, value in vars(self).items()]
         cores = sorted(os.sched_getaffinity(0))[:THREADS]  # XLA sizes its pool by these

@@ -9,7 +9,6 @@ import argparse
 import ctypes
 import gc
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -17,7 +16,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness import KEEP_PAGES, THREADS
+from harness import KEEP_PAGES, THREADS, fair_environment
 from run import show
 
 MODELS = ("distilgpt2", "resnet18")
@@ -93,11 +92,8 @@ def work(name, backend, budget, steps):
 
 
 def in_process(settings, *arguments):
-    dropped = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *KEEP_PAGES}
-    environment = {key: value for key, value in os.environ.items() if key not in dropped}
-    environment |= {"OMP_NUM_THREADS": str(THREADS), **settings}
     command = [sys.executable, __file__, "--work", json.dumps(arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=fair_environment(settings), capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{arguments} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])

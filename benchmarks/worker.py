@@ -78,8 +78,8 @@ def main():
     parser.add_argument("--turns", type=int, help="time in so many parts, each when told to")
     options = parser.parse_args()
 
-    name, variant = options.runner.split(":")
-    library = importlib.import_module(f"on_{name}")
+    package, variant = options.runner.split(":")
+    library = importlib.import_module(f"on_{package}")
     budget = {"memory_budget": options.budget} if options.budget else {}
     for name in options.names:
         workload = workloads.find(name, options.sizes)
