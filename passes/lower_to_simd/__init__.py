@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...dialects import kern, simd
-from ...dialects.index import Guard, Index
+from ...dialects.index import Index
 from ...dialects.target import Target, target_of
 from ..lowering import Code
 from ..lowering.kernels import check_schedules, lower_kernels, memory_of
@@ -58,8 +58,7 @@ def _lower(target: Target, op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
     task, first = code.identifier(simd.TaskOp, total), 0
     for nest, schedule in zip(kernel.nests, schedules, strict=True):
         count = schedule["tasks"]
-        with code.when(code.holds([Guard(first, task, first + count)])):
-            own = task if count == total else code.variable(code.index(task - first), count)
+        with code.portion(task, first, count) as own:
             STRATEGIES[schedule.strategy](Point(code, memory), nest, own)
         first += 0 if together else count
     for buffer in streamed(kernel, target):

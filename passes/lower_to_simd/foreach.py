@@ -12,7 +12,7 @@ from ..lowering import Code
 from ..lowering.foreach import Pieces, Visit, table_types
 from ..nests import Reduce
 from ..nests.foreach import Member
-from .loops import combined, fold
+from .loops import fold
 
 RUN = 4096
 """Vectors that are walked forwards, which is how the hardware prefetches best."""
@@ -51,7 +51,7 @@ class _Vectors(Pieces):
         if lanes > 1:
             with code.when(code.below(0, count % lanes), totals) as tail:
                 terms = step(vectors * lanes, code.below(lane, count % lanes))
-                tail.values = combined(code, reductions, totals, terms)
+                tail.values = code.combine_each(reductions, totals, terms)
             totals = tail.values
         pairs = zip(reductions, totals, strict=True)
         return [code.combine_lanes(node.kind, node.dtype, total) for node, total in pairs]

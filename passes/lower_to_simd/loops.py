@@ -56,12 +56,5 @@ def fold(
         else:
             size = code.minimum(step, count - loop.index)
             values = fold(code, size, foldings, lanes, lambda at: terms(loop.index + at))
-        loop.values = combined(code, foldings, loop.values, values)
+        loop.values = code.combine_each(foldings, loop.values, values)
     return list(loop.values)
-
-
-def combined(
-    code: Code, foldings: Sequence[Folding], first: Sequence[SSAValue], second: Sequence[SSAValue]
-) -> list[SSAValue]:
-    triples = zip(foldings, first, second, strict=True)
-    return [code.combine(node.kind, node.dtype, a, b) for node, a, b in triples]

@@ -21,7 +21,7 @@ from ...dialects import simd
 from ...dialects.index import ZERO, Guard, Index, unflatten
 from ..lowering import Code
 from ..lowering.points import Point
-from ..nests import Apply, Load, Nest, Node, Store, ancestors, form_of, volume
+from ..nests import Apply, Load, Nest, Node, Store, ancestors, volume
 from ..nests.matrices import Matrices, spread
 from ..nests.product_blocks import Tiling
 from ..rounding import ceil_div
@@ -41,10 +41,9 @@ Rows = Sequence[Callable[[Index], SSAValue]]
 
 
 def lower_product(start: Point, nest: Nest, task: Index) -> None:
-    form = form_of(nest)
-    assert nest.schedule is not None and not isinstance(form, str) and form.product is not None
+    assert nest.schedule is not None
     code, tiling = start.code, Tiling(**nest.schedule.numbers)
-    matrices = Matrices.of(nest, form.product, bool(tiling.swap))
+    matrices = Matrices.of(nest, bool(tiling.swap))
     down, across = ceil_div(matrices.height, tiling.rows), ceil_div(matrices.width, tiling.columns)
     base, size = ZERO, tiling.scratch_layout(matrices)[-1]
     if nest.scratch is not None:

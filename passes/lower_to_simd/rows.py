@@ -17,7 +17,7 @@ from ..nests import Folding, Nest, Node, Store, volume
 from ..nests.matrices import spread
 from ..nests.passes import Pass, plan_passes, reduction_of
 from ..rounding import round_up
-from .loops import combined, dealt, fold, share_of
+from .loops import dealt, fold, share_of
 
 STACK_BYTES = 192 << 10
 
@@ -91,8 +91,8 @@ class Row:
                 [] if cuts_lines else [Guard(self.pieces - 1, self.piece, self.pieces)]
             )
             with code.when(is_last, values) as tail:
-                tail.values = combined(
-                    code, each, values, step(line, Index.of(steps * width), rest)
+                tail.values = code.combine_each(
+                    each, values, step(line, Index.of(steps * width), rest)
                 )
             return list(tail.values)
 
@@ -100,7 +100,7 @@ class Row:
         for number, node in enumerate(foldings):
             parts = vectors[number * self.unroll : (number + 1) * self.unroll]
             while (half := len(parts) // 2) > 0:
-                parts = combined(code, [node] * half, parts[:half], parts[half:])
+                parts = code.combine_each([node] * half, parts[:half], parts[half:])
             results.append(code.combine_lanes(node.kind, node.dtype, parts[0]))
         return results
 

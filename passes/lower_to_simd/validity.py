@@ -41,7 +41,7 @@ def problem_with(nest: Nest) -> str | None:
         return form
     if strategy == "product" and form.product is not None:
         tiling = Tiling(**numbers)
-        matrices = Matrices.of(nest, form.product, bool(tiling.swap))
+        matrices = Matrices.of(nest, bool(tiling.swap))
         if tiling.terms != tiling.depth and not tiling.terms < tiling.depth == matrices.length:
             return "terms must equal depth, or be fewer where depth is all of K"
         needed = tiling.scratch_layout(matrices)[-1]

@@ -38,8 +38,7 @@ class _Block(Pieces):
         code = self.team.code
 
         def added(totals: Sequence[SSAValue], position: Index) -> list[SSAValue]:
-            triples = zip(reductions, totals, visit(position, None), strict=True)
-            return [code.combine(node.kind, node.dtype, x, y) for node, x, y in triples]
+            return code.combine_each(reductions, totals, visit(position, None))
 
         def terms(totals: Sequence[SSAValue]) -> list[Term]:
             return [

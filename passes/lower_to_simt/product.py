@@ -12,7 +12,7 @@ import math
 
 from ...dialects.index import Index
 from ..lowering.points import Point
-from ..nests import Load, Nest, ancestors, form_of, volume
+from ..nests import Load, Nest, ancestors, volume
 from ..nests.matrices import Matrices, spread
 from ..rounding import ceil_div
 from ..schedule.cuda_product import first_rounding
@@ -27,9 +27,9 @@ IN_FLIGHT = 4
 
 
 def lower_product(code: Threads, start: Point, nest: Nest, block: Index) -> None:
-    form, schedule = form_of(nest), nest.schedule
-    assert schedule is not None and not isinstance(form, str) and form.product is not None
-    matrices = Matrices.of(nest, form.product, bool(schedule["swap"]))
+    schedule = nest.schedule
+    assert schedule is not None
+    matrices = Matrices.of(nest, bool(schedule["swap"]))
     shape, depth, stages = (
         (schedule["rows"], schedule["columns"]),
         schedule["depth"],

@@ -117,7 +117,7 @@ def _owners(nest: Nest, form: Form, numbers: Numbers) -> int:
 def _product(nest: Nest, form: Form, numbers: Numbers) -> int:
     if form.product is None or len(form.product.dots) > 1:
         return 0
-    matrices = Matrices.of(nest, form.product, bool(numbers["swap"]))
+    matrices = Matrices.of(nest, bool(numbers["swap"]))
     tile, size = (numbers["rows"], numbers["columns"]), matrices.left.dtype.bytes
     if "lag" in numbers:
         is_known = tile[0] == 128 and size == 2 and min(tile[1], numbers["depth"]) >= SLAB

@@ -6,6 +6,8 @@ are signless. So whatever computes takes the `DType` beside the values.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects import math
 from xdsl.ir import SSAValue
 
@@ -15,6 +17,7 @@ from ...dialects.index import Index
 from ...dialects.registers import lanes_of, register, stored
 from ...dialects.ten.reductions import identity
 from ...dialects.types import BOOL, I32, I64, DType, buffer, dtype_of
+from ..nests import Folding
 from .elementwise import emit
 from .indices import Indices
 
@@ -120,6 +123,13 @@ class Code(Indices):
     def combine(self, kind: str, dtype: DType, first: SSAValue, second: SSAValue) -> SSAValue:
         """One step of a reduction. 16-bit floats are not rounded: that is for `rounded`, once."""
         return emit(self, kind, dtype.accumulator, (first, second))
+
+    def combine_each(
+        self, foldings: Sequence[Folding], first: Sequence[SSAValue], second: Sequence[SSAValue]
+    ) -> list[SSAValue]:
+        """One step of each of several reductions."""
+        triples = zip(foldings, first, second, strict=True)
+        return [self.combine(node.kind, node.dtype, a, b) for node, a, b in triples]
 
     def combine_lanes(self, kind: str, dtype: DType, vector: SSAValue) -> SSAValue:
         """Reduces a vector to a scalar, by combining its halves until one lane is left."""

@@ -9,9 +9,9 @@ from functools import cached_property
 from ...dialects.index import Index, Var, unflatten
 from ...dialects.types import DType
 from ..rounding import ceil_div
-from .form import Product
+from .form import form_of
 from .nest import Nest
-from .nodes import Addressed, Check, Dot, Load, Node, volume
+from .nodes import Dot, Load, Node, volume
 
 
 def spread(axes: Sequence[Var], position: Index) -> dict[Var, Index]:
@@ -32,7 +32,10 @@ class Matrices:
     summed: tuple[Var, ...]
 
     @staticmethod
-    def of(nest: Nest, product: Product, swap: bool) -> Matrices:
+    def of(nest: Nest, swap: bool) -> Matrices:
+        form = form_of(nest)
+        assert not isinstance(form, str) and form.product is not None
+        product = form.product
         rows, columns = (product.right, product.left) if swap else (product.left, product.right)
         summed = tuple(axis for axis in nest.axes if axis in product.dots[0].over)
         return Matrices(nest, product.dots, swap, product.batch, rows, columns, summed)
@@ -69,16 +72,6 @@ class Matrices:
     def length(self) -> int:
         """Of one share of K."""
         return ceil_div(volume(self.summed), self.shares)
-
-    @property
-    def widest(self) -> int:
-        """Bytes of the widest value that a lane may have to hold."""
-        inner = {*self.rows, *self.columns, *self.summed}
-        varying = [node for node in self.nest.nodes if node.axes & inner]
-        offsets = [x.offset for x in varying if isinstance(x, Addressed) and x.access.indices]
-        far = any(max(offset.high, -offset.low) >= 1 << 30 for offset in offsets)
-        checked = any(isinstance(node, Check) for node in varying)
-        return max(4, 8 * (far or checked), *(node.dtype.bytes for node in varying))
 
     def stride(self, node: Node, axes: Sequence[Var]) -> int | None:
         """How far a plain load moves for each step through `axes`, if that is constant."""

@@ -19,10 +19,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...dialects.target import Target
-from ..nests import Buffer, Nest, Product, form_of, volume
+from ..nests import Buffer, Nest, Product, volume
 from ..nests.matrices import Matrices
 from ..nests.product_blocks import Tiling
 from ..rounding import ceil_div, round_up
+from .cpu_sizes import lanes_for
 from .ordering import oriented
 from .splitting import split
 
@@ -70,9 +71,7 @@ def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest
     nest, swap = oriented(nest, product)
     if shares > 1:
         nest, finishing = split(nest, product.dots, shares)
-    form = form_of(nest)
-    assert not isinstance(form, str) and form.product is not None
-    matrices = Matrices.of(nest, form.product, swap)
+    matrices = Matrices.of(nest, swap)
     tiling = choose_tiling(matrices, target)
     size = tiling.scratch_layout(matrices)[-1]
     scratch = Buffer(size * target.threads, dot.dtype) if size else None
@@ -81,7 +80,8 @@ def schedule_product(nest: Nest, product: Product, target: Target) -> tuple[Nest
 
 def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]:
     """Lanes; and the rows, vectors and rounds of the tile that wastes the least."""
-    lanes = target.vector_bytes // matrices.widest
+    axes = (*matrices.rows, *matrices.columns, *matrices.summed)
+    lanes = min(lanes_for(matrices.nest, axis, target) for axis in axes)
     dots, height, width = len(matrices.rights), matrices.height, matrices.width
 
     def cost(tile: tuple[int, int, int]) -> float:

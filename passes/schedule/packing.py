@@ -35,9 +35,7 @@ def _pack(
     if len(kernel.nests) > 1 or nest.schedule or isinstance(form, str) or form.product is None:
         return
     ordered, swap = oriented(nest, form.product)
-    form = form_of(ordered)
-    assert not isinstance(form, str) and form.product is not None
-    matrices = Matrices.of(ordered, form.product, swap)
+    matrices = Matrices.of(ordered, swap)
     given = dict(zip(kernel.inputs, call.inputs, strict=False))
     invariants = loop.split(loop.body.block.args)[2]
     loads = [each for each in matrices.rights if isinstance(each, Load) and not each.symbols]
