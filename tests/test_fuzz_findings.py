@@ -185,3 +185,19 @@ def test_a_result_that_is_fused_beside_a_product_whose_sum_is_split(compiled_tar
     donated = bl.jit(function, target=compiled_target, donate_argnums=2)
     found = donated(*bl.device_put(arguments, compiled_target))
     np.testing.assert_array_equal(found, function(*arguments))
+
+
+@pytest.mark.parametrize("sides", ["left", "right", "both"])
+@pytest.mark.parametrize("size", [1, 7])
+def test_a_product_of_an_operand_that_turns_out_to_repeat(sides, size, compiled_target):
+    def function(x, w, picks):
+        x = bl.broadcast_to(x, (7,))
+        a = w if sides == "right" else bl.take(x[None], picks, axis=0, mode="clamp")
+        b = w if sides == "left" else bl.take(x[:, None], picks, axis=1, mode="clamp")
+        return a @ b
+
+    x, w = np.arange(size) + 2.0, np.arange(49.0).reshape(7, 7)
+    found = bl.jit(function, target=compiled_target)(x, w, np.array([3, 0, 6, 6, 1]))
+    rows = np.broadcast_to(x, (5, 7))
+    wanted = {"left": rows @ w, "right": w @ rows.T, "both": rows @ rows.T}[sides]
+    np.testing.assert_array_equal(found, wanted)
