@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from xdsl.context import Context
 
 import backlit as bl
@@ -201,3 +202,18 @@ def test_a_product_of_an_operand_that_turns_out_to_repeat(sides, size, compiled_
     rows = np.broadcast_to(x, (5, 7))
     wanted = {"left": rows @ w, "right": w @ rows.T, "both": rows @ rows.T}[sides]
     np.testing.assert_array_equal(found, wanted)
+
+
+def test_the_gradient_of_recovered_attention_where_one_key_has_nearly_all_weight(compiled_target):
+    random = np.random.default_rng(0)
+    x, upstream = random.standard_normal((2, 63, 48), np.float32)
+    gradient = bl.grad(lambda x: bl.sum(bl.nn.softmax(x @ x.T * 0.375) @ x * upstream))
+
+    def fused(dtype):
+        q = torch.tensor(x[None, None], dtype=dtype, requires_grad=True)
+        out = torch.nn.functional.scaled_dot_product_attention(q, q, q, scale=0.375)
+        out.backward(torch.tensor(upstream[None, None], dtype=dtype))
+        return q.grad[0, 0].numpy()
+
+    found, exact = np.asarray(bl.jit(gradient, target=compiled_target)(x)), fused(torch.float64)
+    assert abs(found - exact).mean() <= 1.5 * abs(fused(torch.float32) - exact).mean()

@@ -126,10 +126,10 @@ def dropout(p):
 
 
 def _plain_attention(q, k, v):
-    """Once recovered, it rounds as `bl.nn.attention` does, which in 16 bits is the reference."""
+    """Once recovered, it rounds as `bl.nn.attention` does, so that is the reference."""
     q, k, v = map(bl.asarray, (q, k, v))
     is_recovered = min(*q.shape[-2:], *v.shape[-2:]) > 1 and max(q.shape[-1], v.shape[-1]) <= 512
-    if IS_REFERENCE.get() and is_recovered and q.dtype.itemsize == 2:
+    if IS_REFERENCE.get() and is_recovered:
         return bl.nn.attention(q, k, v, scale=0.375)
     return bl.nn.softmax(q @ k.mT * 0.375) @ v
 
