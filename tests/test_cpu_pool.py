@@ -86,6 +86,15 @@ def test_a_forked_child_starts_its_own_workers():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and Python leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_stops_a_call_in_the_middle_of_a_launch(threads):
     naps = 100_000  # minutes of them
