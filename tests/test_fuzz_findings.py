@@ -217,3 +217,16 @@ def test_the_gradient_of_recovered_attention_where_one_key_has_nearly_all_weight
 
     found, exact = np.asarray(bl.jit(gradient, target=compiled_target)(x)), fused(torch.float64)
     assert abs(found - exact).mean() <= 1.5 * abs(fused(torch.float32) - exact).mean()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_power_of_a_half_does_not_depend_on_the_exponents_layout(target, dtype, shape):
+    def powers(x, half):
+        return bl.pow(x, half), bl.pow(bl.full(3, -math.inf, dtype), bl.full(shape, 0.5, dtype))
+
+    x = np.array([-math.inf, -0.0, 4.0], dtype)
+    found, folded = bl.jit(powers, target=target)(x, np.full(shape, 0.5, dtype))
+    np.testing.assert_array_equal(found, [math.inf, 0, 2])
+    assert not np.signbit(np.asarray(found)).any()
+    np.testing.assert_array_equal(folded, [math.inf] * 3)

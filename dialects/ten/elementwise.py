@@ -134,6 +134,11 @@ def _remainder(x: Array, y: Array) -> Array:
     return np.fmod(x, y) if x.dtype.kind == "f" else np.where(y == 0, x, np.fmod(x, y))
 
 
+def _power(x: Array, y: Array) -> Array:
+    """For a scalar or broadcast 0.5 NumPy takes the square root, which differs at -inf and -0."""
+    return np.power(np.where((y == 0.5) & (np.isinf(x) | (x == 0)), np.abs(x), x), y)
+
+
 def _sign(x: Array) -> Array:
     return np.where(x == 0, x, np.sign(x))
 
@@ -212,7 +217,7 @@ SubOp = _define("sub", 2, "iuf", np.subtract, "x - y. Integers wrap.")
 MulOp = _define("mul", 2, "iuf", np.multiply, "x * y. Integers wrap.")
 DivOp = _define("div", 2, "iuf", _divide, "x / y. Integers round toward zero; by 0, all bits are set.", cost=6)
 RemOp = _define("rem", 2, "iuf", _remainder, "The remainder, with x's sign. An integer by 0 gives x.", cost=100)
-PowOp = _define("pow", 2, "f", np.power, "x to the y, as in C.", cost=100)
+PowOp = _define("pow", 2, "f", _power, "x to the y, as in C.", cost=100)
 Atan2Op = _define("atan2", 2, "f", np.arctan2, "The angle of the point (second, first).", cost=100)
 MaxOp = _define("max", 2, "biuf", np.maximum, "The larger; NaN if either is.", cost=2)
 MinOp = _define("min", 2, "biuf", np.minimum, "The smaller; NaN if either is.", cost=2)
