@@ -230,3 +230,25 @@ def test_a_power_of_a_half_does_not_depend_on_the_exponents_layout(target, dtype
     np.testing.assert_array_equal(found, [math.inf, 0, 2])
     assert not np.signbit(np.asarray(found)).any()
     np.testing.assert_array_equal(folded, [math.inf] * 3)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "int8", "bool"])
+@pytest.mark.parametrize("column", [0, 1, 30])
+def test_sums_of_a_repeated_column_that_is_padded_to_a_row(compiled_target, dtype, column):
+    """All lanes of a vector read the same address, and only their mask tells them apart."""
+    widths = (0, 0), (column, 30 - column)
+
+    def sums(x, w):
+        wide = bl.astype(bl.pad(bl.broadcast_to(x, (160, 2)), widths), bl.float64) + w
+        for _ in range(12):  # too long to unroll, so that the next row is loaded ahead
+            wide = bl.abs(wide - 3)
+        return bl.sum(wide, axis=1), bl.sum(wide, axis=0)
+
+    x = (np.arange(160).reshape(160, 1) % 7).astype(getattr(bl, dtype))
+    w = np.arange(160.0 * 32).reshape(160, 32)
+    rows, columns = bl.jit(sums, target=compiled_target)(x, w)
+    wide = np.pad(x.astype(np.float64).repeat(2, 1), widths) + w
+    for _ in range(12):
+        wide = abs(wide - 3)
+    np.testing.assert_array_equal(rows, wide.sum(1))
+    np.testing.assert_array_equal(columns, wide.sum(0))

@@ -124,12 +124,13 @@ class _Rows:
         return loads if registers <= AHEAD_REGISTERS else []
 
     def fetch(self, row: Point, fixed: Sequence[Point], loads: Sequence[Load]) -> list[SSAValue]:
-        """By chunk and then by load, as they are in memory."""
-        return [
+        """By chunk and then by load, as they are in memory. Vectors all, for a loop to carry."""
+        values = (
             self.code.load_stored(point.memory[x.buffer], point.offset(x), mask=point.guard(x))
             for point in (each.at(row.indices, row.mask) for each in fixed)
             for x in loads
-        ]
+        )
+        return [self.code.splat(value, self.lanes) for value in values]
 
     def take_row(self, row: Point, fixed: Sequence[Point], sums: Sums) -> None:
         code, barriers = self.code, 0

@@ -46,12 +46,7 @@ class Code(Indices):
         A vector index reads an element for each lane, by a contiguous load or a gather.
         A scalar index reads `lanes` consecutive elements.
         """
-        dtype = dtype_of(buffer)
-        index = Index.of(index)
-        if mask is not None and lanes_of(mask) > max(lanes, self.lanes_in(index)):
-            one = self.load(buffer, index, mask=self.any(mask))
-            return self.select(mask, one, self.constant(0, dtype))
-        return self.from_stored(self.load_stored(buffer, index, lanes, mask), dtype)
+        return self.from_stored(self.load_stored(buffer, index, lanes, mask), dtype_of(buffer))
 
     def store(
         self, value: SSAValue, buffer: SSAValue, index: Index | int, mask: SSAValue | None = None
@@ -66,9 +61,13 @@ class Code(Indices):
         self, buffer: SSAValue, index: Index | int, lanes: int = 1, mask: SSAValue | None = None
     ) -> SSAValue:
         """As `load`, but leaves the elements as they are in memory."""
-        base, offsets, lanes = self._place(Index.of(index), lanes)
+        index, dtype = Index.of(index), dtype_of(buffer)
+        if mask is not None and lanes_of(mask) > max(lanes, self.lanes_in(index)):
+            one = self.load_stored(buffer, index, mask=self.any(mask))
+            return self.select(mask, one, self.to_stored(self.constant(0, dtype), dtype))
+        base, offsets, lanes = self._place(index, lanes)
         masks = () if mask is None else (self.splat(mask, lanes),)
-        types = (register(stored(dtype_of(buffer)), lanes),)
+        types = (register(stored(dtype), lanes),)
         if offsets is None:
             at, offset = self.address(base)
             return self.effect(shared.LoadOp, (buffer, at, *masks), types, offset=offset)[0]
