@@ -37,6 +37,30 @@ def test_the_oracle_allows_rounding_errors_and_no_more(function, allowed, refuse
     assert oracle.fault([wanted * np.float32(1 + refused)]).startswith("wrong number")
 
 
+@pytest.mark.parametrize(("ulps", "is_allowed"), [(1, True), (-1, True), (100, False)])
+def test_the_oracle_tries_an_error_of_one_ulp(ulps, is_allowed):
+    x = np.array([0.1])
+    arguments = [x, np.exp(x) + ulps * np.spacing(np.exp(x))]
+    executable = bl.jit(lambda x, y: bl.exp(x) == y, target="numpy").compile(*arguments)
+    assert (Oracle(executable, arguments).fault([np.array([True])]) is None) == is_allowed
+
+
+@pytest.mark.parametrize(("divisor", "error"), [(0.7, 1e-3), (1e-4, 0.1)])
+def test_finite_differences_tell_a_wrong_gradient_from_dense_jumps(divisor, error):
+    arguments = [np.linspace(1, 2, 3) + 1e-5, np.array([0.9, divisor, 0.8])]
+
+    def right(xs):
+        return [xs[0] % xs[1]]
+
+    def wrong(xs):
+        (y,) = right(xs)
+        return [y + error * (y - bl.stop_gradient(y))]
+
+    for seed in range(8):
+        assert cases.finite_difference_fault(arguments, right, seed) is None
+        assert cases.finite_difference_fault(arguments, wrong, seed).startswith("wrong gradient")
+
+
 def test_shrinking_leaves_the_step_at_fault():
     def steps(trial):
         slices = (cases.program_of(c.seed).slice(c.outputs, c.cuts)[1] for c in trial.cases)

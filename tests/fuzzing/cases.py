@@ -110,13 +110,12 @@ def joined(trial):
     return list(arguments), lambda groups: [f(each) for f, each in zip(functions, groups)]
 
 
-def finite_difference_fault(case):
+def finite_difference_fault(arguments, function, seed):
     """Compares the gradient with the slope along one direction, unless a kink is near."""
-    arguments, function = function_of(case, case.order - 1)
     floats = [n for n, each in enumerate(arguments) if kind_of(each) == "f"]
     if not floats:
         return None
-    rng = np.random.default_rng(case.seed)
+    rng = np.random.default_rng(seed)
     direction = {n: rng.normal(size=arguments[n].shape) for n in floats}
     results = bl.jit(with_gradients(function, floats), target="numpy")(arguments)
     terms = [np.asarray(g) * direction[n] for n, g in zip(floats, results[-len(floats) :])]
@@ -125,12 +124,23 @@ def finite_difference_fault(case):
     moved = lambda h: [
         x + h * direction[n] if n in direction else x for n, x in enumerate(arguments)
     ]
-    at = {h: float(loss(list(map(np.asarray, moved(h * 1e-6))))) for h in (-2, -1, 0, 1, 2)}
-    slopes = [(at[h + 1] - at[h]) / 1e-6 for h in (-2, -1, 0, 1)]
-    tolerance = 1e-5 * size + 1e-7 * (1 + abs(at[0])) + 4 * np.ptp(slopes)
-    if abs(slope - np.mean(slopes)) > tolerance:
-        return f"wrong gradient: the slope is {slope}, but differences give {np.mean(slopes)}"
-    return None
+
+    def differences(step):
+        """Four slopes side by side, and what rounding may do to them."""
+        at = [float(loss(list(map(np.asarray, moved(h * step))))) for h in range(-2, 3)]
+        return np.diff(at) / step, 1e-5 * size + 1e-13 / step * (1 + abs(at[2]))
+
+    def misses(slopes, rounding):
+        return abs(slope - slopes.mean()) > rounding + 4 * np.ptp(slopes)
+
+    slopes, rounding = differences(1e-6)
+    if not misses(slopes, rounding):
+        return None
+    # A step over many teeth of a saw, such as `rem`, looks smooth. A finer one refutes it.
+    finer, rounding = differences(1e-10)
+    if abs(np.median(finer) - slopes.mean()) > rounding and not misses(finer, rounding):
+        return None
+    return f"wrong gradient: the slope is {slope}, but differences give {slopes.mean()}"
 
 
 def _read_verified_plan(module, work):
@@ -169,8 +179,11 @@ def faults(trial, targets, coverage=None):
             arguments, function = joined(trial)
             if target == "numpy":
                 smooth = (c for c in trial.cases if c.order and program_of(c.seed).smooth)
+                checks = (
+                    finite_difference_fault(*function_of(c, c.order - 1), c.seed) for c in smooth
+                )
                 with np.errstate(all="ignore"):
-                    fault = next(filter(None, map(finite_difference_fault, smooth)), None)
+                    fault = next(filter(None, checks), None)
             else:
                 oracle = oracle or oracle_of(function, arguments)
                 executable = compiled(trial, function, arguments, target)

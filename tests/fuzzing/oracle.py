@@ -16,7 +16,9 @@ from backlit.runtime import interpreter
 
 from .program import F64, kind_of
 
-RUNS, MARGIN = 64, 4
+MARGIN = 4
+GAINS = [1, MARGIN] * 32 + [1 / 4] * 16
+"""Of the noise, by run. The last err by one ulp: larger errors can flip roundings that cancel."""
 APPROXIMATE = {"exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "sigmoid", "cbrt"}
 APPROXIMATE |= {"erf", "erfc", "pow", "atan2", "rsqrt"}
 STEP = {4: 2.0**-23, 8: 2.0**-52}
@@ -142,7 +144,7 @@ class Oracle:
         self.runs = 0
 
     def _run_again(self):
-        gain = MARGIN if self.runs % 2 else 1
+        gain = GAINS[self.runs]
         results = Noisy(self.runs, gain).run(self.function, self.arguments)
         self.runs += 1
         for n, (noisy, wanted) in enumerate(zip(results, self.wanted)):
@@ -151,7 +153,7 @@ class Oracle:
                 np.nan_to_num(gap, nan=np.inf, posinf=np.inf) if kind_of(wanted) == "f" else np.inf
             )
             self.spreads[n] = np.maximum(
-                self.spreads[n], np.where(_same(noisy, wanted), 0, gap / gain)
+                self.spreads[n], np.where(_same(noisy, wanted), 0, gap / max(gain, 1))
             )
 
     def _wrong(self, n, got):
@@ -165,7 +167,7 @@ class Oracle:
             if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 return f"result {n} is {got.dtype}{got.shape}, not {wanted.dtype}{wanted.shape}"
             with np.errstate(all="ignore"):
-                while (wrong := self._wrong(n, got)).any() and self.runs < RUNS:
+                while (wrong := self._wrong(n, got)).any() and self.runs < len(GAINS):
                     self._run_again()
             if wrong.any():
                 at = tuple(map(int, np.argwhere(wrong)[0]))
