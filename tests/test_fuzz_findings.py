@@ -252,3 +252,25 @@ def test_sums_of_a_repeated_column_that_is_padded_to_a_row(compiled_target, dtyp
         wide = abs(wide - 3)
     np.testing.assert_array_equal(rows, wide.sum(1))
     np.testing.assert_array_equal(columns, wide.sum(0))
+
+
+def test_budget_with_an_empty_result_of_a_value_that_is_not_recomputed(compiled_target):
+    """No launch writes an empty result, and what is compared with its maximum has no recipe."""
+
+    def step(x, w, nowhere):
+        def loss(x):
+            y = bl.tanh(x @ w)
+            return bl.sum(bl.max(y, axis=1)), bl.take(y, nowhere, axis=0)
+
+        return bl.grad(loss, has_aux=True)(x)
+
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=(40, 30)), rng.normal(size=(30, 50)) / 9, np.zeros(0, np.int32)
+    with pytest.raises(bl.BudgetError) as refusal:
+        bl.jit(step, target=compiled_target, memory_budget=1).compile(*arguments)
+    least = refusal.value.minimum_bytes
+    gradient, empty = bl.jit(step, target=compiled_target, memory_budget=least)(*arguments)
+    x = torch.tensor(arguments[0], requires_grad=True)
+    torch.tanh(x @ torch.tensor(arguments[1])).amax(1).sum().backward()
+    np.testing.assert_allclose(gradient, x.grad, rtol=1e-10)
+    assert empty.shape == (0, 50)

@@ -58,7 +58,10 @@ class Tasks:
         last = {value: launch for launch, values in launches for value in values}
         for launch, values in launches[:-1]:
             self._make([x for x in dict.fromkeys(values) if last[x] is launch], made)
-        self.steps.append(self._task([], terminator(block).operands))
+        end = self._task([], terminator(block).operands)
+        for value in end.inputs:  # no launch writes an empty result
+            self._make([value], made)
+        self.steps.append(end)
         self._order(
             {
                 argument: partition.values[partition.buffer_of(result)]
