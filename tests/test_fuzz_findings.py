@@ -274,3 +274,17 @@ def test_budget_with_an_empty_result_of_a_value_that_is_not_recomputed(compiled_
     torch.tanh(x @ torch.tensor(arguments[1])).amax(1).sum().backward()
     np.testing.assert_allclose(gradient, x.grad, rtol=1e-10)
     assert empty.shape == (0, 50)
+
+
+@pytest.mark.parametrize("form", ["repeated", "vector", "matrix"])
+def test_long_products_are_summed_in_blocks(target, form):
+    """NumPy adds in order where BLAS cannot take an operand, and BLAS does in some layouts."""
+    count, term = 100_003, np.float32(0.1)
+    shape = {"repeated": (), "vector": (count, 3), "matrix": (count, 3)}[form]
+
+    def product(x, y):
+        x = bl.broadcast_to(x, (2, count)) if form == "matrix" else x
+        return x @ (bl.broadcast_to(y, (count,)) if form == "repeated" else y)
+
+    found = bl.jit(product, target=target)(np.full(count, term), np.ones(shape, np.float32))
+    np.testing.assert_allclose(found, count * float(term), rtol=2e-5)

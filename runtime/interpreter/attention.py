@@ -6,7 +6,7 @@ import numpy as np
 
 from ...dialects import ten
 from ...dialects.types import dtype_of
-from .numerics import Array, rounded, widened
+from .numerics import Array, matmul, rounded, widened
 
 
 def evaluate_attention(op: ten.AttentionOp, *operands: Array) -> list[Array]:
@@ -16,7 +16,7 @@ def evaluate_attention(op: ten.AttentionOp, *operands: Array) -> list[Array]:
     exps = _exps(scores, peak)
     total = exps.sum(axis=-1)
     divisor = np.where(total == 0, 1, total) if op.zeroing else total
-    out = (exps * extras.get("dropout", 1)) @ v / divisor[..., None]
+    out = matmul(exps * extras.get("dropout", 1), v) / divisor[..., None]
     return [rounded(out, dtype_of(op.results[0])), peak, total]
 
 
@@ -24,9 +24,10 @@ def evaluate_attention_grad(op: ten.AttentionGradOp, *operands: Array) -> list[A
     (q, k, v, dout, peak, total, delta), extras = _split(op, operands)
     dropout, scale = extras.get("dropout", 1), op.scale.data
     p = _exps(_scores(op, q, k, extras), peak) / np.where(total == 0, 1, total)[..., None]
-    ds = np.where(extras.get("mask", True), p * (dout @ v.mT * dropout - delta[..., None]), 0)
+    dp = matmul(dout, v.mT) * dropout
+    ds = np.where(extras.get("mask", True), p * (dp - delta[..., None]), 0)
     ds = np.tril(ds) if op.causal else ds
-    gradients = ds @ k * scale, ds.mT @ q * scale, (p * dropout).mT @ dout
+    gradients = matmul(ds, k) * scale, matmul(ds.mT, q) * scale, matmul((p * dropout).mT, dout)
     return [rounded(each, dtype_of(op.results[0])) for each in gradients]
 
 
@@ -36,7 +37,7 @@ def _split(op: ten.Attending, operands: Sequence[Array]) -> tuple[list[Array], d
 
 
 def _scores(op: ten.Attending, q: Array, k: Array, extras: dict[str, Array]) -> Array:
-    scores = q @ k.mT * op.scale.data + extras.get("bias", 0)
+    scores = matmul(q, k.mT) * op.scale.data + extras.get("bias", 0)
     if "mask" in extras:
         scores = np.where(extras["mask"], scores, extras.get("fill", -np.inf))
     if op.causal:

@@ -17,6 +17,7 @@ UFUNCS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
+MOST_TERMS = 128
 
 
 def widened(x: Array) -> Array:
@@ -43,6 +44,14 @@ def reduce(kind: str, x: Array, axes: Sequence[int]) -> Array:
     return np.asarray(UFUNCS[kind].reduce(x, tuple(axes), wide, initial=start))
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, with a long sum of floats taken pairwise. NumPy may add all its terms in order."""
+    if a.shape[-1] <= MOST_TERMS or a.dtype.kind != "f":
+        return a @ b
+    half = a.shape[-1] // 2
+    return matmul(a[..., :half], b[..., :half, :]) + matmul(a[..., half:], b[..., half:, :])
+
+
 def contract(
     lhs: Array,
     rhs: Array,
@@ -61,8 +70,8 @@ def contract(
         order = [labels.index(label) for group in groups for label in group]
         return x.transpose(order).reshape([prod(sizes[each] for each in group) for group in groups])
 
-    product = matrices(lhs, left, batch, rows, summed) @ matrices(
-        rhs, right, batch, summed, columns
+    product = matmul(
+        matrices(lhs, left, batch, rows, summed), matrices(rhs, right, batch, summed, columns)
     )
     labels = batch + rows + columns
     product = product.reshape([sizes[label] for label in labels])
