@@ -1,6 +1,7 @@
 """Moves that add one `ten` op to a program, with whatever operands it needs."""
 
 import math
+import string
 
 import numpy as np
 
@@ -197,7 +198,7 @@ def cumulate(p):
 @move(8)
 def contract(p):
     x = p.pick("iuf" if p.chance(0.15) else "f", rank=p.rng.choice([0, 1, 2, 2, 2]))
-    left = "abcdef"[: p[x].ndim]
+    left = string.ascii_lowercase[: p[x].ndim]
     extents = dict(zip(left, p[x].shape)) | {"x": p.extent(), "y": p.rng.randint(1, 4)}
     roles = dict(zip(left, p.rng.choices(["batch", "free", "sum"], [1, 3, 2], k=len(left))))
     if left and "sum" not in roles.values() and p.chance(0.9):
