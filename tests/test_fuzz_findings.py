@@ -288,3 +288,22 @@ def test_long_products_are_summed_in_blocks(target, form):
 
     found = bl.jit(product, target=target)(np.full(count, term), np.ones(shape, np.float32))
     np.testing.assert_allclose(found, count * float(term), rtol=2e-5)
+
+
+def test_a_carry_that_only_an_inner_loop_touches_stays_live(compiled_target):
+    """The inner loop keeps it in two buffers by turns, and nothing reads it after the outer one."""
+
+    def inner(h, w):
+        return h @ w, bl.tanh(bl.tanh(h @ w.T) @ w) @ w
+
+    def program(x, ws):
+        return bl.scan(lambda h, _: bl.scan(inner, h, ws), bl.tanh(x), None, length=3)[1]
+
+    rng = np.random.default_rng(0)
+    x, ws = rng.normal(size=(8, 8)), rng.normal(size=(2, 8, 8)) / 3
+    h, wanted = np.tanh(x), []
+    for w in [*ws] * 3:
+        wanted.append(np.tanh(np.tanh(h @ w.T) @ w) @ w)
+        h = h @ w
+    found = bl.jit(program, target=compiled_target)(x, ws)
+    np.testing.assert_allclose(found, np.reshape(wanted, (3, 2, 8, 8)), rtol=1e-10)

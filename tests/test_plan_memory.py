@@ -93,6 +93,21 @@ class RandomProgram:
         return ten.ScanOp(length, carries, sequences, invariants, body, choose.random() < 0.5)
 
 
+class NestedLoops(RandomProgram):
+    """Short blocks of one type, in which a loop often hands its carries straight to another."""
+
+    def type(self):
+        return tensor((4,), I32)
+
+    def fill(self, block, depth):
+        values = list(block.args)
+        for _ in range(self.random.randint(1, 2 if depth else 5)):
+            is_loop = depth < 3 and self.random.random() < 0.7 - 0.2 * depth
+            block.add_op(op := self.scan(values, depth) if is_loop else self.call(values))
+            values += op.results
+        return values
+
+
 def run_kernel(kernel, inputs, starts):
     seed = zlib.crc32(b"|".join(each.tobytes() for each in (*inputs, *starts)))
     seed ^= zlib.crc32(kernel.sym_name.data.encode())
@@ -168,8 +183,8 @@ def execute(plan, arguments, kernels):
     return memory[3 + len(arguments) :]
 
 
-def check(seed):
-    program = RandomProgram(seed)
+def check(kind, seed):
+    program = kind(seed)
     kernels = {kernel.sym_name.data: kernel for kernel in program.kernels}
     generator = np.random.default_rng(seed)
     block = program.function.body.block
@@ -185,9 +200,10 @@ def check(seed):
 @pytest.mark.parametrize(
     "seeds", [range(400), pytest.param(range(400, 10_000), marks=pytest.mark.slow)]
 )
-def test_planning_keeps_the_meaning_of_random_programs(seeds):
+@pytest.mark.parametrize("kind", [RandomProgram, NestedLoops])
+def test_planning_keeps_the_meaning_of_random_programs(kind, seeds):
     for seed in seeds:
-        check(seed)
+        check(kind, seed)
 
 
 def test_buffers_that_are_live_together_never_overlap():

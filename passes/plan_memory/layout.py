@@ -126,6 +126,7 @@ def _temporaries_under(place: Place) -> Iterator[Place]:
         case Part(outer) | Same(outer):
             yield from _temporaries_under(outer)
         case Alternate(even, odd):
-            yield from (even, odd)
+            yield from _temporaries_under(even)
+            yield from _temporaries_under(odd)
         case _:
             pass
