@@ -76,7 +76,7 @@ class Array:
     @property
     def device(self) -> str:
         """The target in whose memory the array lies. Results of `numpy` lie on "cpu"."""
-        return self.buffer.device.name
+        return self.buffer.device.label
 
     def block_until_ready(self) -> Array:
         """Waits for the call that computes the array. Only `cuda` returns before it is done."""

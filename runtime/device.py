@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..dialects.diagnostics import Error
 from .plan import Plan, Spec
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 16
 DLPACK_CPU, DLPACK_CUDA = 1, 2
+
+
+class NoGpuError(Error):
+    """The machine has no NVIDIA driver or no GPU, as opposed to a GPU that cannot be used."""
 
 
 class Buffer:
@@ -59,10 +64,15 @@ class Executor(ABC):
 
 
 class Device(ABC):
-    """One compiled target. A process has one instance of each."""
+    """One compiled target. A process has one instance of each, and one for each GPU."""
 
-    name: str
+    name: str  # the kind of target, which is "cuda" for every GPU
     dlpack_device: tuple[int, int] = (DLPACK_CPU, 0)
+
+    @property
+    def label(self) -> str:
+        """The target that opens this very device, such as "cuda:1"."""
+        return self.name
 
     @abstractmethod
     def target(self) -> Target:

@@ -8,11 +8,12 @@ a bfloat16 tensor on a GPU is a uint16 array at an address that is never read.
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
 
-from .device import ALIGNMENT, DLPACK_CPU, Buffer, Device, view
+from .device import ALIGNMENT, DLPACK_CPU, DLPACK_CUDA, Buffer, Device, view
 from .plan import Spec, numpy_dtype
 
 _UNSIGNED, _BFLOAT = 1, 4
@@ -82,6 +83,15 @@ def _consume(value: Any, stream: int | None) -> np.ndarray[Any, Any]:
     return array.view(numpy_dtype("bfloat16")) if type_code == _BFLOAT else array
 
 
+def elsewhere(kind: int, number: int, device: Device) -> BufferError:
+    """The refusal of a tensor that lies on another device than `device`."""
+    place = f"another device (DLPack type {int(kind)}, number {number})"
+    if kind == DLPACK_CUDA:
+        place = f"cuda:{number}"
+    target = f"cuda:{device.dlpack_device[1]}" if device.name == "cuda" else device.name
+    return BufferError(f"it is on {place}, but the target is {target}; move it there first")
+
+
 def receive(value: Any, device: Device) -> np.ndarray[Any, Any] | tuple[Buffer, Spec]:
     """Another library's tensor: a NumPy array if it is in host memory, else a buffer of `device`.
 
@@ -93,11 +103,13 @@ def receive(value: Any, device: Device) -> np.ndarray[Any, Any] | tuple[Buffer, 
     if kind in (DLPACK_CPU, _PINNED_HOST):
         return _consume(value, None)
     if (kind, number) != device.dlpack_device:
-        raise BufferError(
-            f"it is on another device (DLPack type {int(kind)}, number {number}) "
-            f"than the target '{device.name}'; move it there first"
-        )
-    lent = _consume(value, device.stream)
+        raise elsewhere(kind, number, device)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        with torch.cuda.device(number):  # it exports only the tensors of its current GPU
+            lent = _consume(value, device.stream)
+    else:
+        lent = _consume(value, device.stream)
     spec = Spec(lent.shape, lent.dtype)
     if lent.size == 0:
         return np.empty(*spec)

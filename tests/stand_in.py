@@ -4,11 +4,16 @@ It is given real cubins, finds each one's source in the compile cache, and runs 
 simulator. Asynchronous work is done as late as CUDA allows, which is when something waits for it,
 so a missing wait gives a wrong result. It counts the calls that it gets.
 
+It has several GPUs. Device memory, streams, events, modules and graphs belong to the context that
+made them, and using one under another context is an error, or in a kernel a fault. A copy from
+pageable memory takes its source at once; one from pinned or managed memory reads it when it runs.
+
 `install()` must come before PyCUDA is imported, and cannot be undone: use a process of its own.
 Run as a script, this runs pytest on it: `python tests/stand_in.py --targets cuda TESTS`.
 """
 
 import atexit
+import bisect
 import ctypes
 import importlib.util
 import inspect
@@ -21,16 +26,20 @@ import threading
 import traceback
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from backlit.runtime import cache
 from backlit.runtime.cuda.simulator import machine
+from backlit.runtime.plan import SLOT_SHIFT
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 100, 200, 201
 NO_BINARY_FOR_GPU, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS = 209, 500, 600, 700
 NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 801, 900, 999
+INVALID_DEVICE, INVALID_HANDLE = 101, 400
 LEGACY = 1
-CONTEXT = 0xC0DE
-NEED_NO_CONTEXT = re.compile(r"cu(Init|Get|Driver|Device|CtxPush|Graph(Exec)?Destroy)")
+NEED_NO_CONTEXT = re.compile(
+    r"cu(Init|Get|Driver|Device|Pointer|Ctx(Push|Create|[GS]etCurrent)|Graph(Exec)?Destroy)"
+)
 
 # Each exported function passes its arguments, all integers and pointers, to one Python callback.
 # PyCUDA's destructors can call while an exception is pending, or after Python has shut down.
@@ -90,8 +99,24 @@ class Stream:
         self.blocking, self.last, self.capture = blocking, None, None
 
 
+class Context:
+    def __init__(self, gpu):
+        self.gpu, self.legacy, self.streams = gpu, Stream(blocking=False), []
+
+
+class Allocation(NamedTuple):
+    kind: str  # "device", "pinned" or "managed"
+    nbytes: int
+    context: Context
+
+
 class Event:
     work = None
+
+
+class Graph:
+    def __init__(self, actions):
+        self.actions = actions
 
 
 class Module:
@@ -113,16 +138,17 @@ class StandIn:
     """The methods that start with `cu` are the driver API."""
 
     def __init__(self):
-        self.capability, self.version, self.devices = (9, 0), 13000, 1
+        self.capability, self.version, self.devices = (9, 0), 13000, 2
+        self.capabilities = {}  # of the GPUs that differ from `capability`
+        self.init_status = 0
         self.memory_limit = 1 << 30
         self.calls = Counter()
         self.graphs_run = 0
         self.fault = None  # the simulator's report, once a kernel has failed
         self._core = machine.core()
-        self._legacy = Stream(blocking=False)
-        self._handles = {0: self._legacy, LEGACY: self._legacy}
-        self._streams = []
-        self._device, self._pinned = {}, {}
+        self._primary = {}  # each GPU's context
+        self._handles = {}  # each with the context that it belongs to
+        self._allocations, self._starts = {}, []
         self._thread = threading.local()
         self._lock = threading.RLock()
         self._error_text = {}
@@ -147,24 +173,30 @@ class StandIn:
     def _contexts(self):
         return vars(self._thread).setdefault("contexts", [])
 
-    def _new_handle(self, out, thing):
-        self._handles[id(thing)] = thing
+    def _context(self):
+        return self._contexts()[-1]
+
+    def _new_handle(self, out, thing, context=None):
+        self._handles[id(thing)] = thing, context or self._context()
         put(out, id(thing))
 
-    def _get(self, handle, kind):
-        need(isinstance(self._handles.get(handle), kind))
-        return self._handles[handle]
+    def _get(self, handle, kind, *, anywhere=False):
+        if kind is Stream and handle in (0, LEGACY):
+            return self._context().legacy
+        thing, context = self._handles.get(handle, (None, None))
+        need(isinstance(thing, kind) and (anywhere or context is self._context()), INVALID_HANDLE)
+        return thing
 
     def _queue(self, handle, action, *after):
         need(self.fault is None, ILLEGAL_ADDRESS)
-        stream = self._get(handle, Stream)
+        stream, context = self._get(handle, Stream), self._context()
         if stream.capture is not None:
             stream.capture.append(action)
             return None
-        # The legacy stream and the blocking streams wait for each other.
-        others = [self._legacy] if stream.blocking else []
-        if stream is self._legacy:
-            others = [other for other in self._streams if other.blocking]
+        # A context's legacy stream and its blocking streams wait for each other.
+        others = [context.legacy] if stream.blocking else []
+        if stream is context.legacy:
+            others = [other for other in context.streams if other.blocking]
         stream.last = Work(action, [stream.last, *after, *(other.last for other in others)])
         return stream.last
 
@@ -184,12 +216,21 @@ class StandIn:
                     self.fault = fault
         need(self.fault is None, ILLEGAL_ADDRESS)
 
-    def _is_pinned(self, address):
-        return any(0 <= address - start < size for start, size in self._pinned.items())
+    def _allocation_at(self, address):
+        """None for pageable memory."""
+        if index := bisect.bisect_right(self._starts, address):
+            found = self._allocations[start := self._starts[index - 1]]
+            return found if address - start <= found.nbytes else None
+        return None
 
-    def _move(self, destination, source, nbytes, *on_device):
+    def _reaches(self, context, address):
+        found = self._allocation_at(address)
+        return found is not None and (found.kind != "device" or found.context is context)
+
+    def _move(self, destination, source, nbytes, *on_device, check_context=True):
         for address in on_device:
             need(self._core.sim_is_allocated(address, nbytes))
+            need(not check_context or self._reaches(self._context(), address))
 
         def move():
             if not all(self._core.sim_is_allocated(address, nbytes) for address in on_device):
@@ -202,6 +243,7 @@ class StandIn:
 
     def cuInit(self):
         need(self.devices, NO_DEVICE)
+        return self.init_status
 
     def cuGetExportTable(self, out):  # NVRTC asks, and carries on without
         put(out, 0)
@@ -231,14 +273,14 @@ class StandIn:
         put(out, self.devices, ctypes.c_int)
 
     def cuDeviceGet(self, out, number: u32):
-        need(number < self.devices)
+        need(number < self.devices, INVALID_DEVICE)
         put(out, number, ctypes.c_int)
 
     def cuDeviceGetName(self, out):
         ctypes.memmove(out, b"Stand-in\0", 9)
 
-    def cuDeviceComputeCapability(self, major, minor):
-        for out, value in zip((major, minor), self.capability):
+    def cuDeviceComputeCapability(self, major, minor, gpu: u32):
+        for out, value in zip((major, minor), self.capabilities.get(gpu, self.capability)):
             put(out, value, ctypes.c_int)
 
     def cuDeviceGetAttribute(self, out, attribute: u32):
@@ -246,55 +288,99 @@ class StandIn:
         need(attribute == multiprocessor_count, NOT_SUPPORTED)
         put(out, 108, ctypes.c_int)
 
-    def cuDevicePrimaryCtxRetain(self, out):
-        put(out, CONTEXT)
+    def cuDevicePrimaryCtxRetain(self, out, gpu: u32):
+        context = self._primary.setdefault(gpu, Context(gpu))
+        self._new_handle(out, context, context)
 
     def cuDevicePrimaryCtxRelease(self):
         pass
 
+    def cuCtxCreate(self, out, parameters, flags, gpu: u32):
+        self._contexts().append(context := Context(gpu))
+        self._new_handle(out, context)
+
     def cuCtxPushCurrent(self, context):
-        need(context == CONTEXT, INVALID_CONTEXT)
-        self._contexts().append(context)
+        self._contexts().append(self._get(context, Context, anywhere=True))
 
     def cuCtxPopCurrent(self, out):
-        put(out, self._contexts().pop())
+        put(out, id(self._contexts().pop()))
+
+    def cuCtxGetCurrent(self, out):
+        put(out, id(self._context()) if self._contexts() else 0)
+
+    def cuCtxSetCurrent(self, context):
+        self._contexts()[-1:] = [self._get(context, Context, anywhere=True)] if context else []
 
     def cuCtxSynchronize(self):
-        for stream in (self._legacy, *self._streams):
+        for stream in (self._context().legacy, *self._context().streams):
             self._finish(stream.last)
 
     # Memory
 
-    def _allocate(self, out, nbytes, sizes):
+    def _allocate(self, out, nbytes, kind):
         need(nbytes)
         address = self._core.sim_allocate(nbytes)
         need(address, OUT_OF_MEMORY)
-        sizes[address] = nbytes
+        self._allocations[address] = Allocation(kind, nbytes, self._context())
+        bisect.insort(self._starts, address)
         put(out, address)
 
+    def _free(self, address, *kinds):
+        need(self._reaches(self._context(), address) and self._allocations[address].kind in kinds)
+        del self._allocations[address]
+        self._starts.remove(address)
+        self._core.sim_free(address)
+
+    def _free_bytes(self):
+        gpu, everything = self._context().gpu, self._allocations.values()
+        used = sum(x.nbytes for x in everything if x.kind == "device" and x.context.gpu == gpu)
+        return self.memory_limit - used
+
     def cuMemAlloc(self, out, nbytes):
-        need(sum(self._device.values()) + nbytes <= self.memory_limit, OUT_OF_MEMORY)
-        self._allocate(out, nbytes, self._device)
+        need(nbytes <= self._free_bytes(), OUT_OF_MEMORY)
+        self._allocate(out, nbytes, "device")
 
     def cuMemHostAlloc(self, out, nbytes):
-        self._allocate(out, nbytes, self._pinned)
+        self._allocate(out, nbytes, "pinned")
+
+    def cuMemAllocManaged(self, out, nbytes):
+        self._allocate(out, nbytes, "managed")
 
     def cuMemFree(self, address):
-        need(self._device.pop(address, None))
-        self._core.sim_free(address)
+        self._free(address, "device", "managed")
 
     def cuMemFreeHost(self, address):
-        need(self._pinned.pop(address, None))
-        self._core.sim_free(address)
+        self._free(address, "pinned")
 
     def cuMemGetInfo(self, free, total):
-        put(free, self.memory_limit - sum(self._device.values()))
+        put(free, self._free_bytes())
         put(total, self.memory_limit)
 
+    def cuPointerGetAttributes(self, count: u32, attributes, outs, address):
+        context, memory_type, is_managed, ordinal = 1, 2, 8, 9
+        values = {context: 0, memory_type: 0, is_managed: 0, ordinal: -2}
+        if found := self._allocation_at(address):
+            values[context], values[ordinal] = id(found.context), found.context.gpu
+            values[memory_type] = 1 if found.kind == "pinned" else 2
+            values[is_managed] = found.kind == "managed"
+        for i, attribute in enumerate((ctypes.c_int * count).from_address(attributes)):
+            need(attribute in values, NOT_SUPPORTED)
+            kind = {context: ctypes.c_uint64, is_managed: ctypes.c_bool}.get(attribute)
+            put(word_at(outs + 8 * i), values[attribute], kind or ctypes.c_int)
+
     def cuMemcpyHtoDAsync(self, destination, source, nbytes, stream):
-        if not self._is_pinned(source):
+        if self._allocation_at(source) is None:
             source = ctypes.string_at(source, nbytes)  # staged before the call returns
         self._queue(stream, self._move(destination, source, nbytes, destination))
+
+    def cuMemcpyHtoD(self, destination, source, nbytes):
+        self._finish(self._queue(LEGACY, self._move(destination, source, nbytes, destination)))
+
+    def cuMemcpyPeerAsync(self, destination, to_context, source, from_context, nbytes, stream):
+        for address, context in ((destination, to_context), (source, from_context)):
+            need(self._reaches(self._get(context, Context, anywhere=True), address))
+        ends = destination, source
+        self._queue(stream, self._move(*ends, nbytes, *ends, check_context=False))
 
     def cuMemcpyDtoHAsync(self, destination, source, nbytes, stream):
         self._queue(stream, self._move(destination, source, nbytes, source))
@@ -304,13 +390,14 @@ class StandIn:
 
     def cuMemsetD8Async(self, address, byte: u32, nbytes, stream):
         need(self._core.sim_is_allocated(address, nbytes))
+        need(self._reaches(self._context(), address))
         self._queue(stream, lambda: ctypes.memset(address, byte & 0xFF, nbytes))
 
     # Streams and events
 
     def cuStreamCreate(self, out, flags: u32):
-        self._streams.append(Stream(blocking=not flags & 1))
-        self._new_handle(out, self._streams[-1])
+        self._context().streams.append(stream := Stream(blocking=not flags & 1))
+        self._new_handle(out, stream)
 
     def cuStreamDestroy(self, handle):
         need(self._handles.pop(handle, None))
@@ -320,7 +407,7 @@ class StandIn:
         self._finish(self._queue(handle, lambda: None))
 
     def cuStreamWaitEvent(self, stream, event):
-        self._queue(stream, lambda: None, self._get(event, Event).work)
+        self._queue(stream, lambda: None, self._get(event, Event, anywhere=True).work)
 
     def cuLaunchHostFunc(self, stream, function, data):
         self._queue(stream, lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data))
@@ -354,7 +441,7 @@ class StandIn:
         header = ctypes.string_at(image, 64)
         kind, _, _, _, sections, flags = struct.unpack_from("<HIQQQI", header, 18)
         need(header[:4] == b"\x7fELF" and kind == 190, INVALID_IMAGE)
-        major, minor = self.capability
+        major, minor = self.capabilities.get(self._context().gpu, self.capability)
         need(10 * major + minor in (flags & 0xFF, flags >> 8 & 0xFF), NO_BINARY_FOR_GPU)
         cubin = ctypes.string_at(image, sections)  # all but the tables at its end
         for files in filter(None, map(cache.read, cache.entries())):
@@ -363,7 +450,8 @@ class StandIn:
         return INVALID_IMAGE
 
     def cuModuleUnload(self, handle):
-        self._handles.pop(handle).loaded = False
+        self._get(handle, Module).loaded = False
+        del self._handles[handle]
 
     def cuModuleGetFunction(self, out, module, name):
         module, name = self._get(module, Module), ctypes.string_at(name).decode()
@@ -388,10 +476,14 @@ class StandIn:
         packed = ctypes.string_at(word_at(extra + 8), word_at(word_at(extra + 24)))
         need(len(packed) == 8 * function.arity)
         arguments = struct.unpack(f"{function.arity}Q", packed)
+        context, (table, *refs) = self._context(), arguments
 
         def run():
             if not function.module.loaded:
                 raise machine.KernelFault("a kernel ran after its module was unloaded")
+            operands = (word_at(table + 8 * (ref >> SLOT_SHIFT)) for ref in refs)
+            if not all(self._reaches(context, address) for address in (table, *operands)):
+                raise machine.KernelFault("a kernel was given memory outside its context")
             function.simulated.launch(gx, bx, shared, arguments)
 
         self._queue(stream, run)
@@ -407,10 +499,10 @@ class StandIn:
         stream.capture = None
 
     def cuGraphInstantiateWithFlags(self, out, graph):
-        self._new_handle(out, tuple(self._get(graph, list)))
+        self._new_handle(out, Graph(self._get(graph, list)))
 
     def cuGraphLaunch(self, graph, stream):
-        actions = self._get(graph, tuple)
+        actions = self._get(graph, Graph).actions
 
         def run():
             self.graphs_run += 1

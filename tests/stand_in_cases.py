@@ -1,16 +1,24 @@
 """Tests of the target `cuda` on the stand-in driver. `test_cuda_driver.py` runs them."""
 
-import ctypes
 import os
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
-import stand_in
+from stand_in_support import (
+    WAITS,
+    X,
+    address_in,
+    affine,
+    counting,
+    cuda,
+    driver,
+    forget_devices,
+    on_gpu,
+    put,
+)
 
 import backlit as bl
 from backlit.runtime import targets
@@ -21,44 +29,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import on_backlit
 import workloads
 
-driver = stand_in.install()
-
-import pycuda.driver as cuda  # noqa: E402
-
-WAITS = ("cuStreamSynchronize", "cuEventSynchronize")
-retired = []  # replaced devices and contexts, which must outlive the work queued on them
-
-
-@pytest.fixture
-def fresh_device():
-    """The next use of `cuda` opens the device again."""
-    retired.append(targets._opened.pop("cuda", None))
-    yield
-    retired.append(targets._opened.pop("cuda", None))
-
-
-@pytest.fixture(autouse=True)
-def quick_compiler(monkeypatch):
-    monkeypatch.setenv("BACKLIT_CUDA_COMPILER", "nvrtc")
-
-
-@contextmanager
-def counting():
-    before, calls = driver.calls.copy(), Counter()
-    yield calls
-    calls.update(driver.calls - before)
-
-
-def on_gpu(function, **options):
-    return bl.jit(function, target="cuda", **options)
-
-
-def put(array):
-    return bl.device_put(array, "cuda")
-
-
-affine = lambda x, a: x * a + 1
-X = np.arange(1000, dtype=np.float32)
+pytest_plugins = ["stand_in_support"]
 
 
 @pytest.mark.parametrize("compiler", ["nvcc", "NVRTC"])
@@ -179,20 +150,6 @@ def test_profiling_times_each_kernel():
 # Another library, with a stream of its own.
 
 
-@pytest.fixture
-def other_stream():
-    retired.append(context := cuda.Device(0).retain_primary_context())
-    context.push()
-    yield cuda.Stream(flags=1)
-    context.pop()
-
-
-def address_in(capsule):
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    return ctypes.c_uint64.from_address(tensor).value
-
-
 @pytest.mark.parametrize("ordered", [True, False])
 def test_a_consumer_waits_for_the_result_unless_it_asks_not_to(other_stream, ordered):
     result, seen = on_gpu(affine)(X, 0.25 + ordered), np.empty_like(X)
@@ -276,25 +233,11 @@ def test_ir_for_hopper_on_another_gpu(fresh_device, monkeypatch):
     x = np.ones((1024, 1024), bl.bfloat16)
     made = on_gpu(lambda x: x[:, :64] @ x[:64]).compile(x)
     assert "group_mma_bf16<" in made.source
-    retired.append(targets._opened.pop("cuda"))
+    forget_devices()
     monkeypatch.setattr(driver, "capability", (8, 0))
     assert (np.asarray(bl.compile(made.ir("ten"), target="cuda")(x)) == 64).all()
     with pytest.raises(bl.Error, match="scheduled for sm_90, but the GPU is sm_80"):
         bl.compile(made.ir("kern"), target="cuda")
-
-
-@pytest.mark.parametrize(
-    ("setting", "value", "message"),
-    [
-        ("capability", (7, 5), "sm_75, and backlit needs sm_80"),
-        ("version", 12040, "supports CUDA 12.4, which is too old for NVRTC 13.0"),
-        ("devices", 0, "no usable GPU"),
-    ],
-)
-def test_an_unfit_machine_is_named(setting, value, message, fresh_device, monkeypatch):
-    monkeypatch.setattr(driver, setting, value)
-    with pytest.raises(bl.Error, match=message):
-        on_gpu(affine)(X, 2.0)
 
 
 FAULTY = """

@@ -14,10 +14,11 @@ import backlit as bl
 HERE = Path(__file__).parent
 
 
-def test_the_cases_on_the_stand_in():
+@pytest.mark.parametrize("part", ["cases", "gpus"])
+def test_the_cases_on_the_stand_in(part):
     """They need a process of their own. nvcc is pip's, so that no toolkit need be installed."""
     path = os.pathsep.join([str(tool("nvcc").parent), os.environ["PATH"]])
-    command = [sys.executable, "-m", "pytest", "-q", HERE / "stand_in_cases.py"]
+    command = [sys.executable, "-m", "pytest", "-q", HERE / f"stand_in_{part}.py"]
     done = subprocess.run(
         command, cwd=HERE.parent, env=os.environ | {"PATH": path}, capture_output=True, text=True
     )

@@ -15,6 +15,7 @@ from ...dialects.diagnostics import Error
 # Without contraction, a value that is computed twice has the same bits twice.
 FLAGS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 INSTALL_HINT = "run pip install 'backlit[cuda]'"
+_FIRST_CUDA_FOR = {100: "12.8", 101: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
 
 
 def _architecture(capability: int) -> str:
@@ -37,9 +38,12 @@ class Nvrtc:
 
             _, *version = nvrtc.nvrtcVersion()
         except (ImportError, RuntimeError, OSError):
-            raise Error(f"neither nvcc nor NVRTC is installed; {INSTALL_HINT}") from None
+            raise Error(f"NVRTC is not installed; {INSTALL_HINT}") from None
         self._api: Any = nvrtc
         self.version: tuple[int, ...] = tuple(version)
+
+    def supports(self, capability: int) -> bool:
+        return capability in self._api.nvrtcGetSupportedArchs()[1]
 
     def compile(self, source: str, capability: int) -> bytes:
         return self.compile_with_log(source, capability)[0]
@@ -69,12 +73,17 @@ class Nvcc:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        try:
-            banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-        except OSError:
-            banner = ""
-        release = re.search(r"release (\d+)\.(\d+)", banner)
+        release = re.search(r"release (\d+)\.(\d+)", self._ask("--version"))
         self.version: tuple[int, ...] = tuple(map(int, release.groups())) if release else (0, 0)
+
+    def _ask(self, option: str) -> str:
+        try:
+            return subprocess.run([self._path, option], capture_output=True, text=True).stdout
+        except OSError:
+            return ""
+
+    def supports(self, capability: int) -> bool:
+        return f"sm_{capability}" in self._ask("--list-gpu-code").split()
 
     def compile(self, source: str, capability: int) -> bytes:
         import pycuda.compiler
@@ -96,28 +105,40 @@ class Nvcc:
             raise _failure(self._path, f"{error.stderr or error.stdout}"[:3000] + hint) from None
 
 
-def choose_compiler(driver_version: tuple[int, int]) -> Nvcc | Nvrtc:
-    """nvcc from the PATH if the driver can load its output, else NVRTC.
-
-    A driver loads what any compiler of its own major version, or an older one, has made.
-    """
+def choose_compiler(driver_version: tuple[int, int], capability: int) -> Nvcc | Nvrtc:
+    """nvcc from the PATH if it suits both the driver and the GPU, else NVRTC."""
     wanted = os.environ.get("BACKLIT_CUDA_COMPILER", "").lower()
-    if wanted not in ("", "nvcc", "nvrtc"):
+    finders = {"nvcc": _find_nvcc, "nvrtc": Nvrtc}
+    if wanted and wanted not in finders:
         raise Error(f"BACKLIT_CUDA_COMPILER is {wanted!r}; it can be nvcc or nvrtc")
-    path = None if wanted == "nvrtc" else shutil.which("nvcc")
-    nvcc = Nvcc(path) if path else None
-    if nvcc is not None and nvcc.version < (12, 0):
-        nvcc = None
-    if wanted == "nvcc" and nvcc is None:
-        raise Error("BACKLIT_CUDA_COMPILER is nvcc, but the PATH has no nvcc from CUDA 12 or later")
-    if nvcc is not None and (wanted or nvcc.version[0] <= driver_version[0]):
-        compiler = nvcc
-    else:
-        compiler = Nvrtc()
+    reasons = [f"BACKLIT_CUDA_COMPILER is {wanted}"] if wanted else []
+    for name in [wanted] if wanted else finders:
+        try:
+            compiler = finders[name]()
+            _check(compiler, driver_version, capability)
+        except Error as error:
+            reasons.append(str(error))
+        else:
+            return compiler
+    raise Error(f"no CUDA compiler can be used: {'; '.join(reasons)}")
+
+
+def _find_nvcc() -> Nvcc:
+    path = shutil.which("nvcc")
+    if path is None or (nvcc := Nvcc(path)).version < (12, 0):
+        raise Error("the PATH has no nvcc from CUDA 12 or later")
+    return nvcc
+
+
+def _check(compiler: Nvcc | Nvrtc, driver_version: tuple[int, int], capability: int) -> None:
+    """A driver loads what any compiler of its own major version, or an older one, has made."""
+    own, driver = (".".join(map(str, v)) for v in (compiler.version, driver_version))
     if compiler.version[0] > driver_version[0]:
-        needed, found = (".".join(map(str, v)) for v in (compiler.version, driver_version))
         raise Error(
-            f"the NVIDIA driver supports CUDA {found}, which is too old for {compiler.name} "
-            f"{needed}; update the driver, or put an nvcc from CUDA {found} on the PATH"
+            f"the NVIDIA driver supports CUDA {driver}, which is too old for {compiler.name} "
+            f"{own}; update the driver, or put an nvcc from CUDA {driver} on the PATH"
         )
-    return compiler
+    if not compiler.supports(capability):
+        first = _FIRST_CUDA_FOR.get(capability)
+        needed = f"CUDA {first} or later" if first else "a later CUDA"
+        raise Error(f"{compiler.name} {own} does not know sm_{capability}, which needs {needed}")

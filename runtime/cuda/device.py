@@ -45,8 +45,8 @@ def _unit(text: str, kernels: Mapping[str, str], names: list[str]) -> str:
 
 
 class CudaDevice(Device):
-    def __init__(self, name: str, driver: Driver) -> None:
-        self.name = name
+    def __init__(self, name: str, label: str, driver: Driver) -> None:
+        self.name, self._label = name, label
         self.driver = driver
         self.ring = Ring(driver)
         if driver.gpu is not None:
@@ -54,6 +54,10 @@ class CudaDevice(Device):
         # A dropped buffer can be used again at once, since the stream keeps the order.
         self._recycler = Recycler(self, self._reserve, self._release)
         self._exported: set[Buffer] = set()  # to other streams; each counts as a view
+
+    @property
+    def label(self) -> str:
+        return self._label
 
     @property
     def stream(self) -> int | None:

@@ -13,22 +13,37 @@ from typing import Any
 import numpy as np
 
 from ...dialects.diagnostics import Error
-from ..launcher import rank_on_this_machine
+from ..device import NoGpuError
 from ..plan import Plan
 from .compilers import FLAGS, INSTALL_HINT, choose_compiler
 from .driver import NON_BLOCKING, Bytes, Driver, DriverError, Event, KernelLaunch, checked
 
 _NO_GPU = 'use target="cpu", or "cuda-sim" to check CUDA kernels without a GPU'
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_STUB_LIBRARY, _NO_DEVICE = 34, 100  # results of cuInit
+
+
+def count_gpus() -> int:
+    """How many are visible; never 0. It asks the driver itself, since PyCUDA may be missing."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise NoGpuError(
+            f"the target 'cuda' needs a GPU, and no NVIDIA driver is installed; {_NO_GPU}"
+        ) from None
+    count = ctypes.c_int()
+    status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
+    if status not in (0, _STUB_LIBRARY, _NO_DEVICE):
+        text = ctypes.c_char_p()
+        library.cuGetErrorString(status, ctypes.byref(text))
+        reason = text.value.decode() if text.value else f"status {status}"
+        raise Error(f"the NVIDIA driver could not start ({reason}); see what nvidia-smi says")
+    if not count.value:
+        raise NoGpuError(f"the target 'cuda' found no usable GPU, as none is visible; {_NO_GPU}")
+    return count.value
 
 
 def _import_apis() -> tuple[Any, Any]:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise Error(
-            f"the target 'cuda' needs a GPU, and no NVIDIA driver is installed; {_NO_GPU}"
-        ) from None
     try:
         import pycuda.driver
         from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
@@ -64,17 +79,17 @@ class _Function:
 
 
 class HardwareDriver(Driver):
-    """Uses a GPU's primary context, which it shares with PyTorch and others.
+    """Uses a GPU's primary context, which it shares with PyTorch and others."""
 
-    That is the first visible GPU; under `mpiexec`, a machine's ranks take its GPUs in turn.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, gpu: int) -> None:
+        if gpu >= (count := count_gpus()):
+            visible = "cuda:0 is" if count == 1 else f"cuda:0 to cuda:{count - 1} are"
+            raise Error(f"there is no cuda:{gpu}: only {visible} visible; see CUDA_VISIBLE_DEVICES")
+        self.gpu = gpu
         self._cuda, self._bindings = cuda, _ = _import_apis()
         try:
             cuda.init()
-            self.gpu = rank_on_this_machine() % max(cuda.Device.count(), 1)
-            device = cuda.Device(self.gpu)
+            device = cuda.Device(gpu)
         except cuda.Error as error:
             raise Error(f"the target 'cuda' found no usable GPU ({error}); {_NO_GPU}") from None
         major, minor = device.compute_capability()
@@ -86,7 +101,7 @@ class HardwareDriver(Driver):
             )
         self.multiprocessors = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         version = cuda.get_driver_version()
-        self._compiler = choose_compiler((version // 1000, version % 1000 // 10))
+        self._compiler = choose_compiler((version // 1000, version % 1000 // 10), self.capability)
 
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -115,11 +130,16 @@ class HardwareDriver(Driver):
             )
         with self._lock:
             try:
+                callers = checked(self._bindings.cuCtxGetCurrent())
                 self._context.push()
                 try:
                     yield
                 finally:
                     self._context.pop()
+                    # PyCUDA goes back to the last context that it knew of, which is another one
+                    # if the caller has since changed GPUs through PyTorch.
+                    if int(callers):
+                        self._bindings.cuCtxSetCurrent(callers)
             except self._cuda.MemoryError as error:
                 raise MemoryError(str(error)) from None
             except self._cuda.Error as error:

@@ -18,7 +18,7 @@ _INSTALL_HINT = "pip install 'backlit[mpi]' nvidia-nccl-cu13"
 
 
 class _Link:
-    """This process's NCCL communicator and stream, for the context that is current."""
+    """This process's NCCL communicator and stream, for one GPU, whose context is current."""
 
     def __init__(self, job: Job) -> None:
         from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
@@ -48,7 +48,10 @@ class _Link:
         checked(self.cuda.cuStreamWaitEvent(stream, self._events[name], 0))
 
 
-_link = functools.cache(_Link)
+@functools.cache
+def _link(job: Job, stream: int) -> _Link:
+    """One for each stream of kernels, and so for each GPU."""
+    return _Link(job)
 
 
 class NcclExchanges(Transport):
@@ -56,7 +59,7 @@ class NcclExchanges(Transport):
 
     def __init__(self, plan: Plan, stream: int) -> None:
         super().__init__(plan)
-        self._link, self._stream = _link(self._job), stream
+        self._link, self._stream = _link(self._job, stream), stream
 
     def start(self, step: Send, source: int, destination: int) -> None:
         link, nbytes, size = self._link, step.nbytes, self._job.world.size
