@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ from ..runtime.targets import choose_target, open_device
 from ..runtime.world import world
 from .inlining import Inlinable
 
+_LOGGER = logging.getLogger("backlit")
+
 
 def compile(
     source: str | os.PathLike[str] | ModuleOp,
@@ -48,8 +51,11 @@ def compile(
     budget = None if memory_budget is None else parse_size(memory_budget)
     target = choose_target(target)
     module = _read(source)
-    donated = _select_entry(module, entry)
-    return compile_module(module, target, budget, Convention(donated), started)
+    entry, donated = _select_entry(module, entry)
+    name = f"@{entry}" + (f" of {os.fspath(source)}" if isinstance(source, os.PathLike) else "")
+    return compile_module(
+        module, target, budget, Convention(donated), started, name=name, reason="given as IR"
+    )
 
 
 def _read(source: object) -> ModuleOp:
@@ -68,8 +74,8 @@ def _read(source: object) -> ModuleOp:
     return parse(source)
 
 
-def _select_entry(module: ModuleOp, entry: str) -> frozenset[int]:
-    """Leaves `entry` as the only public function, and gives its donated arguments."""
+def _select_entry(module: ModuleOp, entry: str) -> tuple[str, frozenset[int]]:
+    """Leaves `entry` as the only public function, and gives its name and donated arguments."""
     from ..dialects.host import ArgumentOp, ProgramOp
 
     functions = {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp | ProgramOp)}
@@ -80,7 +86,7 @@ def _select_entry(module: ModuleOp, entry: str) -> frozenset[int]:
         known = ", ".join(f"@{name}" for name, op in functions.items() if op.body.blocks)
         hint = f"choose the entry from {known}" if known else "write one as func.func @main"
         raise CompileError(module, f"there is no function @{entry} to compile", hint=hint)
-    is_lowered = level_of(module) != "grad"
+    entry, is_lowered = chosen.sym_name.data, level_of(module) != "grad"
     for op in functions.values():
         if op is chosen:
             op.properties.pop("sym_visibility", None)
@@ -90,9 +96,9 @@ def _select_entry(module: ModuleOp, entry: str) -> frozenset[int]:
             op.properties["sym_visibility"] = StringAttr("private")
     if isinstance(chosen, FuncOp):
         lower(module, None, to="grad")  # StableHLO has its own way to mark donations
-        return frozenset(ten.replaced_by(chosen))
+        return entry, frozenset(ten.replaced_by(chosen))
     owners = (op.donated.owner for op in chosen.outputs if op.donated)
-    return frozenset(op.position.data for op in owners if isinstance(op, ArgumentOp))
+    return entry, frozenset(op.position.data for op in owners if isinstance(op, ArgumentOp))
 
 
 def compile_module(
@@ -102,9 +108,15 @@ def compile_module(
     convention: Convention,
     started: float,
     check_nans: bool = False,
+    *,
+    name: str = "a program",
+    reason: str = "first call",
 ) -> Executable:
-    """Compiles a module that has one public function. The executable keeps the module."""
-    device = open_device(target)
+    """Compiles a module that has one public function. The executable keeps the module.
+
+    `name` and `reason` are for the log, which gets one INFO record unless the program is cached.
+    """
+    device, is_cached = open_device(target), False
     if target == "numpy":
         if level_of(module) != "grad":
             raise Error(f"the target 'numpy' runs ten, but this IR is at {level_of(module)}")
@@ -117,11 +129,21 @@ def compile_module(
     else:
         kind = _attach_settings(module, device, budget).kind
         key = module_key(module, device.name, device.fingerprint())
-        plan, binary, flops = _unpack(cache.get_or_build(key, lambda: _build(module, device, kind)))
+        entry = cache.get(key)
+        is_cached = entry is not None
+        if entry is None:
+            cache.put(key, entry := _build(module, device, kind))
+        plan, binary, flops = _unpack(entry)
         program = Compiled(device, plan, binary)
         figures = len(plan.kernels), sum(plan.launch_counts().values()), plan.arena_bytes
         copies = sum(times for step, times in plan.weighted() if isinstance(step, Copy))
     stats = Stats(*figures, *flops, time.perf_counter() - started, copies)
+    if is_cached:
+        _LOGGER.debug("found %s for %s in the cache: %s", name, target, reason)
+    else:
+        _LOGGER.info(
+            "compiled %s for %s in %.3f s: %s", name, target, stats.compile_seconds, reason
+        )
     module_at = lambda level: _module_at(module, kind, level)
     return Inlinable(target, program, stats, module_at, convention, check_nans)
 

@@ -91,7 +91,14 @@ class Jitted(Generic[P, R]):
         """Runs a computation that this function is part of, such as its gradient outside `jit`."""
         target, started = choose_target(self._target), time.perf_counter()
         executable = compile_module(
-            module, target, self._budget, Convention(), started, self._check_nans
+            module,
+            target,
+            self._budget,
+            Convention(),
+            started,
+            self._check_nans,
+            name=_name_of(self._fn),
+            reason="called under grad, vjp or scan outside jit",
         )
         results = executable.run(arguments)
         return list(results) if isinstance(results, tuple) else [results]
@@ -152,24 +159,32 @@ class Jitted(Generic[P, R]):
         numbers: dict[Any, int] = {x: at for at, x in enumerate(function.args) if specs[at].weak}
         if (check := RangeCheck(traces[0].narrowings, numbers)).narrowings:
             convention.check = check
+        known = list(self._executables)
+        reason = self._change(known[-1], key) if known else "first call"
         executable = compile_module(
-            module, target, self._budget, convention, started, self._check_nans
+            module,
+            target,
+            self._budget,
+            convention,
+            started,
+            self._check_nans,
+            name=_name_of(self._fn),
+            reason=reason,
         )
-        self._remember(key, executable)
+        self._remember(key, executable, reason)
         return executable
 
-    def _remember(self, key: Key, executable: Executable) -> None:
+    def _remember(self, key: Key, executable: Executable, reason: str) -> None:
         known = list(self._executables)
         if len(known) >= _MOST_KEPT:
             self._executables.pop(known[0], None)
         self._executables[key] = executable
         self._compiles += 1
         if self._compiles == _WARN_AT_COMPILES and known:
-            name = getattr(self._fn, "__qualname__", repr(self._fn))
             warnings.warn(
-                f"{name} has been compiled {self._compiles} times, most recently because "
-                f"{self._change(known[-1], key)}; pad inputs to a few fixed shapes, and pass "
-                "numbers that change as ordinary arguments",
+                f"{_name_of(self._fn)} has been compiled {self._compiles} times, most recently "
+                f"because {reason}; pad inputs to a few fixed shapes, and pass numbers that "
+                "change as ordinary arguments",
                 RuntimeWarning,
                 stacklevel=5,
             )
@@ -185,6 +200,13 @@ class Jitted(Generic[P, R]):
 
 class ArgumentError(CompileError, TypeError):
     """An argument that is neither an array nor a number."""
+
+
+def _name_of(fn: Callable[..., Any]) -> str:
+    """Never the `repr`, which for a partial function or a model may hold whole arrays."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, "__qualname__", type(fn).__qualname__)
 
 
 def _kinds(leaves: Sequence[Any]) -> tuple[Any, ...]:
