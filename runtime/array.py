@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import dlpack
-from .device import DLPACK_CUDA, Buffer, Device
+from .device import ANY_STREAM, DLPACK_CUDA, Buffer, Device, Lease
 from .plan import Spec
 from .targets import host_device
 
@@ -22,7 +22,7 @@ class Array:
     `np.asarray` reads it (in host memory, as a read-only view), and DLPack shares it.
     """
 
-    __slots__ = ("__weakref__", "_buffer", "spec")
+    __slots__ = ("__weakref__", "_buffer", "_lease", "spec")
 
     def __init__(self, spec: Spec, buffer: Buffer) -> None:
         self.spec = spec
@@ -75,7 +75,7 @@ class Array:
 
     @property
     def device(self) -> str:
-        """The target in whose memory the array lies. Results of `numpy` lie on "cpu"."""
+        """The target in whose memory the array lies, such as "cuda:1". That of `numpy` is "cpu"."""
         return self.buffer.device.label
 
     def block_until_ready(self) -> Array:
@@ -166,7 +166,9 @@ class Array:
         buffer = self.buffer
         if buffer.device.dlpack_device[0] != DLPACK_CUDA:
             raise AttributeError("only an array on a GPU has __cuda_array_interface__")
-        buffer.views += 1  # the protocol never says when the consumer is done
+        buffer.device.hand_over(buffer, ANY_STREAM)
+        # A consumer holds on to this object, so the memory must last as long, even once donated.
+        self._lease = Lease(buffer)
         return {
             "version": 3,
             "shape": self.shape,

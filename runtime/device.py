@@ -18,10 +18,15 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 16
 DLPACK_CPU, DLPACK_CUDA = 1, 2
+ANY_STREAM = -2  # of a consumer that does not say which it will use
 
 
 class NoGpuError(Error):
     """The machine has no NVIDIA driver or no GPU, as opposed to a GPU that cannot be used."""
+
+
+class EarlierIndexError(IndexError):
+    """The failure of an earlier call that nobody has read. The call that raises it has not run."""
 
 
 class Buffer:
@@ -35,6 +40,14 @@ class Buffer:
         self.owner = owner
         self.views = 0  # live exports, which forbid writing to it
         self.pending: Any = None  # for an asynchronous device: the work that fills it
+
+
+class Loan(NamedTuple):
+    """Another library's tensor in memory that a GPU can read."""
+
+    array: np.ndarray[Any, Any]  # keeps it alive, and gives its layout; the host must not read it
+    stream: int | None  # on which its owner works, if known
+    is_located: bool  # known to be plain memory of the target's GPU, and ordered with its stream
 
 
 class Binary(NamedTuple):
@@ -52,7 +65,8 @@ class Executor(ABC):
         """Runs the plan on its arguments, then its results; an alias is one buffer given twice.
 
         `bytes` is the value of a rank-0 argument that is only read. A failed check raises
-        `plan.failure(code)`: here, or on an asynchronous device when a result is next read.
+        `plan.failure(code)`: here, or on an asynchronous device when a result is next read. If
+        none is, a later call raises `EarlierIndexError`.
         """
 
     @abstractmethod
@@ -95,11 +109,21 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, array: np.ndarray[Any, Any]) -> Buffer:
-        """A copy of `array`, which has any strides and the machine's byte order."""
+        """A copy of `array` as it is now. It has any strides, and the machine's byte order."""
 
     def borrow(self, array: np.ndarray[Any, Any]) -> Buffer:
         """Like `upload`, for one call that only reads it, so that a copy may be saved."""
         return self.upload(array)
+
+    def adopt(self, loan: Loan) -> Buffer:
+        """The tensor in place, to be only read, or else a copy. Raises `BufferError`."""
+        raise self.refusal("a GPU")
+
+    def refusal(self, place: str) -> BufferError:
+        """The error for another library's tensor that is not on this device."""
+        kind, number = self.dlpack_device
+        target = f"cuda:{number}" if kind == DLPACK_CUDA else self.name
+        return BufferError(f"it is on {place}, but the target is {target}; move it there first")
 
     @abstractmethod
     def duplicate(self, buffer: Buffer, nbytes: int) -> Buffer:
@@ -113,7 +137,10 @@ class Device(ABC):
         """Blocks until `buffer` is filled, and raises the failure of the call that filled it."""
 
     def hand_over(self, buffer: Buffer, stream: int | None) -> None:  # noqa: B027
-        """Orders a consumer's `stream`, numbered as in DLPack, after the work on `buffer`."""
+        """Orders a consumer's `stream`, numbered as in DLPack, after the work on `buffer`.
+
+        A consumer that gives `ANY_STREAM` orders its own work.
+        """
 
     @property
     def stream(self) -> int | None:
@@ -125,14 +152,26 @@ class Device(ABC):
         """Fills the arena that the next call takes, to show up reads of uninitialized memory."""
 
 
-class _Lease:
-    """The base of a NumPy view: keeps the buffer alive, and counts as one of its exports."""
+class Lease:
+    """Keeps a buffer alive, and counts as one of its exports."""
 
-    __slots__ = ("__array_interface__", "buffer")
+    __slots__ = ("buffer",)
 
-    def __init__(self, buffer: Buffer, spec: Spec, writable: bool) -> None:
+    def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
         buffer.views += 1
+
+    def __del__(self) -> None:
+        self.buffer.views -= 1
+
+
+class _NumpyLease(Lease):
+    """The base of a NumPy view."""
+
+    __slots__ = ("__array_interface__",)
+
+    def __init__(self, buffer: Buffer, spec: Spec, writable: bool) -> None:
+        super().__init__(buffer)
         self.__array_interface__ = {
             "version": 3,
             "shape": spec.shape,
@@ -140,10 +179,7 @@ class _Lease:
             "data": (buffer.address, not writable),
         }
 
-    def __del__(self) -> None:
-        self.buffer.views -= 1
-
 
 def view(buffer: Buffer, spec: Spec, *, writable: bool = False) -> np.ndarray[Any, Any]:
     """A NumPy array at the buffer's address. Its elements can be read only in host memory."""
-    return np.asarray(_Lease(buffer, spec, writable)).view(spec.dtype)
+    return np.asarray(_NumpyLease(buffer, spec, writable)).view(spec.dtype)

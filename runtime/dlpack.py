@@ -7,17 +7,18 @@ a bfloat16 tensor on a GPU is a uint16 array at an address that is never read.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
 from typing import Any
 
 import numpy as np
 
-from .device import ALIGNMENT, DLPACK_CPU, DLPACK_CUDA, Buffer, Device, view
+from .device import DLPACK_CPU, DLPACK_CUDA, Buffer, Device, Loan, view
 from .plan import Spec, numpy_dtype
 
 _UNSIGNED, _BFLOAT = 1, 4
-_PINNED_HOST = 3
+_PINNED_HOST, _MANAGED = 3, 13
 _VERSIONED_HEADER_BYTES = 32
 
 
@@ -83,40 +84,30 @@ def _consume(value: Any, stream: int | None) -> np.ndarray[Any, Any]:
     return array.view(numpy_dtype("bfloat16")) if type_code == _BFLOAT else array
 
 
-def elsewhere(kind: int, number: int, device: Device) -> BufferError:
-    """The refusal of a tensor that lies on another device than `device`."""
-    place = f"another device (DLPack type {int(kind)}, number {number})"
-    if kind == DLPACK_CUDA:
-        place = f"cuda:{number}"
-    target = f"cuda:{device.dlpack_device[1]}" if device.name == "cuda" else device.name
-    return BufferError(f"it is on {place}, but the target is {target}; move it there first")
+def _stream_of(value: Any) -> int | None:
+    """DLPack does not say on which stream a producer works. Its other interface may."""
+    with contextlib.suppress(AttributeError, BufferError, RuntimeError, TypeError):
+        return value.__cuda_array_interface__.get("stream")
+    return None
 
 
-def receive(value: Any, device: Device) -> np.ndarray[Any, Any] | tuple[Buffer, Spec]:
-    """Another library's tensor: a NumPy array if it is in host memory, else a buffer of `device`.
-
-    The buffer is lent, so it may only be read.
-    """
+def receive(value: Any, device: Device) -> np.ndarray[Any, Any] | Loan:
+    """Another library's tensor: a NumPy array if it is in host memory, else a loan to `device`."""
     if hasattr(value, "resolve_neg"):  # PyTorch would export a lazily negated view without its sign
         value = value.resolve_neg()
     kind, number = value.__dlpack_device__()
     if kind in (DLPACK_CPU, _PINNED_HOST):
         return _consume(value, None)
-    if (kind, number) != device.dlpack_device:
-        raise elsewhere(kind, number, device)
+    is_managed = kind == _MANAGED and device.dlpack_device[0] == DLPACK_CUDA
+    if (kind, number) != device.dlpack_device and not is_managed:
+        other = f"another device (DLPack type {int(kind)}, number {number})"
+        raise device.refusal(f"cuda:{number}" if kind == DLPACK_CUDA else other)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         with torch.cuda.device(number):  # it exports only the tensors of its current GPU
-            lent = _consume(value, device.stream)
+            array, stream = _consume(value, device.stream), torch.cuda.current_stream().cuda_stream
     else:
-        lent = _consume(value, device.stream)
-    spec = Spec(lent.shape, lent.dtype)
-    if lent.size == 0:
-        return np.empty(*spec)
-    if lent.flags.c_contiguous and lent.ctypes.data % ALIGNMENT == 0:
-        buffer = Buffer(device, lent.ctypes.data, lent)
-        buffer.views = 1
-        return buffer, spec
-    low, high = np.lib.array_utils.byte_bounds(lent)
-    span = device.download(Buffer(device, low, lent), Spec((high - low,), np.dtype(np.uint8)))
-    return np.ndarray(*spec, buffer=span, offset=lent.ctypes.data - low, strides=lent.strides)
+        array, stream = _consume(value, device.stream), _stream_of(value)
+    if array.size == 0:
+        return np.empty(array.shape, array.dtype)
+    return Loan(array, stream or None, is_located=not is_managed)

@@ -158,7 +158,7 @@ class Executable:
                 value if type(value) is Array and value.spec == spec else self._check(at, value)
                 for at, (value, spec) in enumerate(zip(values, specs))
             ]
-        except TypeError as error:
+        except Exception as error:
             if self.convention.donated:
                 error.add_note(INTACT)
             raise

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..dialects.types import BY_NUMPY_NAME
-from . import dlpack
+from . import cuda_array_interface, dlpack
 from .array import Array
-from .device import Buffer, Device
+from .device import Buffer, Device, Loan
 from .plan import Spec
 
 Leaf = Array | np.ndarray[Any, Any] | bool | int | float
@@ -33,20 +33,41 @@ def as_leaf(value: Any, device: Device) -> Leaf:
     if not isinstance(value, np.ndarray | np.generic):
         if isinstance(value, int | float):
             return int(value) if isinstance(value, int) else float(value)
-        if not hasattr(value, "__dlpack__"):
-            raise TypeError(f"it is a {type(value).__name__}, not an array or a number")
-        try:
-            value = dlpack.receive(value, device)
-        except (BufferError, RuntimeError) as error:
-            raise TypeError(f"it cannot be shared through DLPack: {error}") from None
-        if isinstance(value, tuple):
-            return Array(value[1], value[0])
+        value = _foreign(value, device)
+        if isinstance(value, Array):
+            return value
     if type(value).__name__ == "MaskedArray":
         raise TypeError("it is a masked array; pass its data and its mask apart")
     array = np.asarray(value)
-    if array.dtype.name not in BY_NUMPY_NAME:
-        raise TypeError(f"its elements are {array.dtype}, not one of {', '.join(BY_NUMPY_NAME)}")
+    _check_elements(array.dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _check_elements(dtype: np.dtype[Any]) -> None:
+    if dtype.name not in BY_NUMPY_NAME:
+        raise TypeError(f"its elements are {dtype}, not one of {', '.join(BY_NUMPY_NAME)}")
+
+
+def _foreign(value: Any, device: Device) -> Array | np.ndarray[Any, Any]:
+    """Another library's tensor."""
+    is_dlpack = hasattr(value, "__dlpack__")
+    try:
+        if is_dlpack:
+            received = dlpack.receive(value, device)
+        elif hasattr(value, "__cuda_array_interface__"):
+            received = cuda_array_interface.receive(value)
+        else:
+            raise TypeError(f"it is a {type(value).__name__}, not an array or a number")
+        if not isinstance(received, Loan):
+            return received
+        spec = Spec(received.array.shape, received.array.dtype)
+        _check_elements(spec.dtype)
+        if not spec.dtype.isnative:
+            raise BufferError("its bytes are not in this machine's order")
+        return Array(spec, device.adopt(received))
+    except (BufferError, RuntimeError) as error:
+        protocol = "DLPack" if is_dlpack else "__cuda_array_interface__"
+        raise TypeError(f"it cannot be shared through {protocol}: {error}") from None
 
 
 def number_as(number: float, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

@@ -15,7 +15,7 @@ from xdsl.ir import Attribute
 
 from ..dialects.types import layout_of
 from .array import Array
-from .device import Binary, Buffer, Device
+from .device import Binary, Buffer, Device, EarlierIndexError
 from .operands import Leaf, number_as, private_copy
 from .plan import Plan, Spec
 from .targets import host_device
@@ -74,7 +74,7 @@ class Compiled(Program):
         given = [leaf for at in donated if isinstance(leaf := leaves[at], Array)]
         try:
             self._executor.run(operands)
-        except MemoryError as error:  # of the arena, which is taken before anything runs
+        except (MemoryError, EarlierIndexError) as error:  # both come before anything runs
             if given:
                 error.add_note(INTACT)
             given = []

@@ -37,6 +37,8 @@ NO_BINARY_FOR_GPU, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS = 209, 500, 600, 700
 NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 801, 900, 999
 INVALID_DEVICE, INVALID_HANDLE = 101, 400
 LEGACY = 1
+# A block's threads and shared memory, a warp's lanes, a block's registers, the multiprocessors.
+DEVICE_ATTRIBUTES = {1: 1024, 8: 48 * 1024, 10: 32, 12: 65536, 16: 108}
 NEED_NO_CONTEXT = re.compile(
     r"cu(Init|Get|Driver|Device|Pointer|Ctx(Push|Create|[GS]etCurrent)|Graph(Exec)?Destroy)"
 )
@@ -284,9 +286,8 @@ class StandIn:
             put(out, value, ctypes.c_int)
 
     def cuDeviceGetAttribute(self, out, attribute: u32):
-        multiprocessor_count = 16
-        need(attribute == multiprocessor_count, NOT_SUPPORTED)
-        put(out, 108, ctypes.c_int)
+        need(attribute in DEVICE_ATTRIBUTES, NOT_SUPPORTED)
+        put(out, DEVICE_ATTRIBUTES[attribute], ctypes.c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, gpu: u32):
         context = self._primary.setdefault(gpu, Context(gpu))
@@ -307,6 +308,9 @@ class StandIn:
 
     def cuCtxGetCurrent(self, out):
         put(out, id(self._context()) if self._contexts() else 0)
+
+    def cuCtxGetDevice(self, out):
+        put(out, self._context().gpu, ctypes.c_int)
 
     def cuCtxSetCurrent(self, context):
         self._contexts()[-1:] = [self._get(context, Context, anywhere=True)] if context else []
@@ -376,9 +380,8 @@ class StandIn:
     def cuMemcpyHtoD(self, destination, source, nbytes):
         self._finish(self._queue(LEGACY, self._move(destination, source, nbytes, destination)))
 
-    def cuMemcpyPeerAsync(self, destination, to_context, source, from_context, nbytes, stream):
-        for address, context in ((destination, to_context), (source, from_context)):
-            need(self._reaches(self._get(context, Context, anywhere=True), address))
+    def cuMemcpyAsync(self, destination, source, nbytes, stream):
+        """It finds each end's context by its address."""
         ends = destination, source
         self._queue(stream, self._move(*ends, nbytes, *ends, check_context=False))
 

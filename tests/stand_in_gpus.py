@@ -89,7 +89,7 @@ def test_a_tensor_on_another_gpu_is_refused():
         bl.jit(affine, target="cuda")(tensor, 2.0)
 
 
-def test_pytorch_exports_with_its_tensors_gpu_current(monkeypatch):
+def test_a_tensor_of_pytorch_on_a_side_stream_of_the_second_gpu(monkeypatch):
     """CI's PyTorch is built without CUDA. With it, `__dlpack__` refuses any other GPU's tensor."""
     current = [0]
 
@@ -105,13 +105,16 @@ def test_pytorch_exports_with_its_tensors_gpu_current(monkeypatch):
         yield
         current.pop()
 
-    default_stream = lambda: types.SimpleNamespace(cuda_stream=0)
-    functions = types.SimpleNamespace(device=device, current_stream=default_stream)
+    side_stream = lambda: types.SimpleNamespace(cuda_stream=side.handle)
+    functions = types.SimpleNamespace(device=device, current_stream=side_stream)
     torch = types.SimpleNamespace(Tensor=TorchTensor, cuda=functions)
     monkeypatch.setitem(sys.modules, "torch", torch)
     with using_gpu(1):
-        tensor = TorchTensor(in_gpu_memory(X), (2, 1))
-    np.testing.assert_array_equal(bl.device_put(tensor, "cuda:1"), X)
+        tensor, side = TorchTensor(in_gpu_memory(X), (2, 1)), cuda.Stream(flags=1)
+        copy = bl.device_put(tensor, "cuda:1")
+        cuda.memset_d8_async(tensor.view.ctypes.data, 0, X.nbytes, side)
+        side.synchronize()
+    np.testing.assert_array_equal(copy, X)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,19 @@ def test_each_library_waits_for_the_other(side_stream):
             assert result.is_cuda and bool((result == 4096 * scale**2).all())
 
 
+def test_tensors_may_be_refilled_while_their_calls_are_queued():
+    square, mean = (bl.jit(f, target="cuda") for f in (lambda x: x @ x, bl.mean))
+    large, pinned = torch.ones(8192, 8192, device="cuda"), torch.zeros(150_000).pin_memory()
+    batch, means = torch.zeros(300, 500, device="cuda"), []
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for number in range(4):
+            pinned.fill_(number), batch.fill_(number)
+            square(large)  # keeps the GPU behind the host
+            means.append([mean(pinned), mean(batch), mean(batch[:, 1:])])
+    assert bl.tree.map(float, means) == [pytest.approx([number] * 3) for number in range(4)]
+
+
 def test_torch_compile_trains_a_model_on_the_gpu():
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True).cuda()

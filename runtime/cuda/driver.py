@@ -42,6 +42,13 @@ class KernelLaunch(NamedTuple):
     arguments: tuple[int, ...]
 
 
+class Place(NamedTuple):
+    """Where an address lies."""
+
+    gpu: int | None  # None for pinned and managed memory, which the host can write too
+    context: int | None  # None if it is the driver's own, or none
+
+
 class Event(Protocol):
     def record(self) -> None:
         """Marks the work that has been queued so far."""
@@ -88,7 +95,7 @@ class Driver(ABC):
 
     @abstractmethod
     def upload(self, address: int, data: Bytes) -> None:
-        """Queues a copy. Unless `data` is pinned, it may be changed as soon as this returns."""
+        """Queues a copy. `data` is from `pinned`, and is read when the copy runs."""
 
     @abstractmethod
     def download(self, address: int, data: Bytes) -> None:
@@ -96,6 +103,14 @@ class Driver(ABC):
 
     @abstractmethod
     def copy(self, destination: int, source: int, nbytes: int) -> None: ...
+
+    def locate(self, address: int) -> Place | None:
+        """None if the driver does not know the address."""
+        return None
+
+    def fetch(self, destination: int, source: int, nbytes: int, place: Place) -> None:
+        """Copies from memory that is not this context's alone, and waits for that."""
+        self.copy(destination, source, nbytes)
 
     @abstractmethod
     def fill(self, address: int, byte: int, nbytes: int) -> None: ...

@@ -94,6 +94,7 @@ class CudaExecutor(Executor):
         with device.working() as driver:
             arena = device.allocate(plan.arena_bytes, "this program's working memory")
             block = device.ring.next_block()
+            device.ring.raise_unread()
             held: list[object] = [self]
             slots, used = self._pack(block, arena, operands, held)
             sources = {getattr(operand, "pending", None) for operand in operands}
@@ -103,6 +104,7 @@ class CudaExecutor(Executor):
                 self._queue(segments, slots)
             finally:
                 device.ring.submit(call, plan, held)
+            device.make_lenders_wait(held)
             for result in operands[len(plan.arguments) :]:
                 result.pending = call  # pyright: ignore[reportAttributeAccessIssue]
             if driver.stream is None:

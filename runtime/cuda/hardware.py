@@ -16,7 +16,7 @@ from ...dialects.diagnostics import Error
 from ..device import NoGpuError
 from ..plan import Plan
 from .compilers import FLAGS, INSTALL_HINT, choose_compiler
-from .driver import NON_BLOCKING, Bytes, Driver, DriverError, Event, KernelLaunch, checked
+from .driver import NON_BLOCKING, Bytes, Driver, DriverError, Event, KernelLaunch, Place, checked
 
 _NO_GPU = 'use target="cpu", or "cuda-sim" to check CUDA kernels without a GPU'
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -187,6 +187,29 @@ class HardwareDriver(Driver):
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         self._cuda.memcpy_dtod_async(destination, source, nbytes, self._stream)
+
+    def locate(self, address: int) -> Place | None:
+        api = self._bindings
+        names = ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "CONTEXT")
+        asked = [getattr(api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+        found = checked(api.cuPointerGetAttributes(len(asked), asked, address))
+        memory_type, is_managed, gpu, context = map(int, found)
+        if not memory_type:
+            return None
+        is_on_gpu = memory_type == api.CUmemorytype.CU_MEMORYTYPE_DEVICE and not is_managed
+        is_foreign = context not in (0, self._context.handle)
+        return Place(gpu if is_on_gpu else None, context if is_foreign else None)
+
+    def fetch(self, destination: int, source: int, nbytes: int, place: Place) -> None:
+        api = self._bindings
+        if place.context is not None:  # no stream of ours is ordered with that context's
+            checked(api.cuCtxPushCurrent(place.context))
+            try:
+                checked(api.cuCtxSynchronize())
+            finally:
+                api.cuCtxPopCurrent()
+        checked(api.cuMemcpyAsync(destination, source, nbytes, self.stream))
+        self._stream.synchronize()
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         self._cuda.memset_d8_async(address, byte, nbytes, self._stream)
