@@ -11,16 +11,15 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from .partial_files import partial_file, remove_if_abandoned
+
 MAX_BYTES = 1 << 30
-_SUFFIX, _PARTIAL = ".entry", ".partial"
+_SUFFIX = ".entry"
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_ABANDONED_AFTER_SECONDS = 3600
 
 _written_since_trim: dict[Path, int] = {}
 
@@ -90,16 +89,14 @@ def put(key: str, files: Mapping[str, bytes]) -> None:
         return
     index = json.dumps({name: len(data) for name, data in files.items()})
     body = b"".join([index.encode(), b"\n", *files.values()])
-    partial = None
+    entry = folder / (key + _SUFFIX)
     try:
-        descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
-        with open(descriptor, "wb") as file:
-            file.write(_checksum(key, body))
-            file.write(body)
-        os.replace(partial, folder / (key + _SUFFIX))
+        with partial_file(entry) as partial:
+            with open(partial, "wb") as file:
+                file.write(_checksum(key, body))
+                file.write(body)
+            partial.replace(entry)
     except OSError:
-        if partial is not None:
-            _remove(partial)
         return
     written = _written_since_trim.get(folder, MAX_BYTES) + len(body)
     if written > MAX_BYTES // 16:
@@ -125,22 +122,18 @@ def _checksum(key: str, body: bytes) -> bytes:
 
 
 def _trim(folder: Path) -> None:
-    """Removes old entries until the rest leave room for the writes before the next trim."""
+    """Removes abandoned writes, and enough old entries to leave room until the next trim."""
     found: list[tuple[float, int, Path]] = []
     for path in folder.iterdir():
         with contextlib.suppress(OSError):
-            status = path.stat()
             if path.suffix == _SUFFIX:
+                status = path.stat()
                 found.append((status.st_mtime, status.st_size, path))
-            elif time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
-                _remove(path)
+            else:
+                remove_if_abandoned(path)
     room = MAX_BYTES - MAX_BYTES // 16
     for _, size, path in sorted(found, reverse=True):
         room -= size
         if room < 0:
-            _remove(path)
-
-
-def _remove(path: str | Path) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
+            with contextlib.suppress(OSError):
+                path.unlink()

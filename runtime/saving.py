@@ -7,20 +7,18 @@ The tree's structure is JSON in the metadata. Nothing is pickled, and loading im
 from __future__ import annotations
 
 import collections
-import contextlib
 import json
 import os
-import secrets
 import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..dialects.diagnostics import Error
 from .array import Array
+from .checkpoints import read_checkpoint
 from .operands import as_leaf, spell_path
-from .plan import numpy_dtype
+from .partial_files import replacing
 from .targets import choose_target, host_device, open_device
 
 _FORMAT, _VERSION = "backlit", 1
@@ -34,31 +32,12 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     tensors: dict[str, np.ndarray[Any, Any]] = {}
     metadata = {_FORMAT: json.dumps({"version": _VERSION, "tree": _describe(tree, (), tensors)})}
-    destination = Path(os.path.realpath(path))
-    partial = destination.with_name(f".{destination.name[:200]}.{secrets.token_hex(4)}.partial")
     try:
-        partial.touch(exist_ok=False)
-        mode = (destination if destination.is_file() else partial).stat().st_mode
-        save_file(tensors, partial, metadata)
-        partial.chmod(mode)
-        _flush(partial)
-        partial.replace(destination)
+        with replacing(path) as partial:
+            save_file(tensors, partial, metadata)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", error)
         raise Error(f"cannot save to {os.fspath(path)}: {reason}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-    with contextlib.suppress(OSError):  # not every file system can do this for a folder
-        _flush(destination.parent)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _describe(node: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
@@ -97,32 +76,18 @@ def _is_plain_key(key: Any) -> bool:
 def load(path: str | os.PathLike[str], target: str | None = None) -> Any:
     """The tree that `save` wrote, with its arrays in the target's memory.
 
-    A safetensors file from elsewhere gives a dict of its arrays.
+    A safetensors file from elsewhere gives a dict of its arrays, and so does an index of shards,
+    such as `model.safetensors.index.json`.
     """
-    from safetensors import SafetensorError, safe_open
-
     name, device = os.fspath(path), open_device(choose_target(target))
+    arrays, metadata = read_checkpoint(name, lambda x: Array.from_numpy(as_leaf(x, device), device))
+    if _FORMAT not in metadata:
+        return arrays
     try:
-        open(path, "rb").close()
-        with safe_open(name, "numpy") as file:
-            keys, metadata = file.keys(), file.metadata() or {}
-            if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
-                numpy_dtype("bfloat16")  # makes the type known to NumPy
-            arrays = {
-                k: Array.from_numpy(as_leaf(file.get_tensor(k), device), device) for k in keys
-            }
-        if _FORMAT not in metadata:
-            return arrays
         description = json.loads(metadata[_FORMAT])
         if (version := description["version"]) != _VERSION:
             raise Error(f"{name} has version {version} of the format; upgrade backlit to read it")
         return _rebuild(description["tree"], arrays)
-    except OSError as error:
-        raise Error(f"cannot load {name}: {error.strerror or error}") from None
-    except SafetensorError as error:
-        raise Error(
-            f"cannot load {name}: it is cut short, or is not safetensors ({error})"
-        ) from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise Error(
             f"cannot load {name}: it is not a tree that backlit wrote ({error!r})"

@@ -1,11 +1,12 @@
 """Named arrays in `.npz` and `.safetensors` files. Nothing is ever unpickled."""
 
-import os
 from collections.abc import Mapping
 
 import numpy as np
 
 from ..dialects.diagnostics import Error
+from ..runtime.checkpoints import is_index, read_checkpoint
+from ..runtime.partial_files import replacing
 
 SUFFIXES = (".npz", ".safetensors")
 
@@ -19,8 +20,8 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     if start.startswith((b"PK", b"\x93NUMPY")):
         arrays = _read_numpy(path)
-    elif start[8:] == b"{":
-        arrays = _read_safetensors(path)
+    elif start[8:] == b"{" or is_index(path):
+        arrays, _ = read_checkpoint(path, np.asarray)
     else:
         raise Error(f"{path} is neither .npz nor .safetensors; write it with numpy.savez")
     return {name: each.astype(each.dtype.newbyteorder("=")) for name, each in arrays.items()}
@@ -47,22 +48,10 @@ def _read_numpy(path: str) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _read_safetensors(path: str) -> dict[str, np.ndarray]:
-    import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
-    try:
-        return load_file(path)
-    except (SafetensorError, TypeError, AttributeError) as error:
-        raise Error(f"{path} is damaged, or holds a type that backlit lacks: {error}") from None
-
-
 def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes the file whole or not at all. `.npz` has no bf16, which it gets as f32."""
-    partial = f"{path}.{os.getpid()}.partial"
     try:
-        with open(partial, "wb") as file:
+        with replacing(path) as partial, open(partial, "wb") as file:
             if path.lower().endswith(".safetensors"):
                 from safetensors.numpy import save
 
@@ -73,9 +62,5 @@ def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
                     for name, each in arrays.items()
                 }
                 np.savez(file, allow_pickle=False, **plain)
-        os.replace(partial, path)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if os.path.exists(partial):
-            os.remove(partial)
