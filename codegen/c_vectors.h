@@ -97,12 +97,12 @@ BL_INLINE f32 fma_f32(f32 a, f32 b, f32 c) { return BL_IF_FMA(__builtin_fmaf(a, 
 BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b, c), a * b + c); }
 
 /* A builtin, unlike an asm, lets the compiler choose among the instruction's forms. */
-#if defined(__clang__) && __has_builtin(__builtin_elementwise_fma)
-#define BL_FMA(T, N) c = __builtin_elementwise_fma(a, b, c)
-#elif defined(__clang__)
-#define BL_FMA(T, N) _Pragma("unroll") BL_EACH(N, c[lane] = fma_##T(a[lane], b[lane], c[lane]))
-#else
+#if !defined(__clang__) /* first, since gcc 9 cannot even parse __has_builtin */
 #define BL_FMA(T, N) c = BL_FMA_##T##x##N
+#elif __has_builtin(__builtin_elementwise_fma)
+#define BL_FMA(T, N) c = __builtin_elementwise_fma(a, b, c)
+#else
+#define BL_FMA(T, N) _Pragma("unroll") BL_EACH(N, c[lane] = fma_##T(a[lane], b[lane], c[lane]))
 #endif
 #if defined(__aarch64__)
 #define BL_FMA_f32x4 __builtin_aarch64_fmav4sf(a, b, c)

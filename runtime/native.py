@@ -1,25 +1,33 @@
-"""Native code for any target: cutting source into units, building a library, and loading it."""
+"""Native code for any target: cutting source into units, running compilers, loading libraries."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import shlex
+import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..dialects.diagnostics import Error
 from . import cache
+from .cores import usable_cores
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _SMALLEST_UNIT = 4000  # characters of kernels that repay starting one more compiler
+_POLL_SECONDS = 0.05
 
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+# In a thread of `in_parallel`: set when nobody waits for the thread's result any more.
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 def split_command(variable: str, setting: str) -> list[str]:
@@ -44,15 +52,71 @@ def split_into_units(kernels: Mapping[str, str]) -> list[list[str]]:
     return units
 
 
+def in_parallel(build: Callable[[T], R], units: Iterable[T]) -> list[R]:
+    """`build` of each unit, on threads. A failure or Ctrl-C stops their `run_compiler` calls."""
+    abandoned = threading.Event()
+    threads = ThreadPoolExecutor(usable_cores() + 1, initializer=lambda: _abandoned.set(abandoned))
+    try:
+        return list(threads.map(build, units))
+    except BaseException:
+        abandoned.set()
+        raise
+    finally:
+        threads.shutdown(wait=not abandoned.is_set(), cancel_futures=True)
+
+
+def run_compiler(
+    command: Sequence[str], stdin: Any = subprocess.DEVNULL, folder: Path | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """Runs a program with its temporary files in `folder`. Ctrl-C kills it and all it started.
+
+    A compiler's driver leaves the work to other processes, so it gets a process group to kill.
+    """
+    environment = None if folder is None else os.environ | {"TMPDIR": str(folder)}
+    pipe, abandoned = subprocess.PIPE, _abandoned.get()
+    try:
+        process = subprocess.Popen(
+            command, stdin=stdin, stdout=pipe, stderr=pipe, env=environment, process_group=0
+        )
+    except OSError as error:
+        problem = f"cannot run {command[0]} ({error.strerror})"
+        raise Error(f"{problem}; set the compiler to one that runs here") from None
+    with process:
+        try:
+            while abandoned is None or not abandoned.is_set():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    output, errors = process.communicate(timeout=_POLL_SECONDS)
+                    return subprocess.CompletedProcess(command, process.wait(), output, errors)
+            raise CancelledError
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            raise
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """A folder for a compiler's files. A failure to make it, or to write in it, is an `Error`."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="backlit-", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+    except OSError as error:
+        problem = f"compiling needs a temporary folder ({error})"
+        raise Error(f"{problem}; set TMPDIR to a folder that can be written") from None
+
+
 def build_library(
     command: Sequence[str], source: str, language: str, link_flags: Sequence[str]
 ) -> bytes:
     """The shared library that a compiler of GCC's kind makes of `source`."""
-    with tempfile.TemporaryDirectory(prefix="backlit-") as folder:
-        output = Path(folder, "unit.so")
+    with temporary_folder() as folder:
+        text, output = folder / "unit", folder / "unit.so"
+        text.write_bytes(source.encode())
         arguments = ["-x", language, "-", "-o", str(output), *link_flags]
-        done = subprocess.run([*command, *arguments], input=source.encode(), capture_output=True)
-        if done.returncode:
+        with open(text, "rb") as stdin:
+            done = run_compiler([*command, *arguments], stdin, folder)
+        if done.returncode or not output.exists():
             report = done.stderr.decode(errors="replace").strip()[:2000]
             raise Error(f"{command[0]} failed (status {done.returncode}):\n{report}")
         return output.read_bytes()

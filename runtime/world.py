@@ -25,7 +25,10 @@ class World(NamedTuple):
 
 
 def world() -> World:
-    """This process's rank and the number of ranks under `mpiexec`; a world of one otherwise."""
+    """This process's rank and the number of ranks under `mpiexec`; alone, a world of one.
+
+    Among the processes of another launcher, such as `torchrun`, it raises `Error`.
+    """
     job = current_job()
     return World(0, 1) if job is None else job.world
 
@@ -81,6 +84,17 @@ class Job:
 @functools.cache
 def current_job() -> Job | None:
     """The job, or None for a lone process. The first call waits for all ranks to make theirs."""
+    job = _join_mpi()
+    if job is None and (other := launcher.other_launcher()):
+        name, size = other
+        raise Error(
+            f"{name} has started {size} processes, but MPI does not connect them, so each would "
+            f"train alone; backlit's collectives need `mpiexec -n {size} python ...`"
+        )
+    return job
+
+
+def _join_mpi() -> Job | None:
     if "mpi4py.MPI" not in sys.modules and launcher.launched_rank() is None:
         return None
     launched = launcher.launched_size()

@@ -15,8 +15,8 @@ from cuda_resources import CAPABILITIES
 
 import backlit as bl
 from backlit.runtime import cache
+from backlit.runtime.cores import usable_cores
 from backlit.runtime.cuda.compilers import Nvrtc
-from backlit.runtime.native import usable_cores
 
 KERNEL = re.compile(r'^extern "C" __global__ .*?^}$', re.MULTILINE | re.DOTALL)
 BATCH_CHARACTERS = 100_000

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
-from pathlib import Path
 
 from ...dialects.diagnostics import Error
 from ...dialects.target import Target
-from ..launcher import ranks_on_this_machine
-from ..native import usable_cores
+from ..cores import usable_cores
 from .toolchain import find_compiler
 
 _MAX_THREADS = 1024
@@ -35,14 +32,4 @@ def thread_count() -> int:
         if not outermost.isdecimal() or int(outermost) < 1:
             raise Error(f"OMP_NUM_THREADS is {setting!r}; set it to a number from 1 up")
         return min(int(outermost), _MAX_THREADS)
-    share = min(os.cpu_count() or 1, _container_cores()) // ranks_on_this_machine()
-    return max(1, min(usable_cores(), share, _MAX_THREADS))
-
-
-def _container_cores() -> int:
-    """The cgroup's quota. More threads than that would be throttled in the middle of launches."""
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):  # no cgroup, or no quota
-        return _MAX_THREADS
+    return min(usable_cores(), _MAX_THREADS)

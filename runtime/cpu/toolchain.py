@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ...dialects.diagnostics import Error
 from .. import cache
-from ..native import build_library, split_command, usable_cores
+from ..native import build_library, in_parallel, run_compiler, split_command
 
 # A value computed twice must have the same bits twice, so nothing is contracted or reassociated.
 _FLAGS = (
@@ -21,6 +20,7 @@ _FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv"),
 )
 _NATIVE_FLAGS = (["-march=native"], ["-mcpu=native"], [])
+_OLDEST_GCC = 9  # the first with __builtin_convertvector
 
 
 class Compiler(NamedTuple):
@@ -43,8 +43,7 @@ class Compiler(NamedTuple):
         return build_library(self.command, source, "c", ["-lm", "-pthread"])
 
     def build_all(self, sources: Sequence[str]) -> list[bytes]:
-        with ThreadPoolExecutor(usable_cores() + 1) as threads:
-            return list(threads.map(self.build, sources))
+        return in_parallel(self.build, sources)
 
 
 def find_compiler() -> Compiler:
@@ -65,7 +64,18 @@ def _probe(setting: str) -> Compiler:
     chosen = any(flag.startswith(("-march=", "-mcpu=")) for flag in command)
     for native in [[]] if chosen else _NATIVE_FLAGS:
         full = (*command, *native, *_FLAGS)
-        done = subprocess.run([*full, "-dM", "-E", "-x", "c", "-"], input=b"", capture_output=True)
+        done = run_compiler([*full, "-dM", "-E", "-x", "c", "-"])
         if not done.returncode and b"#define __GNUC__" in done.stdout:
-            return Compiler(full, "\n".join(sorted(done.stdout.decode().splitlines())))
+            compiler = Compiler(full, "\n".join(sorted(done.stdout.decode().splitlines())))
+            _check_version(compiler)
+            return compiler
     raise Error(f"'{shlex.join(command)}' does not work as a C compiler; set CC to gcc or clang")
+
+
+def _check_version(compiler: Compiler) -> None:
+    found = re.search(r"#define __GNUC__ (\d+)", compiler.macros)
+    if found and int(found[1]) < _OLDEST_GCC and not compiler.defines("__clang__"):
+        raise Error(
+            f"{compiler.command[0]} is gcc {found[1]}, but the target 'cpu' needs gcc "
+            f"{_OLDEST_GCC} or later; set CC to a newer gcc, or to clang"
+        )
