@@ -41,6 +41,16 @@ class Target:
         """The most shared memory of a block: Hopper's, or the least of any GPU from sm_80 on."""
         return (227 if self.has_warpgroups else 99) << 10
 
+    def fault(self) -> str | None:
+        """Why no schedule can be made for this target, if so."""
+        if self.vector_bytes not in (16, 32, 64) or self.registers < 16:
+            return "a target has vectors of 16, 32 or 64 bytes, and 16 or more of them"
+        if not 1 <= self.threads <= 4096:
+            return "a target has 1 to 4096 threads"
+        if self.is_cuda and self.sm < 80:
+            return "a CUDA target has an sm of 80 or more, such as 90 for compute capability 9.0"
+        return None if self.slow_l3 in (0, 1) else "a target's slow_l3 is 0 or 1"
+
     def attach(self, module: ModuleOp) -> None:
         module.attributes[TargetAttr.name] = TargetAttr(self)
 
@@ -65,10 +75,8 @@ class TargetAttr(Plain[Target]):
             parser.parse_punctuation("=")
             values[name] = Int.parse_bare(parser)
         target = Target(**values)
-        if target.vector_bytes not in (16, 32, 64) or target.registers < 16:
-            parser.raise_error("a target has vectors of 16, 32 or 64 bytes, and 16 or more of them")
-        if not 1 <= target.threads <= 4096:
-            parser.raise_error("a target has 1 to 4096 threads")
+        if fault := target.fault():
+            parser.raise_error(fault)
         return target
 
     def print_bare(self, printer: Printer) -> None:

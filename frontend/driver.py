@@ -21,7 +21,8 @@ from ..dialects.parsing import SourceText, parse, verify
 from ..dialects.target import Target, target_of
 from ..dialects.ten.collectives import RANKS
 from ..passes.flops import Flops, count_flops
-from ..passes.stages import LAST_LEVEL, LEVELS, level_of, lower
+from ..passes.levels import LAST_LEVEL, LEVELS, is_scheduled, level_of
+from ..passes.stages import lower
 from ..runtime import cache
 from ..runtime.device import Binary, Device
 from ..runtime.executable import Convention, Executable, Stats
@@ -117,6 +118,7 @@ def compile_module(
     `name` and `reason` are for the log, which gets one INFO record unless the program is cached.
     """
     device, is_cached = open_device(target), False
+    _attach_ranks(module)
     if target == "numpy":
         if level_of(module) != "grad":
             raise Error(f"the target 'numpy' runs ten, but this IR is at {level_of(module)}")
@@ -127,8 +129,9 @@ def compile_module(
         figures = 0, 0, 0
         copies = 0
     else:
-        kind = _attach_settings(module, device, budget).kind
-        key = module_key(module, device.name, device.fingerprint())
+        machine = _attach_settings(module, device, budget)
+        kind = machine.kind
+        key = module_key(module, device.name, device.fingerprint(), repr(machine))
         entry = cache.get(key)
         is_cached = entry is not None
         if entry is None:
@@ -149,7 +152,11 @@ def compile_module(
 
 
 def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Target:
-    """Puts all that the passes need to know into the module."""
+    """Puts the target and the budget into the module, and gives the machine at hand.
+
+    A target that the IR states stays if the IR is scheduled for it. The simulator can be any GPU,
+    so there it stays too. Anywhere else it only tells where the IR was printed.
+    """
     target, level, stated = device.target(), level_of(module), target_of(module)
     stated_kind = next((kind for kind, last in LAST_LEVEL.items() if last == level), None)
     if level != "grad" and (stated_kind or (stated or target).kind) != target.kind:
@@ -158,18 +165,28 @@ def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Ta
             f"this IR is already scheduled for another kind of target than '{device.name}'",
             hint="choose the target that it was made for, or start from the level ten",
         )
-    lacks_warpgroups = device.name == "cuda" and not target.has_warpgroups
-    is_unfit = stated is not None and stated.has_warpgroups and lacks_warpgroups
-    if is_unfit and level != "grad":
-        problem = f"this IR is already scheduled for sm_90, but the GPU is sm_{target.sm}"
-        raise CompileError(module, problem, hint="start from the level ten")
-    if stated is None or stated.kind != target.kind or is_unfit:
+    is_simulated = device.name == "cuda-sim"
+    if stated and stated.kind == target.kind and (is_simulated or is_scheduled(module)):
+        if stated.has_warpgroups and not (is_simulated or target.has_warpgroups):
+            problem = f"this IR is already scheduled for sm_90, but the GPU is sm_{target.sm}"
+            raise CompileError(module, problem, hint="start from the level ten")
+    else:
         target.attach(module)
     if budget is not None:
         set_budget(module, budget)
+    return target
+
+
+def _attach_ranks(module: ModuleOp) -> None:
+    """Only a program that exchanges anything asks for the world, which a launcher may not have."""
     if any(isinstance(op, ten.AllReduceOp) for op in module.walk()):
         module.attributes[RANKS] = IntegerAttr(world().size, i64)
-    return target
+    elif module.attributes.get(RANKS) == IntegerAttr(1, i64) and (ranks := world().size) > 1:
+        raise CompileError(
+            module,
+            f"this IR was made for one rank and has lost its all_reduce, but the job has {ranks}",
+            hint="start from the level grad, which fits any number of ranks",
+        )
 
 
 @contextlib.contextmanager

@@ -11,10 +11,8 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from ..dialects.diagnostics import CompileError, Error
 from ..dialects.parsing import new_context
+from .levels import LEVELS, level_of
 from .pipelines import PASSES
-
-LEVELS = ("grad", "ten", "kern", "host", "simd", "simt")
-LAST_LEVEL = {"cpu": "simd", "cuda": "simt"}
 
 # The level of the IR that a pass makes. Each other pass keeps the level that it is given.
 _MAKES = {
@@ -24,15 +22,6 @@ _MAKES = {
     "lower-to-simd": "simd",
     "lower-to-simt": "simt",
 }
-
-
-def level_of(module: ModuleOp) -> str:
-    """The level of a module with kernels or a plan. For any other, "grad": all passes can run."""
-    names = {op.name for op in module.ops}
-    for level, name in (("simt", "simt.kernel"), ("simd", "simd.kernel"), ("host", "host.program")):
-        if name in names:
-            return level
-    return "kern" if names & {"kern.kernel", "kern.foreach"} else "grad"
 
 
 def lower(

@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 from ..dialects import ten
 from ..dialects.diagnostics import Error
 from ..dialects.types import shape_of
-from ..passes.stages import level_of
+from ..passes.levels import level_of
 from ..runtime.executable import Executable
 from ..runtime.plan import Spec
 

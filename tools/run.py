@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..dialects.diagnostics import CompileError, Error
 from ..dialects.parsing import SourceText, parse
 from ..dialects.ten import public_functions
 from ..frontend.driver import compile
+from ..passes.levels import level_of
 from ..runtime.executable import Executable
 from ..runtime.plan import Spec
 from ..runtime.targets import TARGETS
@@ -55,6 +57,8 @@ def _parser() -> ArgumentParser:
     add("--seed", type=seed, default=0, help="of the random arguments (default: 0)")
     add("--steps", metavar="N", type=count, default=1, help="feed results back N - 1 times")
     add("--check", action="store_true", help="compare each step with the numpy target")
+    against = "--check against the program in F, which FILE was lowered from"
+    add("--against", metavar="F", help=against)
     add("--profile", action="store_true", help="print the time and the rates of each kernel")
     add("--report", metavar="F.html", help="write the levels, memory and kernels as one page")
     return parser
@@ -67,12 +71,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace, source: SourceText) -> int:
     if options.target == "numpy" and options.profile:
         raise UsageError("--profile times kernels, and the target numpy has none")
+    if options.against == options.file == "-":
+        raise UsageError("FILE and --against cannot both be standard input")
     check_writable(options.outputs)
     check_writable(options.report)
     given = None if options.inputs is None else read_arrays(options.inputs)
     module, entry = parse(source), options.entry.removeprefix("@")
+    original = module if options.against is None else parse(SourceText.read(options.against))
+    oracle = None
+    if options.check or options.against is not None:
+        oracle = _oracle(original, entry, options.against)
     executable = compile(module, entry=entry, target=options.target, memory_budget=options.budget)
-    signature = Signature(module, executable)
+    if oracle and options.against is not None:
+        _require_same_types(executable, oracle, options.against)
+        signature = Signature(original, oracle)  # lowering loses names, and the ranges of indices
+    else:
+        signature = Signature(module, executable)
     if options.steps > 1 and not signature.replaced:
         hint = "mark each weight as in `%w: tensor<8xf32> {ten.replaced_by = 0}`"
         problem = "--steps feeds results back, but no result replaces an argument"
@@ -82,7 +96,6 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
         if given is None
         else signature.match(given, str(options.inputs))
     )
-    oracle = _oracle(module, entry) if options.check else None
     results, seconds = _steps(executable, signature, inputs, options.steps, oracle)
     for position, result in enumerate(results):
         print(f"result{position}: {_summary(result)}")
@@ -103,11 +116,29 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
     return 0
 
 
-def _oracle(module: ModuleOp, entry: str) -> Executable:
-    try:
-        return compile(module, entry=entry, target="numpy")
-    except Error as error:
-        raise Error(f"--check needs the program as it is before `fuse`: {error}") from None
+def _oracle(module: ModuleOp, entry: str, against: str | None) -> Executable:
+    if (level := level_of(module)) != "grad":
+        name = "this IR" if against is None else against
+        raise Error(
+            f"--check needs the program as it is before `fuse`, but {name} is at {level}; "
+            "name the grad, ten or StableHLO file that it came from with --against"
+        )
+    return compile(module, entry=entry, target="numpy")
+
+
+def _require_same_types(executable: Executable, oracle: Executable, against: str) -> None:
+    ours, theirs = executable.program, oracle.program
+    sides = {
+        "argument": (ours.arguments, theirs.arguments),
+        "result": (ours.results, theirs.results),
+    }
+    for what, specs in sides.items():
+        for at, (here, there) in enumerate(zip_longest(*specs, fillvalue="missing")):
+            if here != there:
+                raise Error(
+                    f"this IR did not come from {against}: {what} {at} is {here} here, and "
+                    f"{there} there; name the program that it was lowered from"
+                )
 
 
 def _call(executable: Executable, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -128,6 +159,8 @@ def _steps(
     tolerances = tolerances_of(public_functions(oracle.module("ten"))[0]) if oracle else []
     for step in range(1, steps + 1):
         expected = _call(oracle, [np.array(each) for each in arguments]) if oracle else None
+        if oracle:
+            executable.fill_arena()  # so that reading what no kernel has written cannot pass
         start = time.perf_counter()
         results = [result.block_until_ready() for result in _call(executable, arguments)]
         times.append(time.perf_counter() - start)

@@ -52,7 +52,9 @@ class CpuDevice(Device):
             for names in units.values()
         ]
         libraries = find_compiler().build_all([*texts, pool_source()])  # the pool, to cache it
-        manifest = {"threads": (target_of(module) or self.target()).threads, "units": units}
+        here = self.target()  # the module may be scheduled for a machine with more cores
+        threads = min((target_of(module) or here).threads, here.threads)
+        manifest = {"threads": threads, "units": units}
         files = dict(zip(units, libraries)) | {"manifest": json.dumps(manifest).encode()}
         return Binary(source.text, files)
 

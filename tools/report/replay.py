@@ -21,8 +21,9 @@ from ...dialects.target import target_of
 from ...dialects.ten.movement import Movement
 from ...passes.flops import RECOMPUTED
 from ...passes.fuse import APART, Fuse
+from ...passes.levels import LAST_LEVEL, LEVELS
 from ...passes.plan_memory import Layout, lay_out
-from ...passes.stages import LAST_LEVEL, LEVELS, lower
+from ...passes.stages import lower
 from ...runtime.executable import Executable
 
 

@@ -2,7 +2,8 @@
 // RUN: backlit-opt %s -p to-cpu -t c | filecheck %s --check-prefix=C
 // RUN: backlit-opt %s -p to-cuda | filecheck %s --check-prefix=SIMT
 // RUN: backlit-opt %s -p to-cuda -t cuda | filecheck %s --check-prefix=CUDA
-// RUN: not backlit-opt %s -p 'set-target{kind=cuda},to-cpu' 2>&1 | filecheck %s --check-prefix=BOTH
+// RUN: backlit-opt %s -p 'set-target{kind=cuda},to-cpu' | filecheck %s --check-prefix=SIMD
+// RUN: not backlit-opt %s -p 'set-target{kind=cuda},autodiff,fuse,to-cpu' 2>&1 | filecheck %s --check-prefix=BOTH
 
 // Each pipeline differentiates, fuses into one kernel, plans and lowers.
 // SIMD: host.target = #host.target<cpu,
@@ -15,7 +16,7 @@
 // SIMT: host.launch @[[KERNEL]]
 // CUDA: extern "C" __global__ void
 // CUDA-NEXT: cos{{\w*}}(
-// BOTH: error: the module is for cuda, not cpu
+// BOTH: error: the module is already fused for cuda, not cpu
 func.func @main(%x: tensor<64xf32>) -> tensor<64xf32> {
   %s = ten.sin %x : tensor<64xf32>
   %y = ten.reduce add %s over [0] : tensor<f32>
