@@ -254,17 +254,25 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
     BL_IF_REGISTER_##BYTES(V r; BL_UNARY(T, x86, neon); return r, return bl_each1(V, libm, x)); \
   }
 
-/* above(a, b) is a > b ? a : b, which max completes by keeping a NaN in a; likewise below, min. */
-#define BL_EXTREME(V, N, BYTES, P, name, plain, op) \
+/* -0 is less than 0: the maximum r of a and b is negative only if a is, and the minimum is if a is. */
+#define BL_SIGNED_max(BITS, r, a) ((r) & ((a) | (u##BITS)-1 >> 1))
+#define BL_SIGNED_min(BITS, r, a) ((r) | ((a) & (u##BITS)1 << (BITS - 1)))
+
+/* above(a, b) is a > b ? a : b, which max completes by keeping a NaN in a and by ordering zeros;
+ * likewise below, min. */
+#define BL_EXTREME(V, BITS, N, BYTES, P, name, plain, op) \
   BL_INLINE V plain##_##V(V a, V b) { \
     BL_IF_X86_REGISTER(BYTES, __asm__("v" #name P " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a, \
                        return select_##V(bl_convert(i1x##N, a op b), a, b)); \
   } \
-  BL_INLINE V name##_##V(V a, V b) { \
+  BL_INLINE V plain##_or_nan_##V(V a, V b) { \
     BL_IF_AVX512(BL_IF_REGISTER_##BYTES(u16 k; \
       __asm__("vcmpord" P " %1, %1, %0" : "=k"(k) : "v"(a)); \
       __asm__("v" #name P " %1, %0, %0%{%2%}" : "+v"(a) : "v"(b), "Yk"(k)); return a, ), ); \
     return select_##V(bl_convert(i1x##N, a != a), a, plain##_##V(a, b)); \
+  } \
+  BL_INLINE V name##_##V(V a, V b) { \
+    return (V)BL_SIGNED_##name(BITS, (u##BITS##x##N)plain##_or_nan_##V(a, b), (u##BITS##x##N)a); \
   }
 
 /* P is the x86 suffix of the type, and F libm's. */
@@ -279,8 +287,8 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
   BL_INLINE V copysign_##V(V x, V sign) { \
     return (V)((u##BITS##x##N)fabs_##V(x) | ((u##BITS##x##N)sign & ((u##BITS)1 << (BITS - 1)))); \
   } \
-  BL_EXTREME(V, N, BYTES, P, max, above, >) \
-  BL_EXTREME(V, N, BYTES, P, min, below, <) \
+  BL_EXTREME(V, BITS, N, BYTES, P, max, above, >) \
+  BL_EXTREME(V, BITS, N, BYTES, P, min, below, <) \
   BL_INSTRUCTION(V, T, BYTES, sqrt, __builtin_sqrt##F, "vsqrt" P, "fsqrt") \
   BL_INSTRUCTION(V, T, BYTES, rint, __builtin_rint##F, BL_ROUND(P, 8), "frintn") \
   BL_INSTRUCTION(V, T, BYTES, floor, __builtin_floor##F, BL_ROUND(P, 9), "frintm") \
@@ -288,8 +296,8 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
   BL_INSTRUCTION(V, T, BYTES, trunc, __builtin_trunc##F, BL_ROUND(P, 11), "frintz")
 
 #define BL_SCALAR_EXTREMES(T) \
-  BL_INLINE T max_##T(T a, T b) { return a != a ? a : a > b ? a : b; } \
-  BL_INLINE T min_##T(T a, T b) { return a != a ? a : a < b ? a : b; }
+  BL_INLINE T max_##T(T a, T b) { return a != a || a > b || (a == b && __builtin_signbit(b)) ? a : b; } \
+  BL_INLINE T min_##T(T a, T b) { return a != a || a < b || (a == b && __builtin_signbit(a)) ? a : b; }
 BL_SCALAR_EXTREMES(f32)
 BL_SCALAR_EXTREMES(f64)
 

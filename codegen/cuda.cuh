@@ -187,8 +187,9 @@ BL_INLINE f32 bl_reciprocal(f32 x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x))
 #define bl_bitcast(T, x) bl_bits<T>(x)
 BL_INLINE f32 widen_bf16(bf16 x) { return bl_bits<f32>((u32)x << 16); }
 BL_INLINE f32 round_f16(f32 x) { return widen_f16(narrow_f16(x)); }
-BL_INLINE f64 max_f64(f64 a, f64 b) { return a != a || a > b ? a : b; }
-BL_INLINE f64 min_f64(f64 a, f64 b) { return a != a || a < b ? a : b; }
+// As in max.NaN.f32, -0 is less than 0.
+BL_INLINE f64 max_f64(f64 a, f64 b) { return a != a || a > b || (a == b && bl_bits<i64>(b) < 0) ? a : b; }
+BL_INLINE f64 min_f64(f64 a, f64 b) { return a != a || a < b || (a == b && bl_bits<i64>(a) < 0) ? a : b; }
 BL_INLINE f32 sigmoid_f32(f32 x) {
   f32 e = expf(-fabsf(x));
   return (x < 0 ? e : 1) * bl_reciprocal(1 + e);

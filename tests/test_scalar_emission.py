@@ -75,14 +75,12 @@ def add_map(kernels, name, dtype, to, inputs, lanes):
 
 
 def differences(got, wanted, name, dtype):
-    """Where `got` is not `wanted`. NaNs are alike; the two zeros differ except in max and min."""
+    """Where `got` is not `wanted`. NaNs are alike, and the two zeros differ."""
     if not dtype.is_float:
         return got != wanted
     with np.errstate(all="ignore"):
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-        same = (got == wanted) & (
-            (np.signbit(got) == np.signbit(wanted)) | (name in ("max", "min"))
-        )
+        same = (got == wanted) & (np.signbit(got) == np.signbit(wanted))
         if name in INEXACT:
             step = {F16: 2.0**-10, BF16: 2.0**-7, F32: 2.0**-20}.get(dtype, 2.0**-50)
             least = {F16: 2.0**-24, BF16: 2.0**-133}.get(dtype, 2.0**-148)

@@ -139,6 +139,21 @@ def _power(x: Array, y: Array) -> Array:
     return np.power(np.where((y == 0.5) & (np.isinf(x) | (x == 0)), np.abs(x), x), y)
 
 
+def ordering_zeros(extreme: Callable[..., Array]) -> Callable[..., Array]:
+    """`extreme`, which takes maxima or minima of its arguments, with -0 less than 0.
+
+    NumPy gives either zero. The sign of a maximum is the maximum of the signs.
+    """
+
+    def function(*inputs: Array) -> Array:
+        result = np.asarray(extreme(*inputs))
+        if result.dtype.kind != "f" or result.all():
+            return result
+        return np.copysign(result, extreme(*(np.copysign(np.ones_like(x), x) for x in inputs)))
+
+    return function
+
+
 def _sign(x: Array) -> Array:
     return np.where(x == 0, x, np.sign(x))
 
@@ -219,8 +234,8 @@ DivOp = _define("div", 2, "iuf", _divide, "x / y. Integers round toward zero; by
 RemOp = _define("rem", 2, "iuf", _remainder, "The remainder, with x's sign. An integer by 0 gives x.", cost=100)
 PowOp = _define("pow", 2, "f", _power, "x to the y, as in C.", cost=100)
 Atan2Op = _define("atan2", 2, "f", np.arctan2, "The angle of the point (second, first).", cost=100)
-MaxOp = _define("max", 2, "biuf", np.maximum, "The larger; NaN if either is.", cost=2)
-MinOp = _define("min", 2, "biuf", np.minimum, "The smaller; NaN if either is.", cost=2)
+MaxOp = _define("max", 2, "biuf", ordering_zeros(np.maximum), "The larger; NaN if either is. -0 is less than 0.", cost=2)
+MinOp = _define("min", 2, "biuf", ordering_zeros(np.minimum), "The smaller; NaN if either is. -0 is less than 0.", cost=2)
 ChainOp = _define("chain", 2, "f", lambda g, x: np.where(g == 0, 0, g * x), "g * x, but 0 where g is 0, whatever x is.", cost=2)
 
 NotOp = _define("not", 1, "biu", np.invert, "Flips every bit.")

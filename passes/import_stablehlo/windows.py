@@ -14,6 +14,7 @@ from ...dialects.types import BOOL, I32, count_of, dtype_of, shape_of, tensor
 from ..editing import splat_of
 from ..rounding import ceil_div
 from .attributes import integer, ints, text
+from .elementwise import bitcast, integer_type
 from .importer import Importer, Unsupported, returned, rule
 from .movement import pad
 from .reductions import combiner, in_body_types, product_type, reduce_by_body, with_start
@@ -175,17 +176,30 @@ def _first_extreme(b: Importer, pooling: _Pooling, kind: str, padded: SSAValue) 
     if pooling.size > LARGEST_UNROLLED_WINDOW:
         windows = pooling.windows(b, padded)
         chosen = b.reduce(f"arg{kind}", windows, [last])
-        return b.value(ten.GatherOp(windows, [chosen], [last], range(last), "clamp"))
+        best = b.value(ten.GatherOp(windows, [chosen], [last], range(last), "clamp"))
+        return _with_sign_of(b, kind, best, b.reduce(kind, windows, [last]))
 
     def choose(best: SSAValue, *others: SSAValue) -> SSAValue:
+        extreme = best
         for x in others:
+            extreme = b.apply(kind, extreme, x)
             beats = b.apply("gt" if kind == "max" else "lt", x, best)
             best = b.select(b.apply("or", beats, b.apply("ne", x, x)), x, best)
-        return best
+        return _with_sign_of(b, kind, best, extreme)
 
     places = itertools.product(*(map(Index.of, range(size)) for size in pooling.sizes))
     accesses = (pooling.access.substitute(dict(zip(pooling.offsets, at))) for at in places)
     return _compute(b, pooling.axes, [(padded, access) for access in accesses], choose)
+
+
+def _with_sign_of(b: Importer, kind: str, chosen: SSAValue, extreme: SSAValue) -> SSAValue:
+    """`extreme`, with the gradient of `chosen`. They differ where a window has both 0 and -0."""
+    dtype, is_min = dtype_of(chosen), kind == "min"
+    negated = lambda x: b.apply("neg", x) if is_min else x
+    # x + -0 is x, and x + 0 turns -0 into 0. The bits are tested so that no gradient passes.
+    bits = bitcast(b, negated(extreme), integer_type(dtype.bits, signed=True))
+    zero = b.select(b.apply("eq", bits, 0), b.full_like(chosen, 0.0), -0.0)
+    return negated(b.add(negated(chosen), zero))
 
 
 def _cumulate_by_body(

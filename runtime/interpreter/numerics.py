@@ -1,6 +1,7 @@
 """Sums and contractions of NumPy arrays, with `ten`'s accumulation and rounding."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...dialects.ten import identity
+from ...dialects.ten.elementwise import ordering_zeros
 from ...dialects.types import DType, from_numpy
 
 Array = NDArray[Any]
@@ -37,11 +39,17 @@ def summing_type(kind: str, x: Array) -> np.dtype[Any]:
     return dtype.accumulator.numpy
 
 
+def combined(kind: str, how: Callable[..., Array], *inputs: Array) -> Array:
+    """`how(ufunc, *inputs)`, with the ufunc that combines elements by `kind`."""
+    function = partial(how, UFUNCS[kind])
+    return np.asarray((ordering_zeros(function) if kind in ("max", "min") else function)(*inputs))
+
+
 def reduce(kind: str, x: Array, axes: Sequence[int]) -> Array:
     """Combines along `axes`. The result is left in the type that it was formed in."""
     wide = summing_type(kind, x)
     start = wide.type(identity(kind, from_numpy(x.dtype)))
-    return np.asarray(UFUNCS[kind].reduce(x, tuple(axes), wide, initial=start))
+    return combined(kind, lambda ufunc, x: ufunc.reduce(x, tuple(axes), wide, initial=start), x)
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -13,7 +13,7 @@ from ...dialects.types import I64, dtype_of, layout_of, shape_of
 from .attention import evaluate_attention, evaluate_attention_grad
 from .collectives import evaluate_all_reduce, evaluate_exchange
 from .foreach import evaluate_foreach
-from .numerics import UFUNCS, Array, contract, reduce, rounded, summing_type, widened
+from .numerics import Array, combined, contract, reduce, rounded, summing_type, widened
 from .tensor_expressions import evaluate_compute
 
 Rule = Callable[..., Array | Sequence[Array]]
@@ -125,7 +125,8 @@ def _reduce(op: ten.ReduceOp, x: Array) -> Array:
 def _cumulate(op: ten.CumulateOp, x: Array) -> Array:
     kind, axis = op.kind.data, op.axis.data
     flipped = (axis,) if op.reverse else ()
-    running = UFUNCS[kind].accumulate(np.flip(widened(x), flipped), axis, summing_type(kind, x))
+    wide, x = summing_type(kind, x), np.flip(widened(x), flipped)
+    running = combined(kind, lambda ufunc, x: ufunc.accumulate(x, axis, wide), x)
     return rounded(np.flip(running, flipped), dtype_of(op.result))
 
 
@@ -185,5 +186,10 @@ def _scatter(op: ten.ScatterOp, x: Array, updates: Array, *indices: Array) -> Ar
         distinct, from_end = np.unique(targets[::-1], return_index=True)
         rows[distinct] = values[len(targets) - 1 - from_end]
     else:
-        UFUNCS[kind].at(rows, targets, values)
+
+        def update(ufunc: np.ufunc, old: Array, new: Array) -> Array:
+            ufunc.at(total := old.copy(), targets, new)
+            return total
+
+        rows[...] = combined(kind, update, rows, values)
     return rounded(result.transpose(np.argsort(order)), dtype_of(op.result))

@@ -14,7 +14,7 @@ from ...dialects import ten
 from ...dialects.index import FloorDiv, Index, Mod, Var
 from ...dialects.index_syntax import Access
 from ...dialects.types import dtype_of, layout_of
-from .numerics import UFUNCS, Array, contract, reduce, rounded
+from .numerics import Array, combined, contract, reduce, rounded
 
 MOST_ELEMENTS = 1 << 23
 Box = dict[Var, range]  # a part of the iteration space
@@ -66,7 +66,7 @@ class _Expression:
         if axis in self.op.axes.data:
             return np.concatenate(halves, self.op.axes.data.index(axis))
         assert self.kind is not None
-        return UFUNCS[self.kind](*halves)
+        return combined(self.kind, np.ufunc.__call__, *halves)
 
     def _at_once(self, box: Box) -> Array:
         steps = (np.arange(part.start, part.stop) for part in box.values())

@@ -42,8 +42,8 @@ BL_INLINE f32 widen_f16(f16 x) { return sim_from_f16(x); }
 BL_INLINE f16 narrow_f16(f32 x) { return sim_to_f16(x); }
 BL_INLINE bf16 narrow_bf16(f32 x) { return sim_to_bf16(x); }
 BL_INLINE f32 round_bf16(f32 x) { return bl_bits<f32>((u32)narrow_bf16(x) << 16); }
-BL_INLINE f32 max_f32(f32 a, f32 b) { return a != a || a > b ? a : b; }
-BL_INLINE f32 min_f32(f32 a, f32 b) { return a != a || a < b ? a : b; }
+BL_INLINE f32 max_f32(f32 a, f32 b) { return a != a || a > b || (a == b && bl_bits<i32>(b) < 0) ? a : b; }
+BL_INLINE f32 min_f32(f32 a, f32 b) { return a != a || a < b || (a == b && bl_bits<i32>(a) < 0) ? a : b; }
 BL_INLINE f32 exp2_f32(f32 x) { return x < -126 ? 0 : exp2f(x); }
 BL_INLINE f32 bl_reciprocal(f32 x) { return 1 / x; }
 
