@@ -106,17 +106,21 @@ def conv2d(
             hint=f"give the bias the shape {(outputs,)}",
         )
     rows, columns = _windows("conv2d", x, weight.shape[2:], stride, padding, dilation, False)
-    images = bl.reshape(x, (batch, groups, channels, *x.shape[2:]))
-    filters = bl.reshape(weight, (groups, outputs // groups, *weight.shape[1:]))
+    dtype = bl.result_type(x, weight)
+    is_float = bl.isdtype(dtype, "real floating")
+    images = bl.reshape(bl.astype(x, dtype), (batch, groups, channels, *x.shape[2:]))
+    filters = bl.reshape(bl.astype(weight, dtype), (groups, outputs // groups, *weight.shape[1:]))
     c, r, s = (bl.reduce_axis(n) for n in weight.shape[1:])
 
     def output(n: Any, g: Any, o: Any, i: Any, j: Any) -> bl.Tensor:
         h, w = rows.at(i, r), columns.at(j, s)
         pixel = bl.where(rows.inside(h) & columns.inside(w), images[n, g, c, h, w], 0)
-        return bl.sum(pixel * filters[g, o, c, r, s], axis=(c, r, s))
+        tap = filters[g, o, c, r, s]
+        # As in a matmul, a product of 16-bit floats is added without being rounded.
+        return bl.sum(widen(pixel) * widen(tap) if is_float else pixel * tap, axis=(c, r, s))
 
     y = bl.compute((batch, groups, outputs // groups, rows.count, columns.count), output)
-    y = bl.reshape(y, (batch, outputs, rows.count, columns.count))
+    y = bl.reshape(round_like(y, images), (batch, outputs, rows.count, columns.count))
     return y if bias is None else y + bl.reshape(bias, (outputs, 1, 1))
 
 

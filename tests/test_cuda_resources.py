@@ -48,6 +48,21 @@ def test_no_kernel_spills_and_16_bit_products_use_tensor_cores(name, sizes, vari
                 assert any(each.startswith("LDSM") for each in found), kernel
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "stride", "instruction"),
+    [(bl.bfloat16, 3, 2, "HMMA.16816.F32.BF16"), ("float16", 3, 1, "HMMA.16816.F32")],
+)
+def test_a_16_bit_convolution_and_its_gradients_use_tensor_cores(dtype, size, stride, instruction):
+    def step(x, w):
+        y, pullback = bl.vjp(lambda x, w: bl.nn.conv2d(x, w, None, stride, size // 2), x, w)
+        return y, pullback(y)
+
+    _, source = lowered(step, ((32, 64, 28, 28), dtype), ((128, 64, size, size), dtype))
+    cubin, resources = compile_cubin(source.text, 80)
+    assert sum(found[instruction] > 0 for found in instructions(cubin).values()) == 3
+    assert not any(used.spilled_bytes for used in resources.values())
+
+
 @pytest.mark.parametrize("shape", [(1024, 1024, 1024), (16384, 768, 3072), (768, 768, 16384)])
 def test_a_large_product_has_large_tiles_and_copies_ahead(shape):
     m, n, k = shape

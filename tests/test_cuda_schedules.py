@@ -8,12 +8,17 @@ import re
 
 import numpy as np
 import pytest
+from staging import staged_module
 from test_kernels import integers, layer_norm, normal, rows, softmax
 
 import backlit as bl
+from backlit.dialects.parsing import to_text
+from backlit.dialects.target import target_of
 from backlit.passes.schedule import cuda_product
+from backlit.passes.stages import lower
 
 F16, BF16, F64 = np.float16, bl.bfloat16, np.float64
+SCHEDULE = r"schedule (\w+\(.*?\))"
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
@@ -23,21 +28,33 @@ def small_integers(*shape, dtype=np.float32):
 
 
 def schedules(executable):
-    return re.findall(r"schedule (\w+\(.*?\))", executable.ir("kern"))
+    return re.findall(SCHEDULE, executable.ir("kern"))
+
+
+def schedules_alone(machine, function, *arguments):
+    """The schedules of one function, without the time that building its kernels takes."""
+    module = staged_module(function, *arguments, passes="")
+    machine.attach(module)
+    lower(module, "cuda", to="kern")
+    return re.findall(SCHEDULE, to_text(module))
 
 
 def check(target, cases):
-    """Each case is a pattern that some schedule must match, a function and its arguments."""
+    """Each case is a pattern that one of its own schedules must match, a function and arguments.
+
+    All cases are built and run as one program, which must have the schedules that matched.
+    """
 
     def run(arguments):
         return [function(*each) for (_, function, *_), each in zip(cases, arguments)]
 
     arguments = [case[2:] for case in cases]
     executable = bl.jit(run, target=target).compile(arguments)
-    found = schedules(executable)
+    found, machine = schedules(executable), target_of(executable.module("kern"))
     results = zip(cases, executable(arguments), bl.jit(run, target="numpy")(arguments))
-    for number, ((pattern, *_), mine, theirs) in enumerate(results):
-        assert any(re.search(pattern, each) for each in found), (pattern, found)
+    for number, ((pattern, *case), mine, theirs) in enumerate(results):
+        own = schedules_alone(machine, *case)
+        assert any(re.search(pattern, each) and each in found for each in own), (number, own, found)
         for got, want in zip(bl.tree.leaves(mine), bl.tree.leaves(theirs), strict=True):
             assert got.dtype == want.dtype
             tolerance = TOLERANCES.get(want.dtype.name, 0)
@@ -50,6 +67,12 @@ def check(target, cases):
 def counters(executable, *arguments):
     kernels = executable.profile(*arguments).kernels
     return {name: sum(each.counters[name] for each in kernels) for name in kernels[0].counters}
+
+
+def test_a_case_is_not_matched_by_the_schedule_of_another():
+    cases = [("product", bl.matmul, normal(9, 9), normal(9, 9)), ("product", bl.exp, normal(9))]
+    with pytest.raises(AssertionError, match=r"\(1, \['cells"):
+        check("cuda-sim", cases)
 
 
 def test_cells_and_transposes(cuda_target):
@@ -219,7 +242,7 @@ def test_products_of_odd_sizes_and_other_types(cuda_target):
         ),
         ("product", lambda a, i, b: a[i] @ b, normal(9, 24), integers(9, 50), normal(24, 20)),
         (
-            "product",
+            "product.*warps_across = [1-8]",
             convolve,
             *(small_integers(*s, dtype=BF16) for s in ((2, 8, 8, 8), (9, 8, 3, 3))),
         ),

@@ -250,7 +250,7 @@ def test_the_gradients_of_a_convolution_are_windows_too(options):
     )
 
     forward = 2 * y.numel() * w[0].size
-    products = ops_named(module, "ten.compute")
+    products = [op for op in ops_named(module, "ten.compute") if len(op.inputs) > 1]
     assert len(products) == 2 and all(
         [op.name for op in p.body.ops][:-1] == ["ten.mul"] for p in products
     )

@@ -27,7 +27,7 @@ from ..index import Var, bounds
 from ..index_syntax import Access, AccessAttr, Axes, IndexParser, axes_text
 from ..types import dtype_of, shape_of, tensor
 from .constants import ConstantOp
-from .elementwise import ChainOp, Elementwise, MulOp
+from .elementwise import CastOp, ChainOp, Elementwise, MulOp
 from .reductions import check_combiner
 from .regions import YieldOp, check_body, parse_binding, print_binding, yielded
 
@@ -86,6 +86,19 @@ class ComputeOp(Op):
         if not (is_product and self.over.data and self.kind and self.kind.data == "add"):
             return 0
         return 2 * math.prod(axis.extent for axis in self.axes.data + self.over.data)
+
+    @property
+    def multiplies_reads(self) -> bool:
+        """Whether this is a sum of products of its two reads, which may be widened first."""
+        block = self.body.block
+        product = yielded(block)[0].owner
+        is_sum = self.over.data and self.kind and self.kind.data == "add"
+        if not (is_sum and len(block.args) == 2 and isinstance(product, MulOp)):
+            return False
+        factors = {x.owner.inputs[0] if isinstance(x.owner, CastOp) else x for x in product.inputs}
+        first, second = map(dtype_of, block.args)
+        widths = first, first.accumulator
+        return factors == set(block.args) and first is second and dtype_of(self.result) in widths
 
     def verify_(self) -> None:
         block, axes = self.body.block, self.axes.data + self.over.data

@@ -68,10 +68,11 @@ def _mul(b: Backward, op: ten.ScatterOp, dy: SSAValue) -> tuple[SSAValue, SSAVal
 def _extremum(b: Backward, op: ten.ScatterOp, dy: SSAValue) -> tuple[SSAValue, SSAValue]:
     """The old element and the updates that equal the result share dy equally."""
     wide = dtype_of(dy).accumulator
-    x_ties = b.cast(b.apply("eq", op.input, op.result), wide)
-    u_ties = b.cast(b.apply("eq", op.updates, _gather(b, op, op.result)), wide)
-    share = b.chain(b.widen(dy), b.div(1, _scatter(b, op, "add", x_ties, u_ties)))
-    return b.chain(share, x_ties), b.chain(_gather(b, op, share), u_ties)
+    x_ties = b.apply("eq", op.input, op.result)
+    u_ties = b.apply("eq", op.updates, _gather(b, op, op.result))
+    ties = _scatter(b, op, "add", b.cast(x_ties, wide), b.cast(u_ties, wide))
+    shares = b.shares(b.widen(dy), ties)
+    return b.select(x_ties, *shares), b.select(u_ties, *(_gather(b, op, x) for x in shares))
 
 
 def _gather(b: Backward, like: Indexing, x: SSAValue) -> SSAValue:

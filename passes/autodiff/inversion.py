@@ -8,7 +8,7 @@ at which k and i are in range. So its gradient sums over a window, not over the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...dialects.index import FloorDiv, Guard, Index, Mod, Var
@@ -23,6 +23,12 @@ class Preimage:
     values: dict[Var, Index]
     free: list[Var]
     guards: list[Guard]
+
+    def substitute(self, elements: Mapping[Var, Index]) -> "Preimage":
+        """The same points, with other axes for the element."""
+        values = {axis: value.substitute(elements) for axis, value in self.values.items()}
+        guards = (guard.substitute(elements) for guard in self.guards)
+        return Preimage(values, self.free, [guard for guard in guards if not guard.always])
 
 
 def invert(access: Access, space: Sequence[Var], element: Sequence[Index]) -> Preimage:

@@ -31,12 +31,12 @@ def reduce_pullback(b: Backward, op: ten.ReduceOp, dy: SSAValue) -> Cotangents:
     if op.kind.data == "add":
         return (b.restore(dy, axes, x),)
     if op.kind.data == "mul":
-        factor, share = product_of_others(b, b.widen(x), axes), b.widen(dy)
-    else:
-        is_tied = b.apply("eq", x, b.restore(op.result, axes, x))
-        factor = b.cast(is_tied, dtype_of(x).accumulator)
-        share = b.chain(b.widen(dy), b.div(1, b.reduce("add", factor, axes)))
-    return (b.cast(b.chain(b.restore(share, axes, x), factor), dtype_of(x)),)
+        others = product_of_others(b, b.widen(x), axes)
+        return (b.cast(b.chain(b.restore(b.widen(dy), axes, x), others), dtype_of(x)),)
+    is_tied = b.apply("eq", x, b.restore(op.result, axes, x))
+    ties = b.reduce("add", b.cast(is_tied, dtype_of(x).accumulator), axes)
+    shares = (b.restore(share, axes, x) for share in b.shares(b.widen(dy), ties))
+    return (b.cast(b.select(is_tied, *shares), dtype_of(x)),)
 
 
 @pullback(ten.CumulateOp)
@@ -55,7 +55,9 @@ def cumulate_pullback(b: Backward, op: ten.CumulateOp, dy: SSAValue) -> Cotangen
     continues = b.cast(b.apply("eq", y, _shift(b, y, axis, ahead, math.nan)), dtype_of(x))
     ties = _recurrence(b, b.cast(is_tied, dtype_of(x)), continues, axis, ahead)
     shares = b.chain(dy, b.div(1, b.apply("max", ties, 1)))
-    later = _recurrence(b, shares, _shift(b, continues, axis, -ahead, 0), axis, -ahead)
+    later = _recurrence(
+        b, shares, _shift(b, continues, axis, -ahead, 0), axis, -ahead, is_mask=True
+    )
     return (b.cast(b.select(is_tied, later, 0), dtype_of(op.input)),)
 
 
@@ -70,8 +72,9 @@ def all_reduce_pullback(b: Backward, op: ten.AllReduceOp, dy: SSAValue) -> Cotan
     if kind in ("sum", "mean"):
         return (total,)
     sent = b.cast(b.cast(op.input, BY_NAME[wire]), dtype_of(dy)) if wire else op.input
-    is_tied = b.cast(b.apply("eq", sent, op.result), dtype_of(dy))
-    return (b.chain(total, b.div(is_tied, b.value(ten.AllReduceOp(is_tied, "sum")))),)
+    is_tied = b.apply("eq", sent, op.result)
+    ties = b.value(ten.AllReduceOp(b.cast(is_tied, dtype_of(dy)), "sum"))
+    return (b.select(is_tied, *b.shares(total, ties)),)
 
 
 def product_of_others(b: Backward, x: SSAValue, axes: Sequence[int]) -> SSAValue:
@@ -99,10 +102,13 @@ def _shift(b: Backward, x: SSAValue, axis: int, distance: int, fill: float) -> S
     return b.pad(b.slice(x, start, stop), low, high, value=fill)
 
 
-def _recurrence(b: Backward, s: SSAValue, a: SSAValue, axis: int, step: int) -> SSAValue:
-    """Solves r[i] = s[i] + a[i] r[i - step] by doubling the step."""
+def _recurrence(
+    b: Backward, s: SSAValue, a: SSAValue, axis: int, step: int, is_mask: bool = False
+) -> SSAValue:
+    """Solves r[i] = s[i] + a[i] r[i - step] by doubling the step. A mask's 0 stops even inf."""
     while abs(step) < shape_of(s)[axis]:
-        s = b.add(s, b.chain(_shift(b, s, axis, step, 0), a))
+        earlier = _shift(b, s, axis, step, 0)
+        s = b.add(s, b.chain(a, earlier) if is_mask else b.chain(earlier, a))
         a = b.mul(a, _shift(b, a, axis, step, 0))
         step *= 2
     return s

@@ -72,6 +72,14 @@ class Backward(ten.Builder):
         is_plain = left or (right is not None and math.isfinite(right))
         return self.apply("mul" if is_plain else "chain", cotangent, factor)
 
+    def shares(self, cotangent: SSAValue, ties: SSAValue) -> tuple[SSAValue, SSAValue]:
+        """The gradient of each of the `ties` that equal a maximum, and that of the other elements.
+
+        The second is 0 even if the cotangent is infinite, but NaN where the maximum is.
+        """
+        spoiled = self.select(self.apply("eq", ties, 0), self.chain(cotangent, math.nan), 0)
+        return self.chain(cotangent, self.div(1, ties)), spoiled
+
     def widen(self, x: SSAValue) -> SSAValue:
         """A 16-bit float as f32."""
         return self.cast(x, dtype_of(x).accumulator)

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import ten
 from ...dialects.index import Index, Var, flatten
 from ...dialects.index_syntax import Access
-from ...dialects.types import count_of, dtype_of, shape_of
+from ...dialects.types import DType, count_of, dtype_of, shape_of
 from ..nests import Apply, Buffer, Cumulate, Dot, Nest, Node, Reduce, Store, Symbol, volume
 from .elements import Elements, Indices, narrowest
 from .stored import is_one_hot
@@ -149,8 +149,17 @@ def _compute(flow: Elements, op: ten.ComputeOp, kind: str, node: Node, over: Seq
     # A product of 16-bit floats rounds before it is added, and that of a dot does not.
     exact = node.dtype.accumulator is node.dtype
     if op.flops and exact and isinstance(node, Apply) and node.op is ten.MulOp:
-        return _sum_of_products(flow, node.args[0], node.args[1], over, op.flops)
+        lhs, rhs = node.args
+        if op.multiplies_reads and (narrow := dtype_of(op.inputs[0])) is not node.dtype:
+            # A dot widens its operands itself, and tensor cores need them in 16 bits.
+            lhs, rhs = (_before_widening(flow, factor, narrow) for factor in node.args)
+        return _sum_of_products(flow, lhs, rhs, over, op.flops)
     return _fold(flow, kind, node, over, op.flops)
+
+
+def _before_widening(flow: Elements, node: Node, dtype: DType) -> Node:
+    is_cast = isinstance(node, Apply) and node.op is ten.CastOp
+    return flow.cast(node.args[0] if is_cast else node, dtype)
 
 
 def _sum_of_products(

@@ -55,10 +55,11 @@ func.func @tied(%x: tensor<5xf32>, %i: tensor<2xi32>, %dy: tensor<2xf32>, %dense
   return %dx : tensor<5xf32>
 }
 
-// The input's gradient sums over the window's 3 taps, not over the 100 outputs.
+// The input's gradient sums over the window's 3 taps, not over the 100 outputs. An infinite
+// weight does not meet the zeros beyond the edges of dy.
 // CHECK-LABEL: @window
 // CHECK-NEXT: ten.compute (j0: 102) add (k: 3) (%{{\w+}} = %dy[j0 - k] if 0 <= j0 - k < 100, %{{\w+}} = %w[k])
-// CHECK-NEXT: ten.mul
+// CHECK-NEXT: ten.chain
 func.func @window(%x: tensor<102xf32>, %w: tensor<3xf32>, %dy: tensor<100xf32>) -> tensor<102xf32> {
   %y = ten.compute (i: 100) add (k: 3) (%a = %x[i + k], %b = %w[k]) {
     %p = ten.mul %a, %b : tensor<f32>
