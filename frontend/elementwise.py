@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..dialects.ten import ELEMENTWISE
-from ..dialects.types import BOOL, F64, I64, U64
+from ..dialects.types import BOOL, F64, I64, U64, DType
 from .dtypes import is_number
 from .eager import staged
 from .locations import error, location
@@ -26,17 +26,19 @@ Unary = Callable[[ArrayLike], Tensor]
 Binary = Callable[[ArrayLike, ArrayLike], Tensor]
 
 _ON_BOOL = {"add": "or", "mul": "and"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "rem", "pow", "atan2"}
 
 
 def apply(name: str, mnemonic: str, *arrays: ArrayLike, floating: bool = False) -> Tracer:
     """One elementwise op, on operands that are promoted and broadcast."""
     floating = floating or ELEMENTWISE[mnemonic].KINDS == "f"
-    values, dtype, weak = align(name, arrays, floating)
+    values, dtype, weak = align(name, arrays, floating, mnemonic in _ARITHMETIC)
     if dtype is BOOL and weak and "b" not in ELEMENTWISE[mnemonic].KINDS:
         values = [builder().cast(value, I64) for value in values]
     elif dtype is BOOL:
         mnemonic = _ON_BOOL.get(mnemonic, mnemonic)
-    return Tracer(builder().apply(mnemonic, *values), weak)
+    result = builder().apply(mnemonic, *values)
+    return Tracer(builder().cast(result, dtype) if dtype.is_float else result, weak)
 
 
 def named(name: str, doc: str, function: Any) -> Any:
@@ -206,9 +208,10 @@ def isfinite(x: ArrayLike, /) -> Tensor:
     return less(abs(x), float("inf"))
 
 
-def _aligned(name: str, x1: ArrayLike, x2: ArrayLike) -> list[Tracer]:
-    values, _, weak = align(name, (x1, x2))
-    return [Tracer(value, weak) for value in values]
+def _aligned(name: str, x1: ArrayLike, x2: ArrayLike) -> tuple[Tracer, Tracer, DType]:
+    """The operands of arithmetic, and the type of its result."""
+    (x, y), dtype, weak = align(name, (x1, x2), arithmetic=True)
+    return Tracer(x, weak), Tracer(y, weak), dtype
 
 
 def _floored_division(name: str, x: Tracer, y: Tracer) -> tuple[Tracer, Tensor]:
@@ -220,17 +223,19 @@ def _floored_division(name: str, x: Tracer, y: Tracer) -> tuple[Tracer, Tensor]:
 @staged
 def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """x1 % x2, with the sign of `x2`. An integer modulo 0 is 0."""
-    x, y = _aligned("remainder", x1, x2)
+    x, y, dtype = _aligned("remainder", x1, x2)
     rest, opposed = _floored_division("remainder", x, y)
     result = where(opposed, rest + y, rest)
-    return result if rest.element.is_float else where(y == 0, 0, result)
+    if not dtype.is_float:
+        return where(y == 0, 0, result)
+    return result if x.element is dtype else Tracer(converted(operand(result), dtype))
 
 
 @staged
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """x1 // x2, rounded down. An integer divided by 0 is 0."""
-    x, y = _aligned("floor_divide", x1, x2)
-    if (dtype := x.element).is_float and dtype.accumulator is not dtype:
+    x, y, dtype = _aligned("floor_divide", x1, x2)
+    if dtype.accumulator is not dtype:
         wide = (Tracer(builder().cast(each.value, dtype.accumulator)) for each in (x, y))
         return Tracer(converted(operand(floor_divide(*wide)), dtype))
     rest, opposed = _floored_division("floor_divide", x, y)
@@ -275,7 +280,7 @@ def _integer_power(x1: ArrayLike, x2: ArrayLike) -> Tensor:
     """Squares and multiplies. A negative power is 0, unless the base is 1 or -1."""
     if isinstance(x2, Tracer) and x2.weak:
         x2.trace.root.narrowings.append(Narrowing(x2.value, x2.trace, U64, location(), True))
-    base, exponent = _aligned("pow", x1, x2)
+    base, exponent, _ = _aligned("pow", x1, x2)
     result, power = Tracer(builder().full_like(base.value, 1), base.weak), base
     for bit in range(base.element.bits):
         result = where((exponent >> bit) & 1, result * power, result)

@@ -10,7 +10,7 @@ import numpy as np
 from ..dialects.diagnostics import with_hint
 from ..dialects.ten import GatherOp, ScatterOp
 from ..dialects.ten.indexing import MODES
-from ..dialects.types import BOOL, I64, Shape
+from ..dialects.types import BOOL, F32, I64, Shape
 from .creation import arange, astype, full
 from .dtypes import to_numpy
 from .eager import staged
@@ -18,7 +18,7 @@ from .elementwise import apply, where
 from .locations import error, index_error, location
 from .manipulation import broadcast_to, flip, moveaxis, permuted, reshaped
 from .positions import Position, read
-from .promotion import broadcast, described
+from .promotion import broadcast, described, operands, rounds_early
 from .sizes import axis_of, integer
 from .tensor import ArrayLike, Tensor
 from .tracing import Tracer, builder, is_traced, operand, value_of
@@ -180,6 +180,8 @@ def _combine(kind: str, old: Tracer, new: Tensor) -> Tensor:
 @staged
 def _update(kind: str, x: ArrayLike, key: Any, values: ArrayLike, mode: str) -> Tensor:
     x = Tracer(value_of(x))
+    if kind in ("add", "mul") and rounds_early(operands(values)[0], x.element):
+        return astype(_update(kind, astype(x, F32), key, values, mode), x.element)
     values = astype(values, x.element)
     if _is_traced_mask(key) and not values.shape and key.shape == x.shape[: key.ndim]:
         mask = reshaped(key, key.shape + (1,) * (x.ndim - key.ndim))

@@ -1,5 +1,6 @@
 """Brings the operands of an array function to one element type and one shape."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ..dialects.types import F32, F64, DType, Shape, tensor
+from ..dialects.types import BOOL, F32, F64, DType, Shape, tensor
 from .dtypes import is_number, join, join_weak, number_type
 from .locations import error
 from .tensor import ArrayLike
@@ -104,14 +105,32 @@ def converted(x: Operand, dtype: DType, shape: Shape | None = None) -> SSAValue:
 class Aligned(NamedTuple):
     values: list[SSAValue]
     dtype: DType
+    """Of the result. The values may be wider."""
     weak: bool
 
 
-def align(name: str, arrays: Sequence[ArrayLike], floating: bool = False) -> Aligned:
-    """The operands with one type and shape. With `floating`, integers become floats."""
+def rounds_early(x: Operand, dtype: DType) -> bool:
+    """Whether `dtype` is a 16-bit float, and `x` a number or integer scalar it may not hold."""
+    if dtype.accumulator is dtype:
+        return False
+    if isinstance(x, Tracer):
+        return x.element is not BOOL and (x.weak or (x.element.is_integer and not x.shape))
+    with np.errstate(over="ignore"):
+        return 2**128 < abs(x) < math.inf or float(dtype.numpy.type(float(x))) != x
+
+
+def align(
+    name: str, arrays: Sequence[ArrayLike], floating: bool = False, arithmetic: bool = False
+) -> Aligned:
+    """The operands with one type and shape. With `floating`, integers become floats.
+
+    For `arithmetic`, 16-bit floats beside a number that they do not hold become float32, so that
+    only the result is rounded: in float16, 60000 * 1e-8 is not 60000 * 0.
+    """
     found = operands(*arrays)
     dtype, weak = common_type(found, keep_weak=True), all(map(is_weak, found))
     if floating and not dtype.is_float:
         dtype = F64 if weak else F32
     shape = common_shape(name, found)
-    return Aligned([converted(x, dtype, shape) for x in found], dtype, weak)
+    wide = F32 if arithmetic and any(rounds_early(x, dtype) for x in found) else dtype
+    return Aligned([converted(x, wide, shape) for x in found], dtype, weak)

@@ -23,7 +23,7 @@ def _widened(fn: F) -> F:
 
     @wraps(fn)
     def function(*arrays: ArrayLike) -> Tensor:
-        values, dtype, weak = align(fn.__name__, arrays, floating=True)
+        values, dtype, weak = align(fn.__name__, arrays, floating=True, arithmetic=True)
         result = fn(*(Tracer(builder().cast(value, dtype.accumulator)) for value in values))
         return Tracer(builder().cast(value_of(result), dtype), weak)
 

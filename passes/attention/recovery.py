@@ -142,12 +142,17 @@ class _Rewrite:
     def _unscaled(self, x: Labelled) -> Labelled:
         """Takes a constant factor of q or k into the scale."""
         value = x.value
-        while value.has_one_use() and isinstance(op := value.owner, ten.MulOp | ten.DivOp):
+        while value.has_one_use() and isinstance(op := _uncast(value).owner, ten.MulOp | ten.DivOp):
             positions = (0, 1) if isinstance(op, ten.MulOp) else (0,)
             factors = [(n, factor) for n in positions if (factor := factor_of(op, n))]
             if not factors:
                 break
-            value = op.operands[factors[0][0]]
+            scaled = op.operands[factors[0][0]]
+            if op.result is not value:  # 16-bit floats are scaled in f32
+                scaled = _uncast(scaled)
+            if dtype_of(scaled) is not dtype_of(value):
+                break
+            value = scaled
             self.scoring = replace(self.scoring, scale=self.scoring.scale * factors[0][1])
         return Labelled(value, x.labels)
 
@@ -248,6 +253,10 @@ class _Rewrite:
 
     def _arranged(self, x: Labelled, labels: Labels, dtype: DType) -> SSAValue:
         return self.b.cast(arranged(self.b, x.value, x.labels, labels, self.extents), dtype)
+
+
+def _uncast(value: SSAValue) -> SSAValue:
+    return value.owner.inputs[0] if isinstance(value.owner, ten.CastOp) else value
 
 
 def _joined(q: SSAValue, k: SSAValue, v: SSAValue) -> DType:
