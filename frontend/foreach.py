@@ -17,6 +17,7 @@ from ..passes.editing import copy_body, erase_dead, terminator
 from . import tree
 from .bodies import argument_like, is_array
 from .eager import staged
+from .kinds import kind_of_keys
 from .locations import error
 from .per_element import PerElement
 from .tracing import Trace, Tracer, builder, operand
@@ -85,7 +86,8 @@ def _apply(fn: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
     for position, row in enumerate(rows):
         parts, structure = optree.tree_flatten(row)
         parts = [operand(x) if is_array(x) else x for x in parts]
-        if (traced := traces.get(kind := (structure, *map(_kind, parts)))) is None:
+        kind = structure, kind_of_keys(structure), *map(_kind, parts)
+        if (traced := traces.get(kind)) is None:
             traced = traces[kind] = _Traced.of(fn, parts, structure)
             group_of[traced] = groups.setdefault(traced.per_element and traced.per_element.key, [])
         arrays = [x.value for x in parts if isinstance(x, Tracer)]

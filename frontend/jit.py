@@ -6,7 +6,7 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
@@ -24,6 +24,7 @@ from ..runtime.programs import INTACT
 from ..runtime.targets import choose_target, open_device
 from . import tracing
 from .driver import compile_module
+from .kinds import kind_of_keys
 from .locations import location
 from .narrowing import RangeCheck
 from .signature import Parameters, Statics, TreeConvention, describe_change, match_donations
@@ -34,8 +35,9 @@ R = TypeVar("R")
 _WARN_AT_COMPILES = 8
 _MOST_KEPT = 256
 
-# The static arguments, the structure of the others, and each leaf's shape and type.
-Key = tuple[Statics, optree.PyTreeSpec, tuple[Any, ...]]
+# The static arguments, the structure of the others, each leaf's shape and type, and the kind of
+# the structure's dict keys.
+Key = tuple[Statics, optree.PyTreeSpec, tuple[Any, ...], Hashable]
 
 
 class Jitted(Generic[P, R]):
@@ -106,14 +108,18 @@ class Jitted(Generic[P, R]):
     def _look_up(self, args: Any, kwargs: Any) -> tuple[Executable, list[Leaf]]:
         dynamic, statics = self._parameters.split(args, kwargs)
         leaves, structure = optree.tree_flatten(dynamic)
-        key = statics, structure, _kinds(leaves)
+        kinds = _kinds(leaves)
         # A key that is found has only leaves that need no conversion.
-        if (executable := self._executables.get(key)) is not None:
+        if (executable := self._executables.get((statics, structure, kinds, ()))) is not None:
+            return executable, leaves
+        # Only a tree whose dict keys are not all strings pays for a look at them.
+        keys = kind_of_keys(structure)
+        if keys and (executable := self._executables.get((statics, structure, kinds, keys))):
             return executable, leaves
         try:
             self._target = choose_target(self._target)
             leaves = self._convert(leaves, structure, self._target)
-            key = statics, structure, _kinds(leaves)
+            key = statics, structure, _kinds(leaves), keys
             return self._executables.get(key) or self._compile(key, self._target), leaves
         except Exception as failure:
             if self._parameters.donated:
@@ -133,7 +139,7 @@ class Jitted(Generic[P, R]):
 
     def _compile(self, key: Key, target: str) -> Executable:
         started = time.perf_counter()
-        statics, structure, kinds = key
+        statics, structure, kinds, _ = key
 
         traces: list[tracing.Trace] = []
 

@@ -14,15 +14,9 @@ from ..dialects.types import layout_of
 from ..runtime.array import Array
 from ..runtime.executable import Convention
 from ..runtime.operands import spell_path
+from .kinds import kind_of, kind_of_keys
 
 Statics = tuple[tuple[int | str, object, Any], ...]  # position or keyword, kind and value
-
-
-def _kind(value: object) -> object:
-    """Tells apart values that are equal but trace differently: 1 and 1.0, or 0.0 and -0.0."""
-    if isinstance(value, tuple):
-        return type(value), *map(_kind, value)
-    return repr(value) if isinstance(value, float) else type(value)
 
 
 class Parameters:
@@ -83,7 +77,7 @@ class Parameters:
         if not self.static:
             return (args, kwargs), ()
         given = (*enumerate(args), *sorted(kwargs.items()))
-        statics = tuple((at, _kind(value), value) for at, value in given if at in self.static)
+        statics = tuple((at, kind_of(value), value) for at, value in given if at in self.static)
         for at, _, value in statics:
             try:
                 hash(value)
@@ -130,6 +124,7 @@ class TreeConvention(Convention):
         )
         self._parameters, self._statics = parameters, statics
         self._arguments, self._results = arguments, results
+        self._keys = kind_of_keys(arguments)
         self._count = sum(each.num_children for each in arguments.children())
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -141,7 +136,10 @@ class TreeConvention(Convention):
                     kwargs = {at: value, **kwargs}
         dynamic, statics = self._parameters.split(args, kwargs)
         leaves, structure = optree.tree_flatten(dynamic)
-        if statics != self._statics or structure != self._arguments:
+        # An object may have changed its kind since it was traced, by caching something in itself.
+        is_same = statics == self._statics or _identities(statics) == _identities(self._statics)
+        has_other_keys = self._keys and kind_of_keys(structure) != self._keys
+        if not is_same or structure != self._arguments or has_other_keys:
             change = describe_change(
                 self._parameters, (self._statics, self._arguments), (statics, structure)
             )
@@ -153,6 +151,10 @@ class TreeConvention(Convention):
 
     def unflatten(self, results: list[Array]) -> Any:
         return self._results.unflatten(results)
+
+
+def _identities(statics: Statics) -> list[tuple[int | str, int]]:
+    return [(at, id(value)) for at, _, value in statics]
 
 
 def describe_change(
@@ -169,6 +171,8 @@ def describe_change(
         for position, path in enumerate(structure.paths()):
             if path not in others:
                 return f"argument {parameters.leaf_name(structure, position)} is {verb}"
+    if old[1] == new[1]:
+        return "a dict has keys of other types, such as 1.0 in place of 1"
     return "they come in other containers, or by keyword in place of position"
 
 
