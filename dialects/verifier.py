@@ -2,8 +2,15 @@
 
 from collections.abc import Callable
 
-from xdsl.dialects.builtin import LocationAttr, ModuleOp, TensorType
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.builtin import (
+    FunctionType,
+    LocationAttr,
+    ModuleOp,
+    StringAttr,
+    SymbolRefAttr,
+    TensorType,
+)
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
@@ -19,7 +26,7 @@ Locate = Callable[[Operation], LocationAttr]
 def verify(op: Operation, locate: Locate = lambda op: op.location) -> None:
     """Runs the verifier of `op` and of all ops inside it, and checks that each value is defined
     before it is used, which xDSL does not. `locate` says where to report an op."""
-    _verify_op(op, set(op.operands), locate)
+    _verify_op(op, set(op.operands), _sound_calls(op), locate)
     if isinstance(op, ModuleOp):
         functions = [each for each in op.ops if isinstance(each, FuncOp)]
         ops = [inner for function in functions for inner in function.walk()]
@@ -28,6 +35,22 @@ def verify(op: Operation, locate: Locate = lambda op: op.location) -> None:
                 _verify_signature(function, locate)
         if calls := [each for each in ops if each.name == "kern.call"]:
             _verify_kernel_calls(op, calls, locate)
+
+
+def _sound_calls(module: Operation) -> set[Operation]:
+    """The calls that fit their callees. xDSL's verifier would search the module for each."""
+    ops = module.ops if isinstance(module, ModuleOp) else ()
+    symbols = ((op.properties.get("sym_name"), op) for op in ops if isinstance(op, FuncOp))
+    functions = {SymbolRefAttr(name): op for name, op in symbols if isinstance(name, StringAttr)}
+
+    def is_sound(call: CallOp) -> bool:
+        is_plain = set(call.properties) == {"callee"} and not call.regions and not call.successors
+        callee = functions.get(call.callee) if is_plain else None
+        given = FunctionType.from_lists(call.operand_types, call.result_types)
+        return callee is not None and callee.properties.get("function_type") == given
+
+    inner = (op for function in functions.values() for op in function.walk())
+    return {op for op in inner if isinstance(op, CallOp) and is_sound(op)}
 
 
 def _verify_signature(function: FuncOp, locate: Locate) -> None:
@@ -42,11 +65,13 @@ def _verify_signature(function: FuncOp, locate: Locate) -> None:
 
 def _verify_kernel_calls(module: ModuleOp, calls: list[Operation], locate: Locate) -> None:
     """With one table of symbols, where each call alone would search the module."""
-    from .kern import CallOp, ForeachOp, KernelOp
+    from . import kern
 
-    kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, KernelOp | ForeachOp)}
+    kernels = {
+        op.sym_name.data: op for op in module.ops if isinstance(op, kern.KernelOp | kern.ForeachOp)
+    }
     for call in calls:
-        assert isinstance(call, CallOp)
+        assert isinstance(call, kern.CallOp)
         if call.kernel_name not in kernels:
             raise CompileError(locate(call), f"there is no 'kern.kernel' @{call.kernel_name}")
         try:
@@ -55,7 +80,9 @@ def _verify_kernel_calls(module: ModuleOp, calls: list[Operation], locate: Locat
             raise CompileError(locate(call), named(call.name, str(error))) from None
 
 
-def _verify_op(op: Operation, visible: set[SSAValue], locate: Locate) -> None:
+def _verify_op(
+    op: Operation, visible: set[SSAValue], sound: set[Operation], locate: Locate
+) -> None:
     for position, operand in enumerate(op.operands):
         if operand not in visible:
             raise _undefined(op, position, locate)
@@ -64,7 +91,10 @@ def _verify_op(op: Operation, visible: set[SSAValue], locate: Locate) -> None:
             problem = f"'{op.name}' has a region of several blocks, and backlit has no branches"
             raise CompileError(locate(op), problem)
         if (block := region.first_block) is not None:
-            _verify_block(op, block, set() if op.has_trait(IsolatedFromAbove) else visible, locate)
+            inside = set[SSAValue]() if op.has_trait(IsolatedFromAbove) else visible
+            _verify_block(op, block, inside, sound, locate)
+    if op in sound:
+        return
     try:
         op.verify_()
     except CompileError:
@@ -75,7 +105,9 @@ def _verify_op(op: Operation, visible: set[SSAValue], locate: Locate) -> None:
         raise CompileError(locate(op), f"'{op.name}' is malformed: {error}") from error
 
 
-def _verify_block(parent: Operation, block: Block, visible: set[SSAValue], locate: Locate) -> None:
+def _verify_block(
+    parent: Operation, block: Block, visible: set[SSAValue], sound: set[Operation], locate: Locate
+) -> None:
     defined: list[SSAValue] = list(block.args)
     visible.update(defined)
     last = block.last_op
@@ -83,7 +115,7 @@ def _verify_block(parent: Operation, block: Block, visible: set[SSAValue], locat
         problem = f"the body of '{parent.name}' does not end with a return or a yield"
         raise CompileError(locate(last or parent), problem)
     for op in block.ops:
-        _verify_op(op, visible, locate)
+        _verify_op(op, visible, sound, locate)
         visible.update(op.results)
         defined += op.results
     visible.difference_update(defined)

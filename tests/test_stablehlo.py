@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import backlit as bl
+from backlit.dialects import ten
 
 rng = np.random.default_rng(0)
 
@@ -223,3 +224,71 @@ def test_all_that_is_lacking_is_named_at_once():
         bl.compile(lowered(unsupported, normal(4)).as_text(), target="numpy")
     for part in ("'stablehlo.while'", "'stablehlo.fft'", "complex<f32>", "@lapack_spotrf"):
         assert any(part in line for line in str(caught.value).splitlines() if "<string>:" in line)
+
+
+def test_minus_zero_is_less_than_zero(target):
+    def extremes(x):
+        first, last, wide = x[:, :1], x[:, -1:], (1, x.shape[1])
+        pairs = jnp.concatenate([first, last], 1)
+        return [
+            result
+            for op, start, cumulate in (
+                (lax.max, -np.inf, lax.cummax),
+                (lax.min, np.inf, lax.cummin),
+            )
+            for result in (
+                op(first, last),
+                lax.reduce(x, start, op, (1,))[:, None],
+                lax.reduce_window(pairs, start, op, (1, 2), (1, 2), "VALID"),
+                lax.reduce_window(x, start, op, wide, wide, "VALID"),
+                cumulate(x, 1)[:, -1:],
+                lax.clamp(last, first, np.float32(1))
+                if op is lax.max
+                else lax.clamp(np.float32(-1), first, last),
+            )
+        ]
+
+    x = np.repeat(np.float32([[0, 0], [0, -0.0], [-0.0, 0], [-0.0, -0.0]]), [19, 1], 1)
+    results = bl.compile(lowered(extremes, x).as_text(), target=target)(x)
+    signs = [np.signbit(np.asarray(each)).ravel().tolist() for each in results]
+    assert signs == [[0, 0, 0, 1]] * 6 + [[0, 1, 1, 1]] * 6
+
+
+@pytest.mark.parametrize("direction", ["GE", "LE", "GT"])
+def test_a_sort_keeps_ties_in_order_under_any_comparison(target, direction):
+    text = """func.func @main(%k: tensor<11xi32>) -> (tensor<11xi32>, tensor<11xi32>) {
+      %i = stablehlo.iota dim = 0 : tensor<11xi32>
+      %r:2 = "stablehlo.sort"(%k, %i) <{dimension = 0 : i64, is_stable = true}> ({
+      ^bb0(%a: tensor<i32>, %b: tensor<i32>, %c: tensor<i32>, %d: tensor<i32>):
+        %p = stablehlo.compare DIRECTION, %a, %b : (tensor<i32>, tensor<i32>) -> tensor<i1>
+        stablehlo.return %p : tensor<i1>
+      }) : (tensor<11xi32>, tensor<11xi32>) -> (tensor<11xi32>, tensor<11xi32>)
+      return %r#0, %r#1 : tensor<11xi32>, tensor<11xi32>
+    }""".replace("DIRECTION", direction)
+    keys = np.int32([2, 0, 2, 1, 1, 2, 0, 0, 3, 1, 2])
+    order = np.argsort(keys if direction == "LE" else -keys, kind="stable")
+    found = bl.compile(text, target=target)(keys)
+    assert [each.tolist() for each in found] == [keys[order].tolist(), order.tolist()]
+
+
+def test_a_buffer_donor_is_donated(target):
+    text = """func.func @main(
+        %a: tensor<3xf32> {jax.buffer_donor = true},
+        %b: tensor<3xf32> {tf.aliasing_output = 0 : i32},
+        %c: tensor<3xf32> {jax.buffer_donor = false}, %d: tensor<1x3xf32> {jax.buffer_donor = true}
+    ) -> (tensor<3xf32>, tensor<3xf32>) {
+      %x = stablehlo.add %b, %c : tensor<3xf32>
+      %e = stablehlo.reshape %d : (tensor<1x3xf32>) -> tensor<3xf32>
+      %y = stablehlo.multiply %a, %e : tensor<3xf32>
+      return %x, %y : tensor<3xf32>, tensor<3xf32>
+    }"""
+    executable = bl.compile(text, target=target)
+    (function,) = ten.public_functions(executable.module("grad"))
+    assert ten.replaced_by(function) == {0: 1, 1: 0}
+    assert ten.donated_arguments(function) == {0, 1, 3}
+    a, b, c = (bl.device_put(np.float32([1, 2, 3]), target) for _ in range(3))
+    assert [each.tolist() for each in executable(a, b, c, np.ones((1, 3), "f"))] == [
+        [2, 4, 6],
+        [1, 2, 3],
+    ]
+    assert [each.is_deleted() for each in (a, b, c)] == [True, True, False]

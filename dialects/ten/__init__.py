@@ -65,7 +65,15 @@ from .elementwise import (
     XorOp,
 )
 from .foreach import Columns, FoldOp, ForeachOp
-from .functions import REPLACED_BY, donate, is_public, public_functions, replaced_by
+from .functions import (
+    DONATED,
+    REPLACED_BY,
+    donate,
+    donated_arguments,
+    is_public,
+    public_functions,
+    replaced_by,
+)
 from .indexing import GatherOp, ScatterOp
 from .movement import (
     BarrierOp,

@@ -11,6 +11,8 @@ from ..diagnostics import CompileError
 
 REPLACED_BY = "ten.replaced_by"
 """An argument's attribute: it is donated, and the result of this number takes its place."""
+DONATED = "ten.donated"
+"""An argument's attribute: it is donated, though no result can take its place."""
 
 
 def is_public(function: FuncOp) -> bool:
@@ -42,6 +44,11 @@ def replaced_by(function: FuncOp) -> dict[int, int]:
             continue
         raise CompileError(function, f"argument {argument}: {problem}")
     return found
+
+
+def donated_arguments(function: FuncOp) -> frozenset[int]:
+    marked = (at for at, each in enumerate(function.arg_attrs or ()) if DONATED in each.data)
+    return frozenset((*replaced_by(function), *marked))
 
 
 def donate(function: FuncOp, results: Mapping[int, int]) -> None:

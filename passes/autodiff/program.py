@@ -1,5 +1,6 @@
 """The functions of a module: checks their calls and rules, inlines them, and expands requests."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
@@ -12,6 +13,7 @@ from ...dialects import grad, ten
 from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError
 from ...dialects.types import layout_of
+from ..calls import call_graph, check_inlined_sizes
 from ..editing import (
     barrier_ids,
     copy_body,
@@ -25,8 +27,6 @@ from ..editing import (
 from ..flops import RECOMPUTED
 from .shifts import stop_shifts
 from .sweep import Backward
-
-MAX_INLINED_OPS = 1_000_000
 
 
 class Program:
@@ -48,8 +48,9 @@ class Program:
 
     def lower(self) -> None:
         """Leaves the public functions, holding `ten` ops alone."""
-        for name in self._callees_first():
-            if self.functions[name].body.blocks:
+        self._move_into_callers(order := self._callees_first())
+        for name in order:
+            if name in self.functions and self.functions[name].body.blocks:
                 self.body(name, self.functions[name])
         private = [op for op in self.functions.values() if _is_private(op)]
         for function in self.functions.values():
@@ -99,28 +100,37 @@ class Program:
 
     def _callees_first(self) -> list[str]:
         """Also refuses recursion, and inlining that would grow without measure."""
-        callees: dict[str, list[str]] = {name: [] for name in self.functions}
-        sizes = dict.fromkeys(self.functions, 0)
-        for name, function in self.functions.items():
-            for op in function.walk():
-                sizes[name] += 1
-                if isinstance(op, CallOp):
-                    callees[name].append(self._function(op.callee.string_value(), op).sym_name.data)
+        for op in self.module.walk():
+            if isinstance(op, CallOp):
+                self._function(op.callee.string_value(), op)
         try:
-            order = list(TopologicalSorter(callees).static_order())
+            order = list(TopologicalSorter(call_graph(self.functions)).static_order())
         except CycleError as error:
             name = error.args[1][0]
             hint = "write the repetition as a 'ten.scan'"
             raise CompileError(self.functions[name], f"@{name} calls itself", hint=hint) from None
-        for name in order:
-            sizes[name] += sum(sizes[callee] for callee in callees[name])
-            if callees[name] and sizes[name] > MAX_INLINED_OPS:
-                raise CompileError(
-                    self.functions[name],
-                    f"@{name} has more than {MAX_INLINED_OPS:,} ops once its calls are inlined",
-                    hint="write the repetition as a 'ten.scan'",
-                )
+        check_inlined_sizes(self.functions)
         return order
+
+    def _move_into_callers(self, order: Sequence[str]) -> None:
+        """Moves each plain function that has one call there, outermost first.
+
+        Each op then moves once. Inlining from the innermost would copy it for each call above it.
+        """
+        calls: defaultdict[str, list[CallOp]] = defaultdict(list)
+        for op in self.module.walk():
+            if isinstance(op, CallOp):
+                calls[op.callee.string_value()].append(op)
+        ruled = {*self.rules, *(op.rule.string_value() for op in self.rules.values())}
+        for name in reversed(order):
+            function = self.functions[name]
+            if len(calls[name]) != 1 or name in ruled or not _is_private(function):
+                continue
+            (call,), block = calls[name], function.body.block
+            if not call.attributes and not any(isinstance(op, grad.OfOp) for op in block.walk()):
+                stop_shifts(block)
+                inline(call, block)
+                erase(self.functions.pop(name))
 
     def body(self, name: str, user: Operation) -> Block:
         """A function's body, with its requests expanded."""

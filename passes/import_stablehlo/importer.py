@@ -1,5 +1,6 @@
 """Walks StableHLO blocks and builds `ten` by a table of rules."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,13 +11,13 @@ from xdsl.utils.exceptions import VerifyException
 
 from ...dialects import ten
 from ...dialects.base import listed
-from ...dialects.diagnostics import CompileError, position_of
+from ...dialects.diagnostics import position_of
 from ...dialects.registry import FOREIGN
 from ...dialects.ten.movement import Movement
 from ...dialects.types import Shape, dtype_of, layout_of, shape_of, tensor
+from ..calls import callee_of
 from ..editing import body_ops, erase_dead, terminator
 
-MAX_OPS = 1_000_000  # after inlining
 MAX_CALL_DEPTH = 100
 
 Rule = Callable[..., SSAValue | Sequence[SSAValue]]
@@ -53,8 +54,10 @@ class Importer(ten.Builder):
         """Those that are inlined."""
         self.faults: dict[Operation, str] = {}
         self.values: dict[SSAValue, SSAValue] = {}
-        self.count = 0
+        self.barrier_ids = itertools.count(-1, -1)
         self._calls: list[str] = []
+        self._forwards: dict[str, list[int]] = {}
+        """For functions that only return arguments, the positions of those."""
         self._lifted: Shape | None = None
 
     def value(self, op: Operation) -> SSAValue:
@@ -107,11 +110,25 @@ class Importer(ten.Builder):
             raise Unsupported(f"of @{name}, which has no body here")
         if name in self._calls or len(self._calls) > MAX_CALL_DEPTH:
             raise Unsupported(f"of @{name}, which is recursive or over {MAX_CALL_DEPTH} calls deep")
+        body = self.functions[name].body
+        if name in self._forwards and body.block.arg_types == tuple(x.type for x in arguments):
+            return [arguments[position] for position in self._forwards[name]]
         self._calls.append(name)
         try:
-            return self.inline(self.functions[name].body, arguments)
+            results = self.inline(body, arguments)
         finally:
             self._calls.pop()
+        self._note_forwarding(name, body.block)
+        return results
+
+    def _note_forwarding(self, name: str, block: Block) -> None:
+        """Calls do not count toward the limit on ops, so a tree of nothing else is walked once."""
+        positions: dict[SSAValue, int] = {x: at for at, x in enumerate(block.args)}
+        for op in body_ops(block):
+            if op in self.faults or (inner := self._forwards.get(callee_of(op) or "")) is None:
+                return
+            positions |= zip(op.results, (positions[op.operands[at]] for at in inner))
+        self._forwards[name] = [positions[x] for x in terminator(block).operands]
 
     def _operand(self, value: SSAValue) -> SSAValue:
         known = self.values[value]
@@ -119,11 +136,6 @@ class Importer(ten.Builder):
 
     def translate(self, op: Operation) -> None:
         """Maps the results of `op`. After a fault, to stand-ins, so that others are found too."""
-        self.count += 1
-        if self.count > MAX_OPS:
-            raise CompileError(
-                op, f"with its calls inlined, this is past the limit of {MAX_OPS} ops"
-            )
         location = op.location
         origin = location.caller if isinstance(location, CallSiteLoc) else op
         self.location = position_of(origin) or self.location

@@ -1,14 +1,25 @@
 """Imports a whole module: finds what backlit lacks, and translates each entry function."""
 
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
 
-from xdsl.dialects.builtin import ArrayAttr, CallSiteLoc, DictionaryAttr, ModuleOp, SymbolRefAttr
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    CallSiteLoc,
+    DictionaryAttr,
+    IntegerAttr,
+    ModuleOp,
+    SymbolRefAttr,
+    UnitAttr,
+    i64,
+)
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, Region
+from xdsl.ir import Attribute, Operation, Region
 
 from ...dialects import ten
 from ...dialects.diagnostics import CompileError, describe, position_of
 from ...dialects.registry import FOREIGN
+from ..calls import check_inlined_sizes
 from . import (  # noqa: F401 (they register their rules)
     control_flow,
     elementwise,
@@ -30,6 +41,7 @@ def import_module(module: ModuleOp) -> None:
     # A function that another op names, as a custom gradient rule does, has to stay a function.
     named = {name for op in module.walk() if not _is_call(op) for name in _symbols(op)}
     kept = [name for name, each in defined.items() if name in named or ten.is_public(each)]
+    check_inlined_sizes(defined)
     importer = Importer({name: each for name, each in defined.items() if name not in named})
     for function in _reachable(kept, defined):
         importer.faults |= dict(_lacking(function))
@@ -103,9 +115,27 @@ def _translate_attributes(function: FuncOp) -> None:
     function.properties.pop("res_attrs", None)
     if function.arg_attrs is None:
         return
-    replaced = (
-        each.data.get("tf.aliasing_output", each.data.get(ten.REPLACED_BY))
-        for each in function.arg_attrs
-    )
-    entries = [DictionaryAttr({} if at is None else {ten.REPLACED_BY: at}) for at in replaced]
+    given = [each.data for each in function.arg_attrs]
+    aliases = [each.get("tf.aliasing_output", each.get(ten.REPLACED_BY)) for each in given]
+    # `jax.buffer_donor` leaves the choice of a result to us: the first free one of the same type.
+    taken = {alias.value.data for alias in aliases if isinstance(alias, IntegerAttr)}
+    free: defaultdict[Attribute, deque[int]] = defaultdict(deque)
+    for position, type in enumerate(function.function_type.outputs):
+        if position not in taken:
+            free[type].append(position)
+
+    def ours(
+        type: Attribute, attributes: Mapping[str, Attribute], alias: Attribute | None
+    ) -> dict[str, Attribute]:
+        if alias is not None:
+            return {ten.REPLACED_BY: alias}
+        donor = attributes.get("jax.buffer_donor")
+        is_donor = isinstance(donor, IntegerAttr) and donor.value.data
+        if not is_donor and ten.DONATED not in attributes:
+            return {}
+        if free[type]:
+            return {ten.REPLACED_BY: IntegerAttr(free[type].popleft(), i64)}
+        return {ten.DONATED: UnitAttr()}
+
+    entries = [*map(DictionaryAttr, map(ours, function.function_type.inputs, given, aliases))]
     function.arg_attrs = ArrayAttr(entries) if any(each.data for each in entries) else None

@@ -93,7 +93,7 @@ def _pad(b: Importer, op: Operation, x: SSAValue, value: SSAValue) -> SSAValue:
 @rule("optimization_barrier")
 def _barrier(b: Importer, op: Operation, *inputs: SSAValue) -> Sequence[SSAValue]:
     """It keeps JAX's checkpoints apart. The ids are negative, to differ from those of ours."""
-    return b.insert(ten.BarrierOp(inputs, -b.count)).results if inputs else ()
+    return b.insert(ten.BarrierOp(inputs, next(b.barrier_ids))).results if inputs else ()
 
 
 @rule("sdy.sharding_constraint", "sdy.reshard", pointwise=True)

@@ -42,8 +42,10 @@ def _sorting_order(b: Importer, keys: Sequence[SSAValue], precedes: Precedes) ->
         partner = b.apply("xor", position, b.broadcast(body.args[1], shape))
         theirs = _take(b, mine, partner)
         ours, others = ([_take(b, key, order) for key in keys] for order in (mine, theirs))
-        on_ties = b.apply("gt", b.apply("lt", theirs, mine), precedes(ours, others))
-        they_lead = b.apply("or", precedes(others, ours), on_ties)
+        # Of two equal keys neither precedes the other under <, and each does under <=.
+        they_precede = precedes(others, ours)
+        is_tie = b.apply("eq", they_precede, precedes(ours, others))
+        they_lead = b.select(is_tie, b.apply("lt", theirs, mine), they_precede)
         swaps = b.apply("eq", they_lead, b.apply("lt", position, partner))
         swaps = b.apply("and", swaps, b.apply("lt", partner, shape[last]))
         b.insert(ten.YieldOp(b.select(swaps, theirs, mine)))
