@@ -211,6 +211,19 @@ def test_recovered_programs_run(compiled_target, name):
     assert_same(bl.tree.leaves(found), bl.tree.leaves(expected))
 
 
+def test_scales_that_16_bits_do_not_hold_are_folded():
+    def program(q, k, v):
+        mask = (1 - bl.tril(bl.ones((I, J), q.dtype))) * -1e9
+        return softmax((q * 0.3) @ k.mT / math.sqrt(3) + mask) @ v
+
+    qkv = operands(bl.bfloat16)
+    plain = bl.jit(program, target="numpy").compile(*qkv)
+    module, flags = recovered(plain.ir("grad"))
+    (op,) = (op for op in module.walk() if isinstance(op, ten.AttentionOp))
+    assert flags == [{"causal"}] and op.scoring.scale == pytest.approx(0.3 / math.sqrt(3))
+    assert_same(interpret(module, qkv), [plain(*qkv)], 2e-2)
+
+
 def test_16_bit_operands_stay_narrow():
     def program(q, k, v):
         scores = bl.astype(q, bl.float32) @ bl.astype(k, bl.float32).mT

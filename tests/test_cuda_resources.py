@@ -40,6 +40,8 @@ def test_no_kernel_spills_and_16_bit_products_use_tensor_cores(name, sizes, vari
         } == {}
         if not half:
             continue
+        # A product that became a plain sum would have another name, and escape the checks below.
+        assert name == "rows" or any(kernel.startswith("matmul") for kernel in source.kernels)
         for kernel, found in instructions(cubin).items():
             if "group_mma" in source.kernels[kernel]:
                 assert any(each.startswith("HGMMA") for each in found), kernel

@@ -216,7 +216,7 @@ def test_a_loop_in_chunks_gives_the_same_gradients(name, steps):
     tiled = next(tilings(function.body))
     function.body.erase_block(0)
     tiled.move_blocks(function.body)
-    assert all(loop.length.data < 10 for loop in ops_named(module, "ten.scan"))
+    assert max(loop.length.data for loop in ops_named(module, "ten.scan")) < 10
     assert_trees_close(run_module(module, *args), expected, 1e-11)
 
 
