@@ -17,6 +17,10 @@ TARGETS = ("cuda", "cpu", "cuda-sim", "numpy")
 _NUMBERED_GPU = re.compile(r"cuda:(0|[1-9][0-9]*)")
 
 
+def is_target(name: object) -> bool:
+    return name in TARGETS or (isinstance(name, str) and bool(_NUMBERED_GPU.fullmatch(name)))
+
+
 def choose_target(name: str | None) -> str:
     """`name`, else BACKLIT_TARGET, else "cuda" where a GPU is usable, else "cpu".
 
@@ -27,7 +31,7 @@ def choose_target(name: str | None) -> str:
         name, origin = os.environ.get("BACKLIT_TARGET") or None, "BACKLIT_TARGET"
     if name is None:
         return _default_target()
-    if name not in TARGETS and not (isinstance(name, str) and _NUMBERED_GPU.fullmatch(name)):
+    if not is_target(name):
         raise Error(
             f"unknown {origin} {name!r}; choose one of {', '.join(TARGETS)}, "
             "or a GPU by its number, as in cuda:1"

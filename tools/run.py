@@ -18,7 +18,7 @@ from ..frontend.driver import compile
 from ..passes.levels import level_of
 from ..runtime.executable import Executable
 from ..runtime.plan import Spec
-from ..runtime.targets import TARGETS
+from ..runtime.targets import TARGETS, is_target
 from .array_files import SUFFIXES, read_arrays, write_arrays
 from .command import ArgumentParser, UsageError, check_writable, run_command
 from .comparison import difference, tolerances_of
@@ -50,7 +50,9 @@ def _parser() -> ArgumentParser:
     )
     add = parser.add_argument
     add("--entry", metavar="NAME", default="main", help="the function to run (default: main)")
-    add("--target", choices=TARGETS, help="default: cuda, else cpu")
+    targets = f"{', '.join(TARGETS)}, or a GPU by its number, as in cuda:1"
+    target = _checked(lambda name: name if is_target(name) else None, f"one of {targets}")
+    add("--target", type=target, help=f"{targets} (default: cuda, else cpu)")
     add("--budget", metavar="SIZE", type=size, help="a bound on working memory, such as 512MiB")
     add("--inputs", metavar="F", help="arguments, in .npz or .safetensors (default: random)")
     add("--outputs", metavar="F", type=output, help="write the results here, as result0, ...")

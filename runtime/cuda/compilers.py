@@ -1,16 +1,15 @@
-"""CUDA C++ to a cubin: by nvcc through PyCUDA where nvcc is installed, and by NVRTC elsewhere."""
+"""CUDA C++ to a cubin: by nvcc where it is installed, and by NVRTC elsewhere."""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
-import subprocess
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from ...dialects.diagnostics import Error
+from ..native import run_compiler, temporary_folder
 
 # Without contraction, a value that is computed twice has the same bits twice.
 FLAGS = ("--std=c++17", "--fmad=false", "--disable-warnings")
@@ -78,31 +77,24 @@ class Nvcc:
 
     def _ask(self, option: str) -> str:
         try:
-            return subprocess.run([self._path, option], capture_output=True, text=True).stdout
-        except OSError:
+            return run_compiler([self._path, option]).stdout.decode(errors="replace")
+        except Error:
             return ""
 
     def supports(self, capability: int) -> bool:
         return f"sm_{capability}" in self._ask("--list-gpu-code").split()
 
     def compile(self, source: str, capability: int) -> bytes:
-        import pycuda.compiler
-        import pycuda.driver
-
-        # ptxas remarks on generated code, which the caller can do nothing about.
-        warnings.filterwarnings("ignore", "The CUDA compiler succeeded", module="backlit")
-        try:
-            return pycuda.compiler.compile(
-                source,
-                nvcc=self._path,
-                options=list(FLAGS),
-                no_extern_c=True,
-                arch=_architecture(capability),
-                cache_dir=False,  # the caller keeps the result
-            )
-        except pycuda.driver.CompileError as error:
-            hint = "\nset BACKLIT_CUDA_COMPILER=nvrtc if this nvcc is at fault"
-            raise _failure(self._path, f"{error.stderr or error.stdout}"[:3000] + hint) from None
+        with temporary_folder() as folder:
+            text, cubin = folder / "kernels.cu", folder / "kernels.cubin"
+            text.write_bytes(source.encode())
+            options = "--cubin", f"-arch={_architecture(capability)}", *FLAGS, "-o", str(cubin)
+            done = run_compiler([self._path, *options, str(text)], folder=folder)
+            if done.returncode:
+                log = (done.stderr or done.stdout).decode(errors="replace")[:3000]
+                hint = "set BACKLIT_CUDA_COMPILER=nvrtc if this nvcc is at fault"
+                raise _failure(self._path, f"{log}\n{hint}")
+            return cubin.read_bytes()
 
 
 def choose_compiler(driver_version: tuple[int, int], capability: int) -> Nvcc | Nvrtc:

@@ -9,7 +9,6 @@ import functools
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from ..device import (
     Loan,
     view,
 )
-from ..native import split_into_units
+from ..native import in_parallel, split_into_units
 from ..plan import Plan, Spec
 from ..recycler import Recycler
 from .driver import LEGACY_STREAM, Bytes, Driver, DriverError, OutOfMemoryError
@@ -139,8 +138,7 @@ class CudaDevice(Device):
         source = print_cuda(module)
         groups = split_into_units(dict(source.kernels))
         texts = [_unit(source.text, source.kernels, names) for names in groups]
-        with ThreadPoolExecutor(len(texts) or 1) as threads:
-            images = list(threads.map(self._compile, texts))
+        images = in_parallel(self._compile, texts)
         files = {f"unit{i}": image for i, image in enumerate(images)}
         return Binary(source.text, files | {"manifest": json.dumps(groups).encode()})
 

@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ import numpy as np
 
 from ....dialects.diagnostics import Error
 from ... import cache
-from ...native import build_library, load_library, split_command, unload_library
+from ...native import build_library, load_library, run_compiler, split_command, unload_library
 
 COUNTERS = ("sectors_read", "sectors_written", "shared_requests", "bank_conflicts")
 
@@ -53,7 +52,7 @@ def _probe(setting: str) -> tuple[tuple[str, ...], str]:
         )
     for native in (["-march=native"], []):  # for its FMA instruction
         listing = [*command, *native, "-dM", "-E", "-x", "c++", "-"]
-        if macros := subprocess.run(listing, input=b"", capture_output=True).stdout:
+        if macros := run_compiler(listing).stdout:
             command += native
             break
     else:
