@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,10 +90,21 @@ class Compiled(Program):
             call.note = LOST if given else INTACT  # a GPU's failures come when a result is read
         return list(map(Array, self.results, operands[len(leaves) :]))
 
+    def run_into(self, leaves: Sequence[Leaf], places: Mapping[int, Buffer]) -> list[Array]:
+        """Like `run` with nothing donated, but the results at these positions go to `places`."""
+        operands = self._operands(leaves, (), places)
+        self._executor.run(operands)
+        return list(map(Array, self.results, operands[len(leaves) :]))
+
     def profile(self, leaves: Sequence[Leaf]) -> dict[str, dict[str, float]]:
         return self._executor.profile(self._operands(leaves, ()))
 
-    def _operands(self, leaves: Sequence[Leaf], donated: Collection[int]) -> list[Any]:
+    def _operands(
+        self,
+        leaves: Sequence[Leaf],
+        donated: Collection[int],
+        places: Mapping[int, Buffer] | None = None,
+    ) -> list[Any]:
         device, written = self.device, self._written
         operands: list[Buffer | bytes] = []
         copied: list[int] = []
@@ -116,6 +127,10 @@ class Compiled(Program):
         for at in copied:
             operands[at] = private_copy(leaves[at], self.arguments[at], device)
         allocate = device.allocate
+        if places:
+            assert not written, "a result that replaces an argument has its place already"
+            sizes = enumerate(self._outputs)
+            return operands + [places.get(at) or allocate(n) for at, (_, n) in sizes]
         return operands + [allocate(n) if at is None else operands[at] for at, n in self._outputs]
 
 

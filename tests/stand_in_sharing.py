@@ -23,6 +23,7 @@ from stand_in_support import (
 
 import backlit as bl
 from backlit.runtime.cuda.ring import DEPTH
+from backlit.runtime.operands import as_leaf
 
 pytest_plugins = ["stand_in_support"]
 
@@ -306,3 +307,14 @@ def test_a_failure_of_the_last_call_is_a_warning_at_exit():
     command, folder = [sys.executable, "-c", LAST_CALL], Path(__file__).parent
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
     assert "never read failed with IndexError: <string>:3" in done.stderr, done.stderr
+
+
+def test_a_result_is_written_into_another_librarys_tensor(other_stream):
+    """So PyTorch gets its results, which it must be able to resize."""
+    x, memory = np.arange(64, dtype=np.float32), in_gpu_memory(np.zeros(64, np.float32))
+    program = on_gpu(lambda x: (x + 1, x * 2)).compile(x).program
+    place = as_leaf(Described(memory, stream=other_stream.handle), program.device).buffer
+    first, _ = program.run_into([x], {1: place})
+    other_stream.synchronize()
+    np.testing.assert_array_equal(memory, x * 2)
+    np.testing.assert_array_equal(first, x + 1)

@@ -12,7 +12,7 @@ from torch_models import MODELS
 import backlit as bl
 from backlit.tools.torch_backend import backend, segment
 
-pytestmark = pytest.mark.filterwarnings("error:backlit cannot compile")
+pytestmark = pytest.mark.filterwarnings("error:backlit")
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ _libc = ctypes.CDLL(None)
 _libc.aligned_alloc.restype = ctypes.c_void_p
 _libc.aligned_alloc.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 _libc.free.argtypes = [ctypes.c_void_p]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _mappings: dict[int, mmap.mmap] = {}
 
@@ -40,6 +41,14 @@ def release(address: int, nbytes: int) -> None:
         _libc.free(address)
     else:
         _mappings.pop(address).close()
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For another allocator's fresh memory, whose page faults would else outlast the kernel."""
+    if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % _HUGE_PAGE
+        whole = (nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _libc.madvise(address + skipped, whole, mmap.MADV_HUGEPAGE)
 
 
 def _map(nbytes: int) -> int:

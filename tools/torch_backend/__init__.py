@@ -1,8 +1,9 @@
 """`torch.compile(model, backend="backlit")`.
 
-Dynamo's graph -> AOTAutograd's joint graph of core ATen ops, with attention whole (composites)
+Dynamo's graph -> AOTAutograd's joint graph of core ATen ops and a few of ours (decompositions)
                -> a forward and a backward graph, by our choice of what to save (partition)
-               -> compiled segments, and single ops left to PyTorch (graph, rules)
+               -> each for one call's sizes and absent gradients (graph, sizes, absent)
+               -> compiled segments, and single ops left to PyTorch (steps, segment, rules)
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +11,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule
 
 from ...dialects.budget import parse_size
 from ...dialects.diagnostics import Error
-from .composites import DECOMPOSITIONS, keep_attention_whole
+
+if torch.__version__ < (2, 9):  # pyright: ignore[reportOperatorIssue]
+    raise Error(f"backlit needs PyTorch 2.9 or later, but this is {torch.__version__}; upgrade it")
+
+from torch._C._autograd import _get_sequence_nr
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from . import history
+from .absent import pass_absent_gradients_as_none
+from .calls import replace_calls, replaces_storage
+from .decompositions import DECOMPOSITIONS
 from .graph import Graph, Settings
 from .partition import partition
 
@@ -28,36 +38,31 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """The options are `memory_budget` and `target`. Inductor's modes change nothing here."""
-    options = dict(options or {})
-    budget, target = options.pop("memory_budget", None), options.pop("target", None)
-    if options:
-        raise Error(f"backlit takes the options memory_budget and target, not {', '.join(options)}")
-    settings = Settings(target, None if budget is None else parse_size(budget))
-    if budget is not None:  # what is saved depends on the sizes, so each gets a guard
-        for size in example_inputs:
-            if isinstance(size, torch.SymInt):
-                int(size)
-    keep_attention_whole(module)
-    compiler = lambda graph, _: Graph(graph, settings)
+    options = options or {}
+    if unknown := [name for name in options if name not in ("memory_budget", "target")]:
+        raise Error(f"backlit takes the options memory_budget and target, not {', '.join(unknown)}")
+    if (budget := options.get("memory_budget")) is not None:
+        budget = parse_size(budget)
+        history.warn_of_breaks(module, options)
+    settings = Settings(options.get("target"), budget, *history.traced_function(module))
+    parameters = {at for at, x in enumerate(example_inputs) if isinstance(x, torch.nn.Parameter)}
+    replace_calls(module)
     compiled = aot_autograd(
-        fw_compiler=compiler,
-        partition_fn=partial(partition, settings=settings),
+        fw_compiler=lambda graph, _: Graph(graph, settings, "forward"),
+        bw_compiler=lambda graph, _: Graph(graph, settings, "backward"),
+        partition_fn=partial(partition, settings=settings, parameters=parameters),
         decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=replaces_storage(module),
     )(module, example_inputs)
 
     def run(*args: Any) -> Any:
+        first_number = _get_sequence_nr()
         results = compiled(*args)
-        _leave_unused_gradients_out(args, results)
+        if _get_sequence_nr() != first_number:
+            pass_absent_gradients_as_none([*results, *args], first_number)
         return results
 
-    return run
+    return torch._dynamo.disable(run)
 
 
-def _leave_unused_gradients_out(args: Sequence[Any], results: Sequence[Any]) -> None:
-    """For a result that the loss ignores, such as the logits, autograd would fill a tensor with
-    zeros. Asked not to, it passes None, and the backward graph is compiled without that input."""
-    older = [getattr(each, "grad_fn", None) for each in args]
-    for result in results:
-        node = getattr(result, "grad_fn", None)
-        if type(node).__name__ == "CompiledFunctionBackward" and node not in older:
-            node.set_materialize_grads(False)  # pyright: ignore[reportOptionalMemberAccess]
+backend.reset = history.forget  # pyright: ignore[reportFunctionMemberAccess]

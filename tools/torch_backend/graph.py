@@ -1,39 +1,30 @@
-"""Runs an FX graph as compiled segments, with the ops that backlit lacks left to PyTorch.
+"""A forward or a backward graph, compiled once for each set of sizes and of absent gradients."""
 
-Nodes are put in stages, each as early as its inputs allow: a segment, then PyTorch's nodes. A view
-belongs to no stage. Each segment that reads it has its own copy, and PyTorch takes it from its
-base, so that results alias one another as they do in eager mode.
-"""
-
-import operator
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._guards import tracing
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from ...runtime.targets import choose_target
-from .composites import aten, ours
-from .rules import Unsupported, element, rule_for
-from .segment import Segment, Untranslatable, fake, is_view, likely_size
-
-# What PyTorch does for us, with no work in it worth a warning.
-_BOOKKEEPING = (ours.seed.default, aten._assert_async.msg, aten._assert_scalar.default)
+from .absent import is_gradient, without_absent
+from .history import Function
+from .nodes import fake
+from .sizes import Sizes, is_symbolic, specialized
+from .steps import Steps, main_gpu
+from .tensors import default_target
 
 
 @dataclass
 class Settings:
-    """What the forward and the backward graph of one function share."""
+    """What the forward and the backward graph of one trace share."""
 
     target: str | None
     budget: int | None
+    function: Function
+    is_retraced: bool
     saved_bytes: int = field(default=0, init=False)
     has_warned: bool = field(default=False, init=False)
 
@@ -44,190 +35,58 @@ class Settings:
             message = f"backlit cannot compile {', '.join(lacking)}; that runs in PyTorch"
             warnings.warn(f"{message}, and the rest stays compiled", stacklevel=2)
 
-    def target_for(self, nodes: Sequence[Node]) -> str:
-        on_gpu = any(tensor.is_cuda for node in nodes for tensor in tensors_of(node))
-        return choose_target(self.target or ("cuda" if on_gpu else "cpu"))
-
-
-def tensors_of(node: Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(fake(node)) if isinstance(leaf, torch.Tensor)]
-
-
-def obstacle(node: Node) -> str | None:
-    """Why a call has to run in PyTorch, as far as its op and its types tell."""
-    if node.target is operator.getitem:
-        return obstacle(node.all_input_nodes[0])
-    if rule_for(node.target) is None:
-        return ""
-    try:
-        for each in (node, *node.all_input_nodes):
-            if not tensors_of(each) or any(map(_is_symbolic, tensors_of(each))):
-                return "with a size or a number that depends on data"
-            for tensor in tensors_of(each):
-                element(tensor.dtype)
-                if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
-                    return f"on {tensor.layout} tensors on {tensor.device}"
-    except Unsupported as error:
-        return str(error)
-    return None
-
-
-class Schedule:
-    """The steps of a graph with static shapes. Each is a `Segment`, or a node that PyTorch runs."""
-
-    def __init__(self, module: GraphModule, zeros: Collection[Node] = ()) -> None:
-        self.module, self.zeros = module, set(zeros)
-        self.nodes: list[Node] = list(module.graph.nodes)
-        self.calls = [
-            node
-            for node in self.nodes
-            if node.op == "call_function"
-            and node.target is not aten._assert_tensor_metadata.default
-        ]
-        self.left = {node: why for node in self.calls if (why := obstacle(node)) is not None}
-        while True:
-            try:
-                self.steps = self._plan()
-                break
-            except Untranslatable as error:
-                parts = (user for user in error.node.users if user.target is operator.getitem)
-                self.left |= dict.fromkeys([error.node, *parts], error.reason)
-        self.segments = [step for step in self.steps if isinstance(step, Segment)]
-
-    def _plan(self) -> list[Segment | Node]:
-        views = {node for node in self.calls if is_view(node) and node not in self.left}
-        stage: dict[Node, int] = dict.fromkeys(self.nodes, 0)  # odd for segments
-        bases: dict[Node, Node] = {}
-        for node in self.calls:
-            earliest = max((stage[each] for each in node.all_input_nodes), default=0)
-            if node in views:
-                source = node.all_input_nodes[0]
-                stage[node], bases[node] = earliest, bases.get(source, source)
-            else:
-                stage[node] = earliest + (earliest % 2 == (node in self.left))
-        computed = [node for node in self.calls if node not in views]
-        stage[self.nodes[-1]] = -1
-        readers: dict[Node, set[int]] = {node: set() for node in self.nodes}
-        for node in (*computed, self.nodes[-1]):
-            for each in node.all_input_nodes:
-                readers[bases.get(each, each)].add(stage[node])
-        steps: list[Segment | Node] = []
-        for number in sorted({stage[node] for node in computed}):
-            members = [node for node in computed if stage[node] == number]
-            if number % 2 == 0:
-                steps += members
-            elif outputs := [node for node in members if readers[node] - {number}]:
-                steps.append(self._segment(members, outputs, views))
-        return steps
-
-    def _segment(self, members: list[Node], outputs: list[Node], views: set[Node]) -> Segment:
-        inside = set(members)
-        for node in reversed(self.calls):
-            if node in inside:
-                inside.update(each for each in node.all_input_nodes if each in views)
-        nodes = [node for node in self.calls if node in inside]
-        read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
-        inputs = [node for node in read if node not in self.zeros]
-        return Segment(nodes, inputs, outputs, [node for node in read if node in self.zeros])
-
-    def lacking(self) -> list[str]:
-        """The ops that are left to PyTorch."""
-        names = {
-            f"{node.target} {why}".strip()
-            for node, why in self.left.items()
-            if tensors_of(node) and node.target not in (operator.getitem, *_BOOKKEEPING)
-        }
-        return sorted(names)
-
-    def run(self, arguments: Sequence[Any]) -> Any:
-        values = dict(zip((node for node in self.nodes if node.op == "placeholder"), arguments))
-
-        def get(node: Node) -> Any:
-            if node in self.zeros and values[node] is None:
-                like = fake(node)
-                options = {"dtype": like.dtype, "device": like.device}
-                values[node] = torch.empty_strided(like.shape, like.stride(), **options).zero_()
-            elif node.op == "get_attr":
-                return operator.attrgetter(str(node.target))(self.module)
-            elif node not in values:
-                function: Any = node.target
-                values[node] = function(*map_arg(node.args, get), **map_arg(node.kwargs, get))
-            return values[node]
-
-        try:
-            for step in self.steps:
-                if isinstance(step, Segment):
-                    values.update(zip(step.outputs, step([get(node) for node in step.inputs])))
-                else:
-                    get(step)
-            return map_arg(self.nodes[-1].args[0], get)
-        finally:
-            values.clear()  # `get` is in a cycle, which would hold them until a collection
+    def target_for(self, nodes: Iterable[Node]) -> str:
+        gpu = main_gpu(nodes)
+        if gpu is not None and self.target in (None, "cuda"):
+            return choose_target(default_target(gpu))
+        return choose_target(self.target or "cpu")
 
 
 class Graph:
-    """What AOTAutograd calls. It compiles again for new sizes, and for other absent gradients."""
+    """What AOTAutograd calls."""
 
-    def __init__(self, module: GraphModule, settings: Settings) -> None:
+    def __init__(self, module: GraphModule, settings: Settings, direction: str) -> None:
         self._boxed_call = True  # it takes its arguments as one list
-        self.module, self.settings = module, settings
-        placeholders = module.graph.find_nodes(op="placeholder")
-        self.is_symbolic = any(_is_symbolic(fake(node)) for node in placeholders)
-        self.schedules: dict[tuple[Any, ...], Schedule] = {}
+        self.module, self.settings, self.direction = module, settings, direction
+        self.sizes = Sizes(module.graph)
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.is_symbolic = any(is_symbolic(fake(node)) for node in inputs)
+        self.gradients = [position for position, node in enumerate(inputs) if is_gradient(node)]
+        self.compiled: dict[tuple[Any, ...], Steps] = {}
 
     def __call__(self, arguments: list[Any]) -> Any:
-        describe: Callable[[Any], Any] = _layout if self.is_symbolic else lambda x: x is None
-        key = tuple(map(describe, arguments))
-        if key not in self.schedules:
-            self.schedules[key] = self._compile(arguments)
+        sizes = self.sizes.of(arguments)
+        absent = tuple(position for position in self.gradients if arguments[position] is None)
+        key = tuple(sizes.values()), absent
+        if key not in self.compiled:
+            graph = specialized(self.module.graph, sizes) if self.is_symbolic else self.module.graph
+            graph = without_absent(graph, absent) if absent else graph
+            self.compiled[key] = self._compile(graph, self._reason(key[0]))
         try:
-            return self.schedules[key].run(arguments)
+            return self.compiled[key].run(arguments)
         finally:
             arguments.clear()
 
-    def _compile(self, arguments: list[Any]) -> Schedule:
-        module = specialized(self.module, arguments)
-        pairs = zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
-        schedule = Schedule(module, [node for node, x in pairs if x is None and tensors_of(node)])
-        self.settings.warn_once(schedule.lacking())
-        target, budget = self.settings.target_for(schedule.nodes), self.settings.budget
-        for segment in schedule.segments:
-            segment.compile(target, None if budget is None else budget - self.settings.saved_bytes)
-        return schedule
+    def _reason(self, sizes: tuple[int, ...]) -> str:
+        if any(sizes == known for known, _ in self.compiled):
+            return "the loss uses other results than before"
+        if self.compiled:
+            before = next(reversed(self.compiled))[0]
+            changes = {f"from {old} to {new}": 0 for old, new in zip(before, sizes) if old != new}
+            return f"a size changed {', and one '.join(changes)}"
+        if self.settings.is_retraced:
+            return "PyTorch traced it again (TORCH_LOGS=recompiles says why)"
+        return "first call"
 
-
-def specialized(module: GraphModule, arguments: Sequence[Any] | None = None) -> GraphModule:
-    """A graph with symbolic sizes, traced again with those of the arguments. Where an argument
-    is absent and nothing else tells, a size is the one that the graph was first traced with."""
-    likes = [fake(node) for node in module.graph.find_nodes(op="placeholder")]
-    if not any(map(_is_symbolic, likes)):
-        return module
-    arguments = arguments or [None] * len(likes)
-    sizes: dict[Any, int] = {}
-    for like, argument in zip(likes, arguments, strict=True):
-        is_tensor = isinstance(argument, torch.Tensor)
-        pairs = zip(like.shape, argument.shape) if is_tensor else [(like, argument)]
-        sizes |= {s.node.expr: n for s, n in pairs if isinstance(s, torch.SymInt) and n is not None}
-
-    def size(n: Any) -> int:
-        known = n.node.expr.subs(sizes) if isinstance(n, torch.SymInt) else None
-        return int(known) if known is not None and known.is_number else likely_size(n, 1)
-
-    def example(like: Any) -> Any:
-        if not isinstance(like, torch.Tensor):
-            return size(like) if isinstance(like, torch.SymInt) else like
-        shape, strides = list(map(size, like.shape)), list(map(size, like.stride()))
-        return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
-
-    with tracing(None), unset_fake_temporarily():
-        examples = [example(like) if x is None else x for like, x in zip(likes, arguments)]
-        return make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-
-
-def _is_symbolic(value: Any) -> bool:
-    sizes = (*value.shape, *value.stride()) if isinstance(value, torch.Tensor) else (value,)
-    return any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes)
-
-
-def _layout(value: Any) -> Any:
-    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+    def _compile(self, graph: torch.fx.Graph, reason: str) -> Steps:
+        settings, steps = self.settings, Steps(graph, self.module)
+        settings.warn_once(steps.lacking())
+        if self.direction == "forward":
+            settings.function.count_compile(reason)
+        target = settings.target_for(graph.nodes)
+        budget = None if settings.budget is None else settings.budget - settings.saved_bytes
+        for number, segment in enumerate(steps.segments, 1):
+            part = f", part {number} of {len(steps.segments)}" * (len(steps.segments) > 1)
+            name = f"{settings.function.name} ({self.direction}{part})"
+            segment.compile(target, budget, name, reason)
+        return steps

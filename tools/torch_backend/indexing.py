@@ -8,7 +8,7 @@ from torch import Tensor
 from ...dialects.ten import ScatterOp
 from ...frontend import api as bl
 from ...frontend.tracing import Tracer, builder, value_of
-from .rules import Unsupported, rule
+from .rules import Unsupported, converted, rule
 
 
 @rule("embedding")
@@ -26,9 +26,20 @@ def _embedding_backward(
     return bl.zeros(out.shape, grad.dtype).at[rows].add(grad, mode="drop")
 
 
+def _with_axis(x: Any) -> Any:
+    """PyTorch indexes a scalar as a vector of one element."""
+    return x if not isinstance(x, Tracer) or x.ndim else x[None]
+
+
 @rule("index_select")
 def _index_select(out: Tensor, x: Any, dim: int, index: Any) -> Any:
-    return bl.take(x, bl.reshape(index, (-1,)), dim, mode="strict")
+    taken = bl.take(_with_axis(x), bl.reshape(index, (index.size,)), dim, mode="strict")
+    return bl.reshape(taken, out.shape)
+
+
+@rule("take")
+def _take(out: Tensor, x: Any, index: Any) -> Any:
+    return bl.take(x, index) if index.size else bl.zeros(out.shape, x.dtype)
 
 
 def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
@@ -55,23 +66,28 @@ def _corner(x: Any, shape: Sequence[int], but: int | None = None) -> Any:
 
 @rule("gather")
 def _gather(out: Tensor, x: Any, dim: int, index: Any, **options: Any) -> Any:
-    return bl.take_along_axis(_corner(x, index.shape, dim % x.ndim), index, dim, mode="strict")
+    if not index.size:  # it may then have any rank
+        return bl.zeros(out.shape, x.dtype)
+    x, index = _with_axis(x), _with_axis(index)
+    picked = bl.take_along_axis(_corner(x, index.shape, dim % x.ndim), index, dim, mode="strict")
+    return bl.reshape(picked, out.shape)
 
 
 def scatter(kind: str, x: Any, dim: int, index: Any, source: Any) -> Any:
-    dim %= x.ndim
-    if isinstance(source, Tracer):
-        source = _corner(source, index.shape)
+    if not index.size:
+        return x
+    if not x.ndim:
+        return scatter(kind, x[None], dim, index, source)[0]
+    dim, index = dim % x.ndim, _with_axis(index)
+    source = converted(source, x.element)
+    source = _corner(source, index.shape) if source.ndim else bl.broadcast_to(source, index.shape)
     part, others = _corner(x, index.shape, dim), [axis for axis in range(x.ndim) if axis != dim]
-    values, index = (
-        value_of(bl.moveaxis(each, dim, -1))
-        for each in (bl.full(index.shape, source, x.dtype), index)
-    )
+    values, index = (value_of(bl.moveaxis(each, dim, -1)) for each in (source, index))
     op = ScatterOp(kind, value_of(part), values, [index], [dim], others, "strict")
     return x.at[tuple(map(slice, part.shape))].set(Tracer(builder().value(op)))
 
 
-@rule("scatter.src", "scatter.value")
+@rule("scatter.src", "scatter.value", takes_numbers=True)
 def _scatter_set(out: Tensor, *args: Any) -> Any:
     return scatter("set", *args)
 

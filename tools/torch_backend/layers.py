@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ... import nn
 from ...frontend import api as bl
 from .indexing import scatter
-from .rules import Unsupported, rule, widened
+from .operators import random_numbers
+from .rules import Unsupported, rule
 
 LARGEST_POOLING_WINDOW = 64
 
@@ -32,11 +32,16 @@ def _adjoint(linear: Callable[[Any], Any], shape: Sequence[int], grad: Any) -> A
     return bl.vjp(linear, bl.zeros(shape, grad.dtype))[1](grad)[0]
 
 
+def _cropped(y: Any, like: Any) -> Any:
+    """A transposed convolution's `output_padding` may add positions that its input lacks."""
+    return y[tuple(map(slice, like.shape))]
+
+
 @rule("convolution")
 def _convolution(out: Tensor, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     stride, padding, dilation, transposed, _, groups = options
     convolve = lambda x: _convolve(x, weight, stride, padding, dilation, groups)
-    y = _adjoint(convolve, out.shape, x) if transposed else convolve(x)
+    y = _adjoint(lambda y: _cropped(convolve(y), x), out.shape, x) if transposed else convolve(x)
     return y if bias is None else y + bl.reshape(bias, (-1, *[1] * (x.ndim - 2)))
 
 
@@ -45,8 +50,8 @@ def _convolution_backward(out: Any, grad: Any, x: Any, weight: Any, _: Any, *opt
     stride, padding, dilation, transposed, _, groups, _ = options
     convolve = lambda x, weight: _convolve(x, weight, stride, padding, dilation, groups)
     if transposed:
-        dx = convolve(grad, weight)
-        dw = _adjoint(lambda weight: convolve(grad, weight), weight.shape, x)
+        dx = _cropped(convolve(grad, weight), x)
+        dw = _adjoint(lambda weight: _cropped(convolve(grad, weight), x), weight.shape, x)
     else:
         dx, dw = bl.vjp(convolve, x, weight)[1](grad)
     return dx, dw, bl.sum(grad, axis=(0, *range(2, grad.ndim)))
@@ -99,37 +104,17 @@ def _avg_pool_backward(out: Tensor, grad: Any, x: Any, *options: Any) -> Any:
     return _adjoint(lambda x: _avg_pool(None, x, *options), x.shape, grad)
 
 
-def _averaging(size: int, count: int) -> Any:
-    """The matrix that takes `size` elements to the means of `count` windows."""
-    at, window = np.arange(size), np.arange(count)[:, None]
-    inside = (window * size // count <= at) & (at < -(-(window + 1) * size // count))
-    return inside / inside.sum(1, keepdims=True)
-
-
-@rule("_adaptive_avg_pool2d")
-def _adaptive_pool(out: Any, x: Any, counts: Sequence[int]) -> Any:
-    x = bl.astype(x, x.element.accumulator)
-    rows, columns = (bl.asarray(m, x.dtype) for m in map(_averaging, x.shape[-2:], counts))
-    return rows @ x @ columns.T
-
-
-@rule("_adaptive_avg_pool2d_backward")
-def _adaptive_pool_backward(out: Tensor, grad: Any, x: Any) -> Any:
-    pool = lambda x: _adaptive_pool(None, x, grad.shape[-2:])
-    return _adjoint(pool, x.shape, widened(grad, out.dtype))
-
-
 # Our own ops
 
 
 @rule("backlit::random")
 def _random(out: Tensor, seed: Any, size: Sequence[int], normal: bool, device: Any) -> Any:
-    return (bl.random.normal if normal else bl.random.uniform)(bl.random.key(seed), tuple(size))
+    return random_numbers(seed, tuple(size), normal)
 
 
 @rule("backlit::attention")
 def _attention(out: Any, q: Any, k: Any, v: Any, mask: Any, seed: Any, *options: Any) -> Any:
-    rate, causal, scale = options
+    rate, causal, scale = options[:3]
     mask, bias = (None, mask) if mask is not None and mask.element.is_float else (mask, None)
     key = None if seed is None else bl.random.key(seed)
     return nn.attention(q, k, v, mask, causal, bias=bias, scale=scale, dropout=rate, key=key)

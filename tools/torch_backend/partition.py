@@ -7,7 +7,7 @@ varies a little from layer to layer, so that equal layers give way one by one an
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -21,10 +21,15 @@ from ...dialects.diagnostics import BudgetError
 from ...passes.min_cut import cheapest_to_keep
 from ...passes.stages import lower
 from ...runtime.targets import open_device
-from .composites import aten, ours
-from .graph import Schedule, Settings, specialized, tensors_of
+from .absent import is_gradient, mark_zero_gradients
+from .exposure import exposed, mark_saved
+from .graph import Settings
+from .nodes import aten, base_of, fake, is_number, is_view, likely_size, tensors_of, writes
+from .operators import ours
+from .reductions import REDUCTIONS
 from .rules import rule_for
-from .segment import fake, is_view, likely_size
+from .sizes import Sizes, specialized
+from .steps import Steps
 
 _NEVER = 1 << 90
 _PRICES = [2 ** (step / 3) for step in range(40)]
@@ -35,12 +40,19 @@ _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, ours.attention)
 
 
 def partition(
-    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, settings: Settings, **_: Any
+    joint: GraphModule,
+    inputs: Any,
+    *,
+    num_fwd_outputs: int,
+    settings: Settings,
+    parameters: Collection[int],
+    **_: Any,
 ) -> tuple[GraphModule, GraphModule]:
     joint.graph.eliminate_dead_code()
-    cut = _Cut(joint, num_fwd_outputs)
+    cut = _Cut(joint, num_fwd_outputs, parameters)
     if settings.budget is None:
         return cut.split(cut.saved(1))
+    Sizes(joint.graph).guard()  # what is saved depends on them
     budget, target = settings.budget, settings.target_for(cut.nodes)
     choices = list(dict.fromkeys(tuple(cut.saved(price)) for price in _PRICES))
     # Planning is slow. Skip the choices that leave less than an earlier one needed, but never
@@ -48,7 +60,7 @@ def partition(
     always = choices[:: -math.ceil(len(choices) / _ALWAYS_PLANNED)]
     working = 0
     for saved in choices:
-        size = _total(saved)
+        size = cut.total(saved)
         if size + (0 if saved in always else working) <= budget:
             graphs = cut.split(saved)
             if not (working := _shortfall(graphs, target, budget - size)):
@@ -56,7 +68,7 @@ def partition(
                 return graphs
     least = math.inf
     for saved in always:
-        if (size := _total(saved)) < least:
+        if (size := cut.total(saved)) < least:
             least = min(least, size + _shortfall(cut.split(saved), target, 0))
     raise BudgetError(
         None,
@@ -71,7 +83,8 @@ def _shortfall(graphs: Sequence[GraphModule], target: str, budget: int) -> int:
     if target == "numpy":
         return 0
     machine, needed = open_device(target).target(), 0
-    for segment in (each for graph in graphs for each in Schedule(specialized(graph)).segments):
+    fixed = (Steps(specialized(x.graph, Sizes(x.graph).traced()), x) for x in graphs)
+    for segment in (each for steps in fixed for each in steps.segments):
         machine.attach(segment.module)
         set_budget(segment.module, budget)
         try:
@@ -79,10 +92,6 @@ def _shortfall(graphs: Sequence[GraphModule], target: str, budget: int) -> int:
         except BudgetError as error:
             needed = max(needed, error.minimum_bytes)
     return needed
-
-
-def _total(saved: Sequence[Node]) -> int:
-    return sum(_bytes(node) for node in saved if node.op != "placeholder")
 
 
 def _count(tensor: torch.Tensor) -> int:
@@ -113,7 +122,7 @@ def _work(node: Node) -> float:
         return 8 * count
     if _is_stored(node):  # it cannot fuse with its reader, so it is stored once more
         return 1.5 * _bytes(node)
-    is_reduction = torch.Tag.reduction in getattr(node.target, "tags", ())
+    is_reduction = rule_for(node.target) in REDUCTIONS
     return (2 if op in _COSTLY else 0.25) * (_count(inputs[0]) if is_reduction else count)
 
 
@@ -124,13 +133,13 @@ def _is_stored(node: Node) -> bool:
 
 
 class _Cut:
-    def __init__(self, joint: GraphModule, output_count: int) -> None:
+    def __init__(self, joint: GraphModule, output_count: int, parameters: Collection[int]) -> None:
         self.joint, self.output_count = joint, output_count
+        self.exposed = exposed(joint.graph, output_count, parameters)
         self.nodes: list[Node] = list(joint.graph.nodes)
-        backward: set[Node] = set()
+        backward = mark_zero_gradients(joint.graph, output_count)
         for node in self.nodes[:-1]:
-            is_tangent = node.op == "placeholder" and "tangents" in str(node.target)
-            is_seed = is_tangent or partitioners._must_be_in_backward(node)
+            is_seed = is_gradient(node) or partitioners._must_be_in_backward(node)
             if is_seed or not backward.isdisjoint(node.all_input_nodes):
                 backward.add(node)
         outputs: Sequence[Any] = self.nodes[-1].args[0]  # pyright: ignore[reportAssignmentType]
@@ -140,10 +149,22 @@ class _Cut:
         self.results = {x for x in outputs[:output_count] if isinstance(x, Node)}
         depths = accumulate(_packet(node) in _PRODUCTS for node in self.nodes)
         self.discounts = {x: 2 ** -(n * _GOLDEN_RATIO % 1) for x, n in zip(self.nodes, depths)}
-        self.forward = set(self.results)  # the work of any other node is done once in any case
+        # The work of any other node is done once in any case.
+        self.forward = self.results | {x for x in self.nodes if writes(x) and x not in backward}
         for node in reversed(self.nodes):
             if node in self.forward:
                 self.forward.update(node.all_input_nodes)
+
+    def is_copied(self, node: Node) -> bool:
+        return base_of(node) in self.exposed
+
+    def total(self, saved: Sequence[Node]) -> int:
+        return sum(_bytes(x) for x in saved if x.op != "placeholder" or self.is_copied(x))
+
+    def _may_repeat(self, node: Node) -> bool:
+        # `as_strided` addresses its base's memory, which a copy may lay out otherwise.
+        is_addressed = node.target is aten.as_strided.default and self.is_copied(node)
+        return _may_repeat(node) and not is_addressed
 
     def saved(self, price: float) -> list[Node]:
         def redo(item: Node) -> int:
@@ -151,27 +172,30 @@ class _Cut:
             return math.ceil(4 * _work(item)) if is_extra else 0
 
         def cost(item: Node) -> int:
-            if item.op == "get_attr" or is_view(item) or isinstance(fake(item), list | tuple):
+            is_free = item.op == "get_attr" or (is_view(item) and self._may_repeat(item))
+            if is_free or isinstance(fake(item), list | tuple):
                 return _NEVER
-            if item.op == "placeholder":
+            if item.op == "placeholder" and not self.is_copied(item):
                 return 0
             if _is_checkpointed(item) and _may_repeat(item) and _stays_inside(item):
                 return _NEVER >> 20
-            is_fused = not (_is_stored(item) or _packet(item) in _PRODUCTS or item in self.results)
+            is_in_memory = _is_stored(item) or _packet(item) in _PRODUCTS or item in self.results
+            is_fused = not is_in_memory or self.is_copied(item)
             factor = max(price * self.discounts[item], 1 + is_fused)
             return int(4 * _bytes(item) * factor) + 1 + (item not in self.forward)
 
-        made_from = lambda node: node.all_input_nodes if _may_repeat(node) else None
+        made_from = lambda node: node.all_input_nodes if self._may_repeat(node) else None
         kept = set(cheapest_to_keep(self.needed, made_from, cost, redo=redo))
         return [node for node in self.nodes if node in kept]
 
     def split(self, saved: Sequence[Node]) -> tuple[GraphModule, GraphModule]:
         forward, backward = partitioners._extract_fwd_bwd_modules(
             self.joint,
-            [node for node in saved if tensors_of(node)],
-            [node for node in saved if not tensors_of(node)],
+            [node for node in saved if not is_number(node)],
+            list(filter(is_number, saved)),
             num_fwd_outputs=self.output_count,
         )
+        mark_saved(forward, self.output_count, {x.name for x in saved if self.is_copied(x)})
         # What is computed again moves down to its first use.
         return forward, partitioners.reordering_to_mimic_autograd_engine(backward)
 

@@ -6,7 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ...frontend import api as bl
-from .rules import element, rule, widened
+from .rules import Rule, element, rule, widened
+
+REDUCTIONS: set[Rule] = set()
+"""The rules whose work follows from the size of their input, not of their result."""
 
 
 def _axes(x: Any, dim: Any) -> Any:
@@ -16,9 +19,11 @@ def _axes(x: Any, dim: Any) -> Any:
 
 def _reduction(names: str, function: Callable[..., Any], converts: bool = False) -> None:
     @rule(*names.split())
-    def _(out: Tensor, x: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    def reduce(out: Tensor, x: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
         x = widened(x, out.dtype) if converts else x
         return function(x, axis=_axes(x, dim), keepdims=keepdim)
+
+    REDUCTIONS.add(reduce)
 
 
 _reduction("sum prims::sum", bl.sum, converts=True)
@@ -33,8 +38,10 @@ _reduction("any", bl.any)
 
 def _with_position(name: str, value: Callable[..., Any], position: Callable[..., Any]) -> None:
     @rule(name)
-    def _(out: Any, x: Any, dim: int, keepdim: bool = False) -> Any:
+    def reduce(out: Any, x: Any, dim: int, keepdim: bool = False) -> Any:
         return [each(x, axis=_axes(x, dim), keepdims=keepdim) for each in (value, position)]
+
+    REDUCTIONS.add(reduce)
 
 
 _with_position("max.dim", bl.max, bl.argmax)
@@ -47,6 +54,9 @@ def _var(
 ) -> Any:
     correction = 1 if correction is None else correction
     return bl.var(x, _axes(x, dim), correction=correction, keepdims=keepdim)
+
+
+REDUCTIONS.add(_var)
 
 
 @rule("cumsum")
@@ -76,9 +86,9 @@ def _nll_loss(out: Any, scores: Any, labels: Any, weight: Any, reduction: int, i
     counted = labels != ignored
     labels = bl.where(counted, labels, 0)
     picked = bl.take_along_axis(scores, labels[..., None], -1, mode="strict")[..., 0]
-    weights = widened(counted, out[0].dtype)
-    weights = weights if weight is None else weights * widened(weight, out[0].dtype)[labels]
+    weights = widened(1 if weight is None else weight[labels], out[0].dtype)
+    weights = bl.where(counted, weights, 0)
     losses, total = bl.where(counted, -widened(picked, out[0].dtype) * weights, 0), bl.sum(weights)
     if reduction == 0:
-        return losses, total * (scores.ndim == 1)
+        return losses, total if scores.ndim == 1 else bl.zeros_like(total)
     return bl.sum(losses) / (total if reduction == 1 else 1), total

@@ -1,12 +1,6 @@
-"""A run of FX nodes that all have rules, as one compiled function.
-
-Tensors cross by DLPack, uncopied. One whose axes lie in memory in another order, such as a
-transposed weight, crosses in that order, and the permutation is part of the compiled function.
-So results also have the strides that PyTorch expects.
-"""
+"""A run of FX nodes that all have rules, as one compiled function."""
 
 import operator
-import re
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -23,110 +17,118 @@ from ...frontend import api as bl
 from ...frontend.driver import compile_module
 from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
 from ...runtime.executable import Convention, Executable
-from . import indexing, layers, reductions  # noqa: F401 (they register their rules)
-from .rules import Unsupported, element, rule, rule_for
+from ...runtime.programs import Compiled
+from . import indexing, layers, movement, pointwise, reductions, resampling  # noqa: F401 (rules)
+from .nodes import aten, fake, is_number, source_line
+from .rules import element, rule_for
+from .tensors import can_be_written, crossing_order, empty_as, lent, memory_of, received
+
+_NUMBER_TYPES = {torch.SymInt: bl.int64, torch.SymFloat: bl.float64, torch.SymBool: bl.bool}
 
 
 class Untranslatable(Exception):
-    def __init__(self, node: Node, reason: str) -> None:
-        self.node, self.reason = node, reason
+    """The node's rule raised the exception that is the cause of this one."""
 
-
-def fake(node: Node) -> Any:
-    """What PyTorch knows of a node's value: a tensor without elements, a number, or a list."""
-    return node.meta.get("val")
-
-
-def likely_size(size: int | torch.SymInt, otherwise: int) -> int:
-    """A size as it was when PyTorch traced, with no guard on it; `otherwise` if data decides it."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return otherwise if hint is None else int(hint)
-
-
-def is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
-
-
-def _memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes from outermost to innermost, if the tensor is dense."""
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
-    stride = 1
-    for axis in reversed(order):
-        if tensor.shape[axis] != 1 and tensor.stride(axis) != stride:
-            return list(range(tensor.dim()))
-        stride *= tensor.shape[axis]
-    return list(range(tensor.dim())) if tensor.is_contiguous() else order
-
-
-@rule("as_strided")
-def _as_strided(
-    out: torch.Tensor, x: Any, size: Any, stride: Any, storage_offset: Any = None, *, base: Any
-) -> Any:
-    """Only as another name for all of a contiguous tensor, as PyTorch's own norms use it."""
-    is_reshape = base.is_contiguous() and out.is_contiguous() and base.numel() == out.numel()
-    if not is_reshape or storage_offset is not None:
-        raise Unsupported("other than as a reshape")
-    return bl.reshape(x, out.shape)
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
 
 class Segment:
-    """Computes `outputs` from `inputs` through `nodes`. The nodes in `zeros` hold only zeros."""
+    """Computes `outputs` from `inputs` through `nodes`.
+
+    The outputs in `returned` reach the user, so PyTorch allocates them: only then can they be
+    resized. The others lie in backlit's memory, which is used again without page faults.
+    """
 
     def __init__(
         self,
         nodes: Sequence[Node],
         inputs: Sequence[Node],
         outputs: Sequence[Node],
-        zeros: Collection[Node],
+        returned: Collection[Node],
     ) -> None:
-        self.nodes, self.inputs, self.outputs, self.zeros = nodes, inputs, outputs, zeros
-        self._orders = {node: _memory_order(fake(node)) for node in (*inputs, *outputs)}
-        self._started = time.perf_counter()
-        specs = [
-            Spec(tuple(fake(x).shape[axis] for axis in self._orders[x]), element(fake(x).dtype))
-            for x in inputs
-        ]
-        self.module: ModuleOp = trace_module(self._trace, specs)[0]
+        self.nodes, self.inputs, self.outputs, self._returned = nodes, inputs, outputs, returned
+        tensors = [node for node in (*inputs, *outputs) if not is_number(node)]
+        self._orders = {node: crossing_order(fake(node)) for node in tensors}
+        self._written_in_place: list[int] = []
+        self._divisions: list[Node] = []  # each has one more result: whether it divided by zero
+        started = time.perf_counter()
+        self.module: ModuleOp = trace_module(self._trace, list(map(self._spec, inputs)))[0]
+        self._tracing_seconds = time.perf_counter() - started
         self.executable: Executable | None = None
 
-    def compile(self, target: str, budget: int | None) -> None:
-        self.executable = compile_module(self.module, target, budget, Convention(), self._started)
+    def _spec(self, node: Node) -> Spec:
+        like = fake(node)
+        if is_number(node):
+            return Spec((), _NUMBER_TYPES[type(like)], weak=True)
+        return Spec(tuple(like.shape[axis] for axis in self._orders[node]), element(like.dtype))
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def compile(self, target: str, budget: int | None, name: str, reason: str) -> None:
+        started = time.perf_counter() - self._tracing_seconds
+        self.executable = compile_module(
+            self.module, target, budget, Convention(), started, name=name, reason=reason
+        )
+        if isinstance(program := self.executable.program, Compiled):
+            self._written_in_place = [
+                at
+                for at, node in enumerate(self.outputs)
+                if node in self._returned and can_be_written(fake(node), program.device)
+            ]
+
+    def __call__(self, values: Sequence[Any]) -> list[torch.Tensor]:
         assert self.executable is not None
-        pairs = zip(tensors, self.inputs, strict=True)
-        results = self.executable(*(_lent(tensor, self._orders[node]) for tensor, node in pairs))
-        pairs = zip(results if isinstance(results, tuple) else [results], self.outputs, strict=True)
-        return [_received(result, fake(node)) for result, node in pairs]
+        program, orders = self.executable.program, self._orders
+        device = program.device
+        pairs = zip(values, self.inputs, strict=True)
+        leaves = [
+            lent(_as_traced(x, node), orders[node], device) if node in orders else x
+            for x, node in pairs
+        ]
+        made = {at: empty_as(fake(self.outputs[at])) for at in self._written_in_place}
+        if isinstance(program, Compiled):
+            places = {at: memory_of(x, orders[self.outputs[at]], device) for at, x in made.items()}
+            results = program.run_into(leaves, places)
+        else:
+            results = program.run(leaves, ())
+        for node, failed in zip(self._divisions, results[len(self.outputs) :], strict=True):
+            if failed:
+                place = "{}:{}: ".format(*line) if (line := source_line(node)) else ""
+                raise RuntimeError(f"{place}ZeroDivisionError: an integer was divided by zero")
+        return [
+            made[at] if at in made else received(result, fake(node), copy=node in self._returned)
+            for at, (result, node) in enumerate(zip(results, self.outputs))
+        ]
 
     def _trace(self, *arguments: Tracer) -> list[Any]:
-        values: dict[Node, Any] = {
-            node: bl.zeros(fake(node).shape, element(fake(node).dtype)) for node in self.zeros
-        }
-        for node, argument in zip(self.inputs, arguments, strict=True):
-            values[node] = bl.permute_dims(argument, inverse_order(self._orders[node]))
-        block = current_trace().block
+        values: dict[Node, Any] = dict(zip(self.inputs, arguments, strict=True))
+        for node in self.inputs:
+            if node in self._orders:
+                values[node] = bl.permute_dims(values[node], inverse_order(self._orders[node]))
+        block, failures = current_trace().block, []
         for node in self.nodes:
             before = block.last_op
-            values[node] = _translate(node, *map_arg((node.args, node.kwargs), values.__getitem__))
+            args, options = map_arg((node.args, node.kwargs), values.__getitem__)
+            try:
+                values[node] = _translate(node, args, options)
+                failed = pointwise.divides_by_zero(node.target, fake(node), args)
+            except Exception as error:
+                raise Untranslatable(node) from error
+            if failed is not None:
+                self._divisions.append(node)
+                failures.append(failed)
             _locate(node, block.first_op if before is None else before.next_op)
-        return [bl.permute_dims(values[node], self._orders[node]) for node in self.outputs]
+        return [bl.permute_dims(values[x], self._orders[x]) for x in self.outputs] + failures
 
 
-def _lent(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    return tensor.detach().resolve_neg().permute(order)
-
-
-def _received(result: Any, like: torch.Tensor) -> torch.Tensor:
-    if not like.numel():
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-    tensor = torch.from_dlpack(result).to(like.device)
-    if _memory_order(like) == list(range(like.dim())) and not like.is_contiguous():  # it has gaps
-        return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
-    # Autograd forbids writing to a view that a function returns, so this must not look like one.
-    return tensor.as_strided(like.shape, like.stride()).detach()
+def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:
+    like = fake(node)
+    if tensor.shape != like.shape or tensor.dtype != like.dtype:
+        given, traced = (f"{x.dtype} {list(x.shape)}" for x in (tensor, like))
+        raise Error(
+            f"{node.target} gave {given}, but PyTorch traced it as {traced}; "
+            "mend the op's fake kernel, or call it under torch.compiler.disable"
+        )
+    return tensor
 
 
 def _translate(node: Node, args: Any, options: Any) -> Any:
@@ -134,33 +136,27 @@ def _translate(node: Node, args: Any, options: Any) -> Any:
         return args[0][args[1]]
     function = rule_for(node.target)
     assert function is not None
-    if function is _as_strided:  # the one op whose meaning depends on its input's layout
+    if node.target is aten.as_strided.default:  # the one op whose meaning depends on a layout
         options = {**options, "base": fake(node.all_input_nodes[0])}
-    try:
-        return conform(function(fake(node), *args, **options), fake(node))
-    except Unsupported as error:
-        raise Untranslatable(node, str(error)) from None
-    except (Error, TypeError, ValueError, ArithmeticError, LookupError) as error:
-        raise Untranslatable(node, f"in this form ({getattr(error, 'problem', error)})") from None
+    return conform(function(fake(node), *args, **options), fake(node))
 
 
 def conform(value: Any, like: Any) -> Any:
-    """A rule's result, in the type and the shape that PyTorch gives it."""
+    """A rule's result, in the type that PyTorch gives it."""
     if isinstance(like, list | tuple):
         return [conform(*pair) for pair in zip(value, like, strict=True)]
     if like is None:
         return None
     if tuple(value.shape) != tuple(like.shape):
-        raise Unsupported(f"with a result of shape {list(like.shape)}")
+        raise AssertionError(f"the rule gives the shape {value.shape}, not {tuple(like.shape)}")
     return bl.astype(value, element(like.dtype))
 
 
 def _locate(node: Node, op: Operation | None) -> None:
     """Gives `op` and those after it the model's line that `node` came from."""
-    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    if not frames:
+    if (line := source_line(node)) is None:
         return
-    location = FileLineColLoc(StringAttr(frames[-1][0]), IntAttr(int(frames[-1][1])), IntAttr(1))
+    location = FileLineColLoc(StringAttr(line[0]), IntAttr(line[1]), IntAttr(1))
     while op is not None:
         for each in op.walk():
             each.location = location

@@ -1,0 +1,1 @@
+"""Holds the `torch.compile` back end to eager PyTorch: `make torch-ops`, `make torch-programs`."""

@@ -1,0 +1,132 @@
+"""Replaces calls in Dynamo's graph that PyTorch would take apart before a back end sees them.
+
+Its parts would be slow, as attention's are, or would give other values or strides than its kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C._functorch import peek_interpreter_stack
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .nodes import axis_order
+from .operators import ours
+
+
+def replace_calls(module: GraphModule) -> None:
+    graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
+    if any(node.target is torch.autograd.grad for each in graphs for node in each.graph.nodes):
+        return  # it may ask for a second derivative, which our operators do not have
+    for each in graphs:
+        for node in each.graph.nodes:
+            result = node.meta.get("example_value")
+            if node.target is F.scaled_dot_product_attention and result is not None:
+                node.target = attention
+                node.update_kwarg("order", axis_order(result))
+            elif node.op == "call_function":
+                node.target = _REPLACEMENTS.get(node.target, node.target)
+        each.recompile()
+
+
+def replaces_storage(module: GraphModule) -> bool:
+    """Whether the graph gives a tensor other memory, which AOTAutograd can do only in its graphs.
+
+    Other writes to inputs are better left to its wrapper: with them in the graph, PyTorch 2.13
+    takes some views from the wrong tensor.
+    """
+    names = ("set_", "resize_storage_bytes_", "_set_data")
+    targets = (getattr(node.target, "overloadpacket", node.target) for node in module.graph.nodes)
+    return any(getattr(target, "__name__", target) in names for target in targets)
+
+
+def _is_ordinary(*tensors: Tensor | None) -> bool:
+    """Our operators know neither `torch.func`, nor forward mode, nor subclasses of tensors."""
+    is_transformed = peek_interpreter_stack() is not None
+    is_subclass = any(map(is_traceable_wrapper_subclass, tensors))
+    return not (is_transformed or is_subclass or forward_ad._current_level >= 0)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    order: list[int],
+) -> Tensor:
+    """`scaled_dot_product_attention`, whose result has its axes in memory in `order`."""
+    inputs, mask = [query, key, value], attn_mask
+    if not _is_ordinary(*inputs, mask):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    inputs, mask = list(map(_autocast, inputs)), None if mask is None else _autocast(mask)
+    if enable_gqa:
+        inputs = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in inputs]
+    batch = torch.broadcast_shapes(*(x.shape[:-2] for x in inputs))
+    inputs = [x.expand(*batch, *x.shape[-2:]) for x in inputs]
+    seed, scale = ours.seed() if dropout_p else None, None if scale is None else float(scale)
+    return ours.attention(*inputs, mask, seed, float(dropout_p), bool(is_causal), scale, order)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    is_eligible = x.is_floating_point() and x.dtype != torch.float64
+    if is_eligible and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def _in_memory_format_of_input(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a CPU kernel whose result is channels-last if its input is, and else contiguous."""
+
+    def in_memory_format(input: Tensor, *args: Any, **options: Any) -> Tensor:
+        result = function(input, *args, **options)
+        if input.is_cpu and _is_ordinary(input):
+            return result.contiguous(memory_format=suggest_memory_format(input))
+        return result
+
+    return in_memory_format
+
+
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """`F.interpolate` as its kernels do it, where their decompositions do otherwise."""
+    options = mode, align_corners, recompute_scale_factor, antialias
+    result = F.interpolate(input, size, scale_factor, *options)
+    sizes, scales = result.shape[2:], None
+    if scale_factor is not None and not recompute_scale_factor:
+        each = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(sizes)
+        scales = list(map(float, each))
+    if mode.startswith("nearest") and _is_ordinary(input):
+        return ours.nearest(input.to(result.dtype), sizes, scales, mode == "nearest-exact")
+    if mode.endswith("linear") and scales and not antialias:
+        # A CPU copies each axis that keeps its size, whatever its scale; a GPU only all at once.
+        kept = [bool(new == old) for new, old in zip(sizes, input.shape[2:])]
+        if all(kept) or (any(kept) and input.is_cpu):
+            scales = [1.0 if same else scale for same, scale in zip(kept, scales)]
+            return F.interpolate(input, None, scales, *options)
+    return result
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    F.interpolate: interpolate,
+    F.upsample: interpolate,
+    **{each: _in_memory_format_of_input(each) for each in (F.batch_norm, F.max_unpool2d)},
+}

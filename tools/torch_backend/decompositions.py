@@ -1,0 +1,135 @@
+"""The ops that PyTorch's graphs are brought down to: its core set, and those of `operators`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .nodes import aten, axis_order
+from .operators import ours
+
+_FURTHER = """
+    _native_batch_norm_legit _native_batch_norm_legit_functional _batch_norm_no_update
+    _native_batch_norm_legit_no_training _batch_norm_with_update_functional batch_norm_backward
+    native_batch_norm native_batch_norm_backward native_layer_norm native_layer_norm_backward
+    native_group_norm native_group_norm_backward _softmax _log_softmax gelu gelu_backward
+    hardtanh leaky_relu elu linalg_vector_norm norm var_mean baddbmm addmv dot mv repeat
+    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d
+    upsample_nearest2d upsample_bilinear2d
+"""
+_TABLE: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
+_TABLE |= get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
+for _whole in ("detach", "embedding_dense_backward", "nll_loss_forward", "take"):
+    _TABLE.pop(getattr(aten, _whole).default, None)
+
+
+def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _TABLE.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@_decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def _flash(q, k, v, dropout_p=0.0, is_causal=False, *, attn_mask=None, scale=None) -> tuple:
+    """This is how attention arrives from inside PyTorch's own layers."""
+    result = ours.attention(q, k, v, attn_mask, None, 0.0, is_causal, scale, axis_order(q))
+    unused = q.new_zeros(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    return result, unused
+
+
+@_decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def _flash_backward(grad, q, k, v, out, logsumexp, dropout_p, is_causal, **options) -> tuple:
+    mask, scale = options.get("attn_mask"), options.get("scale")
+    return ours.attention_backward(grad, q, k, v, mask, None, 0.0, is_causal, scale)[:3]
+
+
+def _random(like: Tensor, normal: bool = False) -> Tensor:
+    return ours.random(ours.seed(), like.shape, normal, like.device)
+
+
+@_decomposes(aten.native_dropout.default)
+def _dropout(x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False or not rate:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _random(x) >= rate
+    return x * kept * (1 / (1 - rate) if rate < 1 else 0), kept
+
+
+@_decomposes(aten.bernoulli.p, aten.bernoulli.default)
+def _bernoulli(x: Tensor, p: float | None = None, *, generator: Any = None) -> Any:
+    if generator is not None:
+        return NotImplemented
+    return (_random(x) < (x if p is None else p)).to(x.dtype)
+
+
+def _sampler(make: Callable[..., Tensor], normal: bool) -> Callable[..., Any]:
+    def sample(size_or_like: Any, **options: Any) -> Any:
+        like = make(size_or_like, **options)
+        return _random(like, normal) if like.dtype == torch.float32 else NotImplemented
+
+    return sample
+
+
+_TABLE |= {
+    aten.rand.default: _sampler(torch.empty, False),
+    aten.randn.default: _sampler(torch.empty, True),
+    aten.rand_like.default: _sampler(torch.empty_like, False),
+    aten.randn_like.default: _sampler(torch.empty_like, True),
+}
+
+
+@_decomposes(aten.nll_loss_backward.default)
+def _nll_loss_backward(grad, scores, labels, weight, reduction, ignored, total_weight) -> Tensor:
+    """A comparison, which fuses, in place of a scatter into a tensor of zeros."""
+    counted = labels != ignored
+    each = -(grad / total_weight if reduction == 1 else grad)
+    if weight is not None:
+        each = each * aten.index(weight, [torch.where(counted, labels, 0)])
+    classes = torch.arange(scores.shape[-1], device=scores.device)
+    return torch.where(classes == labels[..., None], torch.where(counted, each, 0)[..., None], 0)
+
+
+def _keeping_strides(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """A decomposition whose results have the strides of `op`'s own.
+
+    The model may count on those, as `.view` does. Inside a compiled segment they cost nothing.
+    """
+    reads_data = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.tags}
+    if op.is_view or op._schema.is_mutable or reads_data:
+        return decomposition
+
+    def decompose(*args: Any, **options: Any) -> Any:
+        result = decomposition(*args, **options)
+        if result is NotImplemented:
+            return result
+        with disable_proxy_modes_tracing():
+            like = op(*args, **options)
+        if isinstance(result, list | tuple):
+            return type(like)(list(map(_strided_as, result, like)))
+        return _strided_as(result, like)
+
+    return decompose
+
+
+def _strided_as(x: Any, like: Any) -> Any:
+    if not (isinstance(x, Tensor) and isinstance(like, Tensor) and x.layout == torch.strided):
+        return x
+    is_same = all(
+        statically_known_true(size <= 1) or statically_known_true(mine == theirs)
+        for size, mine, theirs in zip(x.shape, x.stride(), like.stride())
+    )
+    if is_same or x.dim() != like.dim() or statically_known_true(x.numel() == 0):
+        return x
+    return torch.ops.prims.copy_strided(x, like.stride())
+
+
+DECOMPOSITIONS = {
+    op: _keeping_strides(op, each) if isinstance(op, torch._ops.OpOverload) else each
+    for op, each in _TABLE.items()
+}

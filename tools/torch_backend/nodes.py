@@ -1,0 +1,61 @@
+"""What PyTorch has recorded about the nodes of an FX graph."""
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+aten: Any = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def fake(node: Node) -> Any:
+    """What PyTorch knows of a node's value: a tensor without elements, a number, or a list."""
+    return node.meta.get("val")
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(fake(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def is_number(node: Node) -> bool:
+    """Whether the value is a Python number that may differ from call to call."""
+    return isinstance(fake(node), SYMBOLIC)
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def base_of(node: Node) -> Node:
+    """The node that owns the memory of a view. Any other node is its own base."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def writes(node: Node) -> bool:
+    """Whether the node changes its first argument, which is then an input of the graph."""
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def source_line(node: Node) -> tuple[str, int] | None:
+    """The file and the line of the model that the node came from."""
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return (frames[-1][0], int(frames[-1][1])) if frames else None
+
+
+def likely_size(size: int | torch.SymInt, otherwise: int) -> int:
+    """A size as it was when PyTorch traced, with no guard on it; `otherwise` if data decides it."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return hint if isinstance(hint, int) else otherwise
+
+
+def axis_order(tensor: torch.Tensor) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    return sorted(range(tensor.dim()), key=lambda axis: -likely_size(tensor.stride(axis), 4096))
