@@ -10,6 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
+.PHONY: torch-ops torch-programs
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -67,6 +68,12 @@ fuzz: $(VENV)/.base ## random programs and damaged files, for an hour or two; FU
 stablehlo: $(VENV)/.base ## run StableHLO's test programs: make stablehlo DIR=path/to/testdata
 	$(VENV)/bin/python scripts/stablehlo_suite.py $(or $(DIR),$(error name the folder with DIR=...))
 
+torch-ops: $(VENV)/.dev ## PyTorch's own op and module samples, against eager; TORCH_FLAGS=--help
+	PYTHONPATH=tests $(VENV)/bin/python -m torch_conformance.ops --jobs $(JOBS) $(TORCH_FLAGS)
+
+torch-programs: $(VENV)/.dev ## 2,000 random PyTorch programs, against eager; TORCH_FLAGS=--help
+	PYTHONPATH=tests $(VENV)/bin/python -m torch_conformance.programs --jobs $(JOBS) $(TORCH_FLAGS)
+
 bench: $(VENV)/.bench ## time backlit beside PyTorch, torch.compile and JAX
 	$(VENV)/bin/python benchmarks/run.py --chart docs/speed.svg $(BENCH_FLAGS)
 
@@ -106,6 +113,12 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/bin/python
 	$(PIP) -e '.[dev,lit,mpi,cuda]'
 	@touch $@ $(VENV)/.base
 
-$(VENV)/.bench: $(VENV)/.dev
+$(VENV)/.torch-ops: $(VENV)/.dev ## PyTorch's own op and module samples, against eager; TORCH_FLAGS=--help
+	PYTHONPATH=tests $(VENV)/bin/python -m torch_conformance.ops --jobs $(JOBS) $(TORCH_FLAGS)
+
+torch-programs: $(VENV)/.dev ## 2,000 random PyTorch programs, against eager; TORCH_FLAGS=--help
+	PYTHONPATH=tests $(VENV)/bin/python -m torch_conformance.programs --jobs $(JOBS) $(TORCH_FLAGS)
+
+bench: $(VENV)/.dev
 	$(PIP) -e '.[bench]'
 	@touch $@
