@@ -97,7 +97,7 @@ def _select_entry(module: ModuleOp, entry: str) -> tuple[str, frozenset[int]]:
             op.properties["sym_visibility"] = StringAttr("private")
     if isinstance(chosen, FuncOp):
         lower(module, None, to="grad")  # StableHLO has its own way to mark donations
-        return entry, frozenset(ten.replaced_by(chosen))
+        return entry, ten.donated_arguments(chosen)
     owners = (op.donated.owner for op in chosen.outputs if op.donated)
     return entry, frozenset(op.position.data for op in owners if isinstance(op, ArgumentOp))
 

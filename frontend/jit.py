@@ -269,12 +269,12 @@ def jit(
 ) -> Any:
     """Compiles `fn` on the first use of each signature. Also a decorator, with or without options.
 
-    `target` is "cuda", "cpu", "cuda-sim" or "numpy". `memory_budget` bounds a call's working
-    memory, in bytes or as text such as "512MiB". The arrays in donated arguments give their memory
-    to the results, and cannot be used again. A static argument is any hashable value; it is
-    fixed while tracing, so each new one compiles again. Both kinds are given by position or by
-    name. With `check_nans`, a NaN in a result raises `FloatingPointError` with the line that made
-    the first one.
+    `target` is "cuda", a GPU by its number such as "cuda:1", "cpu", "cuda-sim" or "numpy".
+    `memory_budget` bounds a call's working memory, in bytes or as text such as "512MiB". The arrays
+    in donated arguments give their memory to the results, and cannot be used again. A static
+    argument is any hashable value; it is fixed while tracing, so each new one compiles again. Both
+    kinds are given by position or by name. With `check_nans`, a NaN in a result raises
+    `FloatingPointError` with the line that made the first one.
     """
     budget = None if memory_budget is None else parse_size(memory_budget)
     if target is not None:

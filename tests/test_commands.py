@@ -67,7 +67,7 @@ def test_help_lists_each_pass_with_its_options(capsys):
         pytest.param(opt, f"f.mlir -p remat{{budget={'9' * 5000}}}", 2, "cannot read", id="digits"),
         (opt, "f.mlir -o nowhere/out", 1, "the folder nowhere does not exist"),
         (opt, "f.mlir --fast", 2, "unrecognized arguments: --fast"),
-        (run, "f.mlir --target tpu", 2, "invalid choice"),
+        (run, "f.mlir --target tpu", 2, "is not one of cuda, cpu"),
         (run, "f.mlir --steps 0", 2, "not a count of 1 or more"),
         (run, "f.mlir --budget lots", 2, "not a size"),
         (run, "f.mlir --outputs out.csv", 2, ".npz or .safetensors"),

@@ -99,7 +99,8 @@ def test_eight_processes_compile_at_once_into_an_empty_cache(folder):
         children.append(child)
     os.write(opener, bytes(8))
     assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
-    assert all(map(cache.read, cache.directory().iterdir()))
+    entries = list(cache.directory().iterdir())
+    assert entries and all(map(cache.read, entries))
 
 
 def test_a_missing_compiler_or_a_bad_thread_count_gives_one_line(monkeypatch):

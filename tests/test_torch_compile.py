@@ -220,7 +220,7 @@ def test_new_sizes_and_unused_results(budget):
 def test_pytorchs_own_transformer_layer_keeps_attention_whole(segments):
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), torch.randn(2, 5, 8)
     train_alike(layer, lambda model: model(x)[..., 0].sin().sum(), "numpy")
-    assert all(any("attention" in node.name for node in each.nodes) for each in segments)
+    assert [any("attention" in node.name for node in each.nodes) for each in segments] == [True] * 2
 
 
 def saved_bytes(function):
