@@ -68,7 +68,7 @@ def work(name, backend, budget, steps):
 
     model, loss = build(name)
     if backend == "backlit":
-        from backlit.tools.torch_backend import backend as ours
+        from backlit.interop.torch import backend as ours
 
         loss = torch.compile(loss, backend=ours, options={"memory_budget": budget})
     elif backend == "inductor":

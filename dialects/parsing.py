@@ -8,9 +8,9 @@ from xdsl.ir import Attribute, BlockArgument, Operation
 from xdsl.printer import Printer
 
 from . import dense
-from .parser import LocatingParser
 from .registry import LazyContext
-from .text import SourceText
+from .syntax.parser import LocatingParser
+from .syntax.text import SourceText
 from .verifier import verify
 
 __all__ = ["SourceText", "TextPrinter", "new_context", "parse", "to_text", "verify"]

@@ -1,1 +1,9 @@
-"""Tracing, the array functions, the transformations and the compile driver."""
+"""From Python to IR. Imports point down this list.
+
+api                                  the public names
+array/                               the array functions
+transforms/                          `jit`, `grad`, `scan` and the other transformations
+driver, inlining                     from a module to an `Executable`, and back into a trace
+eager, tracing, tensor, dtypes,      the tracing core
+tree, locations
+"""

@@ -27,11 +27,11 @@ from ..runtime.array import Array
 from ..runtime.executable import Executable
 from ..runtime.saving import load, save
 from ..runtime.world import world
-from . import random, tree
-from .checkpoint import checkpoint, checkpoint_sequential
-from .collectives import all_reduce, broadcast_from_first
-from .compute import compute
-from .creation import (
+from . import tree
+from .array import random
+from .array.collectives import all_reduce, broadcast_from_first
+from .array.compute import compute
+from .array.creation import (
     arange,
     asarray,
     astype,
@@ -50,10 +50,7 @@ from .creation import (
     zeros,
     zeros_like,
 )
-from .custom_vjp import custom_vjp
-from .differentiate import grad, stop_gradient, value_and_grad, vjp
-from .driver import compile
-from .elementwise import (
+from .array.elementwise import (
     abs,
     add,
     atan2,
@@ -110,11 +107,8 @@ from .elementwise import (
     trunc,
     where,
 )
-from .foreach import foreach
-from .indexing import take, take_along_axis
-from .jit import jit
-from .locations import error as program_error
-from .manipulation import (
+from .array.indexing import take, take_along_axis
+from .array.manipulation import (
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
@@ -135,10 +129,10 @@ from .manipulation import (
     tile,
     unstack,
 )
-from .placement import device_put
-from .positions import reduce_axis
-from .products import einsum, matmul, tensordot, vecdot
-from .reductions import (
+from .array.placement import device_put
+from .array.positions import reduce_axis
+from .array.products import einsum, matmul, tensordot, vecdot
+from .array.reductions import (
     all,
     any,
     argmax,
@@ -157,9 +151,8 @@ from .reductions import (
     sum,
     var,
 )
-from .scan import scan
-from .sorting import argsort, isin, searchsorted, sort
-from .special import (
+from .array.sorting import argsort, isin, searchsorted, sort
+from .array.special import (
     acos,
     acosh,
     asin,
@@ -177,8 +170,16 @@ from .special import (
     signbit,
     sinh,
 )
+from .array.type_queries import can_cast, finfo, iinfo, isdtype, result_type
+from .driver import compile
+from .locations import error as program_error
 from .tensor import ArrayLike, Axes, DTypeLike, Tensor
-from .type_queries import can_cast, finfo, iinfo, isdtype, result_type
+from .transforms.checkpoint import checkpoint, checkpoint_sequential
+from .transforms.custom_vjp import custom_vjp
+from .transforms.differentiate import grad, stop_gradient, value_and_grad, vjp
+from .transforms.foreach import foreach
+from .transforms.jit import jit
+from .transforms.scan import scan
 
 bfloat16: _Any  # its package is slow to import, so `__getattr__` loads it on first use
 

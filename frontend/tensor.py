@@ -18,7 +18,7 @@ from ..dialects.types import Shape, from_numpy
 from ..runtime.array import Array
 
 if TYPE_CHECKING:
-    from .indexing import Indexer
+    from .array.indexing import Indexer
 
 ArrayLike: TypeAlias = Any
 """A traced array, a `bl.Array`, a NumPy array, a DLPack tensor or a Python number."""
@@ -103,7 +103,7 @@ class Tensor:
     @property
     def at(self) -> Indexer:
         """`x.at[index].set(v)` is a copy of `x` with `x[index] = v`."""
-        from .indexing import Indexer
+        from .array.indexing import Indexer
 
         return Indexer(self)
 

@@ -241,7 +241,7 @@ def operand(x: ArrayLike) -> Tracer:
     if is_number(x):
         return Tracer(builder().full((), x, number_type(x)), weak=True)
     if isinstance(x, list | tuple) and is_traced(x):
-        from .manipulation import stack
+        from .array.manipulation import stack
 
         return operand(stack(x))
     array = to_numpy(x)

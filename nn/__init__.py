@@ -1,6 +1,6 @@
 """Layers and losses, as functions of their inputs and weights. They follow PyTorch."""
 
-from ..frontend.attention import attention
+from ..frontend.array.attention import attention
 from . import init
 from .activations import dropout, gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax
 from .convolution import avg_pool2d, conv2d, max_pool2d

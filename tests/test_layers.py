@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["tools"],
+    ["interop"],
     ["nn", "optim"],
     ["frontend"],
     ["runtime"],
@@ -66,4 +67,4 @@ def test_layers_and_optimizers_use_the_public_api_alone():
         and layer(name) not in ("nn", "optim")
         and not name.startswith("frontend.api")
     }
-    assert private == {("nn.__init__", "frontend.attention.attention")}  # the layer that is an op
+    assert private == {("nn.__init__", "frontend.array.attention.attention")}  # it is an op

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ("tools", "nn", "optim", "frontend", "runtime", "codegen", "passes", "dialects")
+LAYERS = [path.parent.name for path in ROOT.glob("*/__init__.py")]
 
 
 def sources():

@@ -14,7 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch_conformance.compare import Call, difference, observe
 
-from backlit.tools.torch_backend import backend, graph, operators, rules, segment, steps
+from backlit.interop.torch import backend, graph, operators, segment, steps
+from backlit.interop.torch.rules import table
 
 falls_back = pytest.mark.usefixtures("ops_may_fall_back")
 sdpa = F.scaled_dot_product_attention
@@ -312,7 +313,7 @@ def test_a_scalar_is_indexed_like_a_vector():
 
 
 def test_a_fault_in_a_rule_is_not_called_a_missing_op(monkeypatch):
-    monkeypatch.setitem(rules.RULES, "aten::sin", lambda out, x: 1 % 0)
+    monkeypatch.setitem(table.RULES, "aten::sin", lambda out, x: 1 % 0)
     with pytest.warns(RuntimeWarning, match="internal error at aten.sin") as caught:
         agree(lambda x: x.sin() * 2, torch.ones(2))
     assert not any("cannot compile" in str(each.message) for each in caught)

@@ -10,7 +10,7 @@ from torch import nn
 from torch_models import MODELS
 
 import backlit as bl
-from backlit.tools.torch_backend import backend, segment
+from backlit.interop.torch import backend, segment
 
 pytestmark = pytest.mark.filterwarnings("error:backlit")
 

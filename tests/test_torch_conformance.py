@@ -11,7 +11,7 @@ from torch_conformance import programs
 from torch_conformance.compare import difference
 
 import backlit as bl
-from backlit.tools.torch_backend import rules
+from backlit.interop.torch.rules import table
 
 
 def test_a_sample_of_pytorchs_own_ops_and_modules():
@@ -34,7 +34,7 @@ def test_a_random_program(seed):
 
 
 def test_a_wrong_rule_is_found(monkeypatch):
-    monkeypatch.setitem(rules.RULES, "aten::mul", lambda out, x, y: bl.multiply(x, y) * 1.000001)
+    monkeypatch.setitem(table.RULES, "aten::mul", lambda out, x, y: bl.multiply(x, y) * 1.000001)
     assert "differ" in {programs.check(seed, "numpy")[0] for seed in range(3)}
 
 

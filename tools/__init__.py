@@ -1,1 +1,1 @@
-"""The commands, the HTML report and the `torch.compile` back end."""
+"""The commands, and the HTML report."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ..dialects.diagnostics import CompileError, Error, source_lines
-from ..dialects.text import SourceText
+from ..dialects.syntax.text import SourceText
 
 WIDEST_LINE = 160
 

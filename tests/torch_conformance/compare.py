@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from backlit.tools.torch_backend import backend
+from backlit.interop.torch import backend
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 2e-5, torch.float64: 1e-9}
 """Of the largest element. Integers and booleans must be equal."""

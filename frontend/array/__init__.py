@@ -1,0 +1,1 @@
+"""The array functions, named as in the array API standard. Each traces to `ten` ops."""

@@ -1,0 +1,88 @@
+"""Checks, before each call, that Python integers fit the arrays that they meet.
+
+In `x + n`, a literal `n` that is no value of the type of `x` is refused while tracing. If `n` is
+an argument, or is computed from arguments, the same is known only when the function is called.
+So it is with a negative `n` in `10 ** n`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from ...dialects import ten
+from ...dialects.diagnostics import describe
+from ...dialects.types import dtype_of, tensor
+from ...runtime.operands import number_as
+from ..tracing import Narrowing, Trace
+
+Step = Callable[[Sequence[Any], dict[SSAValue, Any]], Any]
+"""Gives a value from the arguments of a call and from earlier values."""
+
+
+class RangeCheck:
+    """Computes the numbers that a trace narrows, from the arguments at the positions `numbers`.
+
+    One that depends on an array or on a loop's carry cannot be known, and is let through.
+    """
+
+    def __init__(self, narrowings: Sequence[Narrowing], numbers: Mapping[SSAValue, int]) -> None:
+        self._positions = numbers
+        self._steps: dict[SSAValue, Step] = {}
+        self._unknown: set[SSAValue] = set()
+        self._outer: dict[SSAValue, SSAValue] = {}
+        self.narrowings: list[Narrowing] = []
+        for each in narrowings:
+            self._plan(each.value, each.trace)
+            if each.value in self._steps:
+                self.narrowings.append(each)
+
+    def __call__(self, leaves: Sequence[Any]) -> None:
+        values: dict[SSAValue, Any] = {}
+        for value, step in self._steps.items():
+            values[value] = step(leaves, values)
+        for value, _, dtype, location, is_exponent in self.narrowings:
+            if dtype.lowest <= (number := int(values[value])) <= dtype.highest:
+                continue
+            problem = f"{number} is no value of {tensor((), dtype)}"
+            hint = "pass a smaller number, or widen the array with bl.astype"
+            if is_exponent:
+                problem = f"pow cannot raise integers to the power {number}"
+                hint = "make the base a float, as in 10.0 ** n"
+            raise OverflowError(f"{describe(location)}: error: {problem}\n  hint: {hint}")
+
+    def _plan(self, wanted: SSAValue, trace: Trace | None) -> None:
+        while trace is not None:
+            self._outer |= {inner: outer for outer, inner in trace.captured.items()}
+            trace = trace.parent
+        pending = [wanted]
+        while pending:
+            value = pending.pop()
+            if value in self._steps or value in self._unknown:
+                continue
+            op = value.owner
+            sources = [self._outer[value]] if value in self._outer else []
+            sources += op.inputs if isinstance(op, ten.Elementwise) else ()
+            if missing := [x for x in sources if x not in self._steps and x not in self._unknown]:
+                pending += [value, *missing]
+            elif self._unknown.isdisjoint(sources) and (step := self._step(value, sources)):
+                self._steps[value] = step
+            else:
+                self._unknown.add(value)
+
+    def _step(self, value: SSAValue, sources: list[SSAValue]) -> Step | None:
+        op, dtype = value.owner, dtype_of(value)
+        if isinstance(op, ten.Elementwise):
+            source = dtype_of(sources[-1])
+            return lambda leaves, values: op.evaluate([values[x] for x in sources], source, dtype)
+        if isinstance(op, ten.ConstantOp):
+            constant = op.array()
+            return lambda leaves, values: constant
+        if sources:
+            return lambda leaves, values: values[sources[0]]
+        if value in self._positions:
+            position, type = self._positions[value], dtype.numpy
+            return lambda leaves, values: number_as(leaves[position], type)
+        return None

@@ -1,0 +1,222 @@
+"""Splits the joint graph: what the forward pass saves, and what the backward pass computes again.
+
+It is a minimum cut, where saving costs a tensor's bytes and computing again costs its work. Under
+a budget the price of bytes rises until they fit, together with either pass's working memory. It
+varies a little from layer to layer, so that equal layers give way one by one and evenly spread.
+"""
+
+import math
+import operator
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch._functorch import partitioners
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ...dialects.budget import format_size, set_budget
+from ...dialects.diagnostics import BudgetError
+from ...passes.min_cut import cheapest_to_keep
+from ...passes.stages import lower
+from ...runtime.targets import open_device
+from .absent import is_gradient, mark_zero_gradients
+from .exposure import exposed, mark_saved
+from .graph import Settings
+from .nodes import aten, base_of, fake, is_number, is_view, likely_size, tensors_of, writes
+from .operators import ours
+from .rules.reductions import REDUCTIONS
+from .rules.table import rule_for
+from .sizes import Sizes, specialized
+from .steps import Steps
+
+_NEVER = 1 << 90
+_PRICES = [2 ** (step / 3) for step in range(40)]
+_ALWAYS_PLANNED = 5
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_COSTLY = (aten.exp, aten.log, aten.tanh, aten.erf, aten.sigmoid, aten.sin, aten.cos, aten.rsqrt)
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, ours.attention)
+
+
+def partition(
+    joint: GraphModule,
+    inputs: Any,
+    *,
+    num_fwd_outputs: int,
+    settings: Settings,
+    parameters: Collection[int],
+    **_: Any,
+) -> tuple[GraphModule, GraphModule]:
+    joint.graph.eliminate_dead_code()
+    cut = _Cut(joint, num_fwd_outputs, parameters)
+    if settings.budget is None:
+        return cut.split(cut.saved(1))
+    Sizes(joint.graph).guard()  # what is saved depends on them
+    budget, target = settings.budget, settings.target_for(cut.nodes)
+    choices = list(dict.fromkeys(tuple(cut.saved(price)) for price in _PRICES))
+    # Planning is slow. Skip the choices that leave less than an earlier one needed, but never
+    # these, one of which is then sure to fit the budget that a refusal names.
+    always = choices[:: -math.ceil(len(choices) / _ALWAYS_PLANNED)]
+    working = 0
+    for saved in choices:
+        size = cut.total(saved)
+        if size + (0 if saved in always else working) <= budget:
+            graphs = cut.split(saved)
+            if not (working := _shortfall(graphs, target, budget - size)):
+                settings.saved_bytes = size
+                return graphs
+    least = math.inf
+    for saved in always:
+        if (size := cut.total(saved)) < least:
+            least = min(least, size + _shortfall(cut.split(saved), target, 0))
+    raise BudgetError(
+        None,
+        f"the saved tensors and the working memory do not fit in {format_size(budget)}",
+        minimum_bytes=int(least),
+        hint=f"a memory_budget of {int(least)} bytes ({format_size(int(least))}) does",
+    )
+
+
+def _shortfall(graphs: Sequence[GraphModule], target: str, budget: int) -> int:
+    """0 if the graphs' working memory fits the budget, and else a budget that it does fit."""
+    if target == "numpy":
+        return 0
+    machine, needed = open_device(target).target(), 0
+    fixed = (Steps(specialized(x.graph, Sizes(x.graph).traced()), x) for x in graphs)
+    for segment in (each for steps in fixed for each in steps.segments):
+        machine.attach(segment.module)
+        set_budget(segment.module, budget)
+        try:
+            lower(segment.module, machine.kind, to="host")
+        except BudgetError as error:
+            needed = max(needed, error.minimum_bytes)
+    return needed
+
+
+def _count(tensor: torch.Tensor) -> int:
+    return likely_size(tensor.numel(), 4096)
+
+
+def _bytes(node: Node) -> int:
+    return sum(_count(tensor) * tensor.element_size() for tensor in tensors_of(node))
+
+
+def _packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _work(node: Node) -> float:
+    """The time to compute a node again, in units of the time to save and load one byte."""
+    op, inputs = _packet(node), [x for each in node.all_input_nodes for x in tensors_of(each)]
+    if is_view(node) or op in (None, aten._unsafe_view) or not tensors_of(node):
+        return 0
+    count = _count(tensors_of(node)[0])
+    size = lambda x, axis: likely_size(x.shape[axis], 4096)
+    if op is aten.convolution:
+        return 0.1 * count * _count(inputs[1]) / max(size(inputs[1], 0), 1) + 4 * count
+    if op in _PRODUCTS:
+        depth = 3 * size(fake(node.args[1]), -2) if op is ours.attention else size(inputs[-1], -2)  # pyright: ignore[reportArgumentType]
+        return 0.1 * count * depth + 4 * count
+    if op is ours.random:
+        return 8 * count
+    if _is_stored(node):  # it cannot fuse with its reader, so it is stored once more
+        return 1.5 * _bytes(node)
+    is_reduction = rule_for(node.target) in REDUCTIONS
+    return (2 if op in _COSTLY else 0.25) * (_count(inputs[0]) if is_reduction else count)
+
+
+def _is_stored(node: Node) -> bool:
+    return any(
+        _packet(user) in _PRODUCTS or (is_view(user) and _is_stored(user)) for user in node.users
+    )
+
+
+class _Cut:
+    def __init__(self, joint: GraphModule, output_count: int, parameters: Collection[int]) -> None:
+        self.joint, self.output_count = joint, output_count
+        self.exposed = exposed(joint.graph, output_count, parameters)
+        self.nodes: list[Node] = list(joint.graph.nodes)
+        backward = mark_zero_gradients(joint.graph, output_count)
+        for node in self.nodes[:-1]:
+            is_seed = is_gradient(node) or partitioners._must_be_in_backward(node)
+            if is_seed or not backward.isdisjoint(node.all_input_nodes):
+                backward.add(node)
+        outputs: Sequence[Any] = self.nodes[-1].args[0]  # pyright: ignore[reportAssignmentType]
+        read = [x for node in self.nodes if node in backward for x in node.all_input_nodes]
+        read += [x for x in outputs[output_count:] if isinstance(x, Node)]
+        self.needed = [node for node in dict.fromkeys(read) if node not in backward]
+        self.results = {x for x in outputs[:output_count] if isinstance(x, Node)}
+        depths = accumulate(_packet(node) in _PRODUCTS for node in self.nodes)
+        self.discounts = {x: 2 ** -(n * _GOLDEN_RATIO % 1) for x, n in zip(self.nodes, depths)}
+        # The work of any other node is done once in any case.
+        self.forward = self.results | {x for x in self.nodes if writes(x) and x not in backward}
+        for node in reversed(self.nodes):
+            if node in self.forward:
+                self.forward.update(node.all_input_nodes)
+
+    def is_copied(self, node: Node) -> bool:
+        return base_of(node) in self.exposed
+
+    def total(self, saved: Sequence[Node]) -> int:
+        return sum(_bytes(x) for x in saved if x.op != "placeholder" or self.is_copied(x))
+
+    def _may_repeat(self, node: Node) -> bool:
+        # `as_strided` addresses its base's memory, which a copy may lay out otherwise.
+        is_addressed = node.target is aten.as_strided.default and self.is_copied(node)
+        return _may_repeat(node) and not is_addressed
+
+    def saved(self, price: float) -> list[Node]:
+        def redo(item: Node) -> int:
+            is_extra = item in self.forward and not _is_checkpointed(item)
+            return math.ceil(4 * _work(item)) if is_extra else 0
+
+        def cost(item: Node) -> int:
+            is_free = item.op == "get_attr" or (is_view(item) and self._may_repeat(item))
+            if is_free or isinstance(fake(item), list | tuple):
+                return _NEVER
+            if item.op == "placeholder" and not self.is_copied(item):
+                return 0
+            if _is_checkpointed(item) and _may_repeat(item) and _stays_inside(item):
+                return _NEVER >> 20
+            is_in_memory = _is_stored(item) or _packet(item) in _PRODUCTS or item in self.results
+            is_fused = not is_in_memory or self.is_copied(item)
+            factor = max(price * self.discounts[item], 1 + is_fused)
+            return int(4 * _bytes(item) * factor) + 1 + (item not in self.forward)
+
+        made_from = lambda node: node.all_input_nodes if self._may_repeat(node) else None
+        kept = set(cheapest_to_keep(self.needed, made_from, cost, redo=redo))
+        return [node for node in self.nodes if node in kept]
+
+    def split(self, saved: Sequence[Node]) -> tuple[GraphModule, GraphModule]:
+        forward, backward = partitioners._extract_fwd_bwd_modules(
+            self.joint,
+            [node for node in saved if not is_number(node)],
+            list(filter(is_number, saved)),
+            num_fwd_outputs=self.output_count,
+        )
+        mark_saved(forward, self.output_count, {x.name for x in saved if self.is_copied(x)})
+        # What is computed again moves down to its first use.
+        return forward, partitioners.reordering_to_mimic_autograd_engine(backward)
+
+
+def _is_checkpointed(node: Node) -> bool:
+    return partitioners.must_recompute(node)
+
+
+def _stays_inside(node: Node) -> bool:
+    """Whether no later checkpoint region starts from this value."""
+    region = node.meta.get("ac_graph_id")
+    return all(
+        user.meta.get("ac_graph_id") == region for user in node.users if _is_checkpointed(user)
+    )
+
+
+def _may_repeat(node: Node) -> bool:
+    """Only our own ops are known to give the same result twice."""
+    if node.op == "get_attr" or is_view(node):
+        return True
+    if node.target is operator.getitem:
+        return _may_repeat(node.all_input_nodes[0])
+    is_pinned = node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+    return rule_for(node.target) is not None and not is_pinned

@@ -1,0 +1,103 @@
+"""The table's rules for adaptive pooling and for interpolation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from ....frontend import api as bl
+from ..operators import nearest, nearest_backward
+from .table import rule, widened
+
+
+def _adaptive_windows(size: int, count: int) -> tuple[Any, Any]:
+    """Where each of `count` windows over `size` elements starts, and its length."""
+    windows = np.arange(count)
+    starts = windows * size // count
+    return starts, -(-(windows + 1) * size // count) - starts
+
+
+def _range_sums(x: Any, axis: int, starts: Any, lengths: Any) -> Any:
+    """Element `i` along `axis` is the sum of `lengths[i]` elements of `x` from `starts[i]` on."""
+    x, steps = bl.moveaxis(x, axis, -1), np.arange(lengths.max(initial=0))
+    places, inside = starts[:, None] + steps, steps < lengths[:, None]
+    if inside.all() and np.array_equal(places.ravel(), np.arange(x.shape[-1])):
+        sums = bl.sum(bl.reshape(x, (*x.shape[:-1], *places.shape)), axis=-1)
+    elif len(steps) == 1 and inside.all():
+        sums = _picked(x, -1, starts)
+    else:  # a selection, since a factor of 0 would spread a NaN
+        parts = bl.take(x, np.where(inside, places, 0), -1, mode="clamp")
+        sums = bl.sum(bl.where(inside, parts, 0), axis=-1)
+    return bl.moveaxis(sums, -1, axis)
+
+
+def _picked(x: Any, axis: int, places: Any) -> Any:
+    """`bl.take`, but a plain repetition stays one, which needs no table."""
+    times = len(places) // max(x.shape[axis], 1)
+    if np.array_equal(places, np.arange(x.shape[axis]).repeat(times)):
+        return bl.repeat(x, times, axis=axis)
+    return bl.take(x, places, axis, mode="clamp")
+
+
+def _window_areas(image: Sequence[int], counts: Sequence[int], like: Any) -> Any:
+    rows, columns = (_adaptive_windows(*pair)[1] for pair in zip(image, counts))
+    return bl.asarray(rows, like.dtype)[:, None] * bl.asarray(columns, like.dtype)
+
+
+@rule("_adaptive_avg_pool2d")
+def _adaptive_pool(out: Tensor, x: Any, counts: Sequence[int]) -> Any:
+    sums = widened(x, out.dtype)
+    for axis in (-2, -1):
+        sums = _range_sums(sums, axis, *_adaptive_windows(x.shape[axis], out.shape[axis]))
+    return sums / _window_areas(x.shape[-2:], out.shape[-2:], sums)
+
+
+@rule("_adaptive_avg_pool2d_backward")
+def _adaptive_pool_backward(out: Tensor, grad: Any, x: Any) -> Any:
+    """The windows that hold an element are its own window, with the two sizes exchanged."""
+    sums = widened(grad, out.dtype)
+    sums = sums / _window_areas(x.shape[-2:], grad.shape[-2:], sums)
+    for axis in (-1, -2):
+        sums = _range_sums(sums, axis, *_adaptive_windows(grad.shape[axis], x.shape[axis]))
+    return sums
+
+
+# Interpolation by the nearest element. Which one that is depends on the kernel that PyTorch picks
+# for the device, the layout and the sizes, so these rules run that kernel on a probe.
+
+
+def _probe(like: Tensor, image: Sequence[int], values: Tensor) -> Tensor:
+    """One image that makes PyTorch pick the same kernel as for `like`. Four channels suffice."""
+    dtype, layout = torch.promote_types(like.dtype, torch.float32), suggest_memory_format(like)
+    shape = (1, min(max(like.shape[1], 1), 4), *image)
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout).copy_(values)
+
+
+@rule("backlit::nearest")
+def _nearest(out: Tensor, x: Any, size: Sequence[int], *options: Any) -> Any:
+    image = x.shape[2:]
+    for axis, length in enumerate(image):
+        with unset_fake_temporarily():
+            places = torch.arange(length).view(-1, *[1] * (len(image) - axis - 1))
+            picked = nearest(_probe(out, image, places), size, *options)[0, 0]
+            places = np.array(picked.movedim(axis, 0).reshape(size[axis], -1)[:, 0].long().tolist())
+        x = _picked(x, 2 + axis, places)
+    return x
+
+
+@rule("backlit::nearest_backward")
+def _nearest_backward(out: Tensor, grad: Any, size: Sequence[int], *options: Any) -> Any:
+    """A gradient of ones tells how many neighbours each element collects, and they are in order."""
+    with unset_fake_temporarily():
+        counts = nearest_backward(_probe(out, grad.shape[2:], torch.ones(())), size, *options)
+        counts = np.array(counts[0, 0].long().tolist())
+    sums = widened(grad, out.dtype)
+    for axis, length in enumerate(grad.shape[2:]):
+        totals = np.moveaxis(counts, axis, 0).reshape(size[axis], -1).sum(axis=1)
+        lengths = totals * length // totals.sum()
+        sums = _range_sums(sums, 2 + axis, lengths.cumsum() - lengths, lengths)
+    return sums

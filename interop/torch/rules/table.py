@@ -1,0 +1,76 @@
+"""The table from ATen ops to backlit's array functions.
+
+A rule takes `out`, the fake tensor of the op's result, and then the op's arguments. Its result is
+converted to the type of `out`. The rules are in `pointwise`, `movement`, `reductions`, `indexing`,
+`layers` and `resampling`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....dialects.types import BY_NUMPY_NAME, DType
+from ....frontend import api as bl
+from ....frontend.tracing import Tracer, builder
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+"""By the op's name, which is looked up first with its overload and then without."""
+
+_TAKING_NUMBERS: set[Rule] = set()
+
+
+class Unsupported(Exception):
+    """This use of an op has no translation, so PyTorch runs it."""
+
+
+def rule(*names: str, takes_numbers: bool = False) -> Callable[[Rule], Rule]:
+    """Registers a rule. A name without a namespace is ATen's.
+
+    With `takes_numbers`, a number that changes between calls arrives as a weak traced scalar.
+    Without, the graph is compiled for each of its values.
+    """
+
+    def register(function: Rule) -> Rule:
+        RULES.update({name if "::" in name else f"aten::{name}": function for name in names})
+        if takes_numbers:
+            _TAKING_NUMBERS.add(function)
+        return function
+
+    return register
+
+
+def rule_for(target: Any) -> Rule | None:
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    name = target._schema.name
+    return RULES.get(f"{name}.{target._overloadname}") or RULES.get(name)
+
+
+def takes_numbers(target: Any) -> bool:
+    return rule_for(target) in _TAKING_NUMBERS
+
+
+def element(dtype: torch.dtype) -> DType:
+    if (found := BY_NUMPY_NAME.get(str(dtype).removeprefix("torch."))) is None:
+        raise Unsupported(f"on {dtype}")
+    return found
+
+
+def converted(x: Any, dtype: DType) -> Any:
+    """A tensor or a number as PyTorch converts it: what an integer type cannot hold wraps."""
+    if isinstance(x, complex):
+        raise Unsupported("with a complex number")
+    if not isinstance(x, Tracer):
+        x = bl.asarray(np.asarray(x))
+    x = Tracer(x.value) if x.weak else x
+    if dtype.is_integer and x.element.is_float and dtype.numpy != bl.uint64:
+        x = bl.astype(x, bl.int64)  # from here it wraps, where backlit would saturate
+    return Tracer(builder().cast(x.value, dtype))
+
+
+def widened(x: Any, dtype: torch.dtype) -> Any:
+    """A tensor or a number in the type in which PyTorch computes a result of `dtype`."""
+    return None if x is None else converted(x, element(dtype).accumulator)

@@ -1,0 +1,163 @@
+"""A run of FX nodes that all have rules, as one compiled function."""
+
+import operator
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.ir import Operation
+
+from ...dialects.diagnostics import Error
+from ...dialects.ten import inverse_order
+from ...frontend import api as bl
+from ...frontend.driver import compile_module
+from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
+from ...runtime.executable import Convention, Executable
+from ...runtime.programs import Compiled
+from .nodes import aten, fake, is_number, source_line
+from .rules import pointwise
+from .rules.table import element, rule_for
+from .tensors import can_be_written, crossing_order, empty_as, lent, memory_of, received
+
+_NUMBER_TYPES = {torch.SymInt: bl.int64, torch.SymFloat: bl.float64, torch.SymBool: bl.bool}
+
+
+class Untranslatable(Exception):
+    """The node's rule raised the exception that is the cause of this one."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class Segment:
+    """Computes `outputs` from `inputs` through `nodes`.
+
+    The outputs in `returned` reach the user, so PyTorch allocates them: only then can they be
+    resized. The others lie in backlit's memory, which is used again without page faults.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        returned: Collection[Node],
+    ) -> None:
+        self.nodes, self.inputs, self.outputs, self._returned = nodes, inputs, outputs, returned
+        tensors = [node for node in (*inputs, *outputs) if not is_number(node)]
+        self._orders = {node: crossing_order(fake(node)) for node in tensors}
+        self._written_in_place: list[int] = []
+        self._divisions: list[Node] = []  # each has one more result: whether it divided by zero
+        started = time.perf_counter()
+        self.module: ModuleOp = trace_module(self._trace, list(map(self._spec, inputs)))[0]
+        self._tracing_seconds = time.perf_counter() - started
+        self.executable: Executable | None = None
+
+    def _spec(self, node: Node) -> Spec:
+        like = fake(node)
+        if is_number(node):
+            return Spec((), _NUMBER_TYPES[type(like)], weak=True)
+        return Spec(tuple(like.shape[axis] for axis in self._orders[node]), element(like.dtype))
+
+    def compile(self, target: str, budget: int | None, name: str, reason: str) -> None:
+        started = time.perf_counter() - self._tracing_seconds
+        self.executable = compile_module(
+            self.module, target, budget, Convention(), started, name=name, reason=reason
+        )
+        if isinstance(program := self.executable.program, Compiled):
+            self._written_in_place = [
+                at
+                for at, node in enumerate(self.outputs)
+                if node in self._returned and can_be_written(fake(node), program.device)
+            ]
+
+    def __call__(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        assert self.executable is not None
+        program, orders = self.executable.program, self._orders
+        device = program.device
+        pairs = zip(values, self.inputs, strict=True)
+        leaves = [
+            lent(_as_traced(x, node), orders[node], device) if node in orders else x
+            for x, node in pairs
+        ]
+        made = {at: empty_as(fake(self.outputs[at])) for at in self._written_in_place}
+        if isinstance(program, Compiled):
+            places = {at: memory_of(x, orders[self.outputs[at]], device) for at, x in made.items()}
+            results = program.run_into(leaves, places)
+        else:
+            results = program.run(leaves, ())
+        for node, failed in zip(self._divisions, results[len(self.outputs) :], strict=True):
+            if failed:
+                place = "{}:{}: ".format(*line) if (line := source_line(node)) else ""
+                raise RuntimeError(f"{place}ZeroDivisionError: an integer was divided by zero")
+        return [
+            made[at] if at in made else received(result, fake(node), copy=node in self._returned)
+            for at, (result, node) in enumerate(zip(results, self.outputs))
+        ]
+
+    def _trace(self, *arguments: Tracer) -> list[Any]:
+        values: dict[Node, Any] = dict(zip(self.inputs, arguments, strict=True))
+        for node in self.inputs:
+            if node in self._orders:
+                values[node] = bl.permute_dims(values[node], inverse_order(self._orders[node]))
+        block, failures = current_trace().block, []
+        for node in self.nodes:
+            before = block.last_op
+            args, options = map_arg((node.args, node.kwargs), values.__getitem__)
+            try:
+                values[node] = _translate(node, args, options)
+                failed = pointwise.divides_by_zero(node.target, fake(node), args)
+            except Exception as error:
+                raise Untranslatable(node) from error
+            if failed is not None:
+                self._divisions.append(node)
+                failures.append(failed)
+            _locate(node, block.first_op if before is None else before.next_op)
+        return [bl.permute_dims(values[x], self._orders[x]) for x in self.outputs] + failures
+
+
+def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:
+    like = fake(node)
+    if tensor.shape != like.shape or tensor.dtype != like.dtype:
+        given, traced = (f"{x.dtype} {list(x.shape)}" for x in (tensor, like))
+        raise Error(
+            f"{node.target} gave {given}, but PyTorch traced it as {traced}; "
+            "mend the op's fake kernel, or call it under torch.compiler.disable"
+        )
+    return tensor
+
+
+def _translate(node: Node, args: Any, options: Any) -> Any:
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    function = rule_for(node.target)
+    assert function is not None
+    if node.target is aten.as_strided.default:  # the one op whose meaning depends on a layout
+        options = {**options, "base": fake(node.all_input_nodes[0])}
+    return conform(function(fake(node), *args, **options), fake(node))
+
+
+def conform(value: Any, like: Any) -> Any:
+    """A rule's result, in the type that PyTorch gives it."""
+    if isinstance(like, list | tuple):
+        return [conform(*pair) for pair in zip(value, like, strict=True)]
+    if like is None:
+        return None
+    if tuple(value.shape) != tuple(like.shape):
+        raise AssertionError(f"the rule gives the shape {value.shape}, not {tuple(like.shape)}")
+    return bl.astype(value, element(like.dtype))
+
+
+def _locate(node: Node, op: Operation | None) -> None:
+    """Gives `op` and those after it the model's line that `node` came from."""
+    if (line := source_line(node)) is None:
+        return
+    location = FileLineColLoc(StringAttr(line[0]), IntAttr(line[1]), IntAttr(1))
+    while op is not None:
+        for each in op.walk():
+            each.location = location
+        op = op.next_op

@@ -1,0 +1,199 @@
+"""Runs an FX graph as compiled segments, with the ops that backlit lacks left to PyTorch.
+
+Nodes are put in stages, each as early as its inputs allow: a segment, then PyTorch's nodes. A view
+belongs to no stage. Each segment that reads it has its own copy, and PyTorch takes it from its
+base, so that results alias one another as they do in eager mode.
+"""
+
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from .nodes import aten, base_of, is_number, is_view, likely_size, tensors_of, writes
+from .operators import ours
+from .rules.table import Unsupported, element, rule_for, takes_numbers
+from .segment import Segment, Untranslatable
+from .sizes import is_symbolic
+
+# What PyTorch does for us, with no work in it worth a warning.
+_BOOKKEEPING = (operator.getitem, ours.seed.default, aten._assert_async.msg)
+_ADDRESSING = (aten.as_strided.default, aten.as_strided_scatter.default)
+_UPDATES = [
+    op.default for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+]
+
+
+def main_gpu(nodes: Iterable[Node]) -> torch.device | None:
+    """The GPU that holds most of the tensors, if any does."""
+    counts = Counter(x.device for node in nodes for x in tensors_of(node) if x.is_cuda)
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def obstacle(node: Node, gpu: torch.device | None) -> str | None:
+    """Why a call has to run in PyTorch, as far as its op and its types tell."""
+    if node.target is operator.getitem:
+        return obstacle(node.all_input_nodes[0], gpu)
+    if rule_for(node.target) is None:
+        return ""
+    operands = [
+        x for x in node.all_input_nodes if not (is_number(x) and takes_numbers(node.target))
+    ]
+    try:
+        for each in (node, *operands):
+            if not tensors_of(each) or any(map(is_symbolic, tensors_of(each))):
+                return "with a size or a number that depends on data"
+            for tensor in tensors_of(each):
+                element(tensor.dtype)
+                if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.device == gpu):
+                    return f"on {tensor.layout} tensors on {tensor.device}"
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+def _draws(node: Node) -> bool:
+    """Whether the node takes numbers from PyTorch's generator, which makes its place matter."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random and node.target is not ours.seed.default
+
+
+def _standing_for_their_base(results: Sequence[Node]) -> set[Node]:
+    """The results that are views only because an op was decomposed, or a write was undone.
+
+    Autograd forbids writing to a view that a function returns, so these must not look like views.
+    """
+    bases = {x: base_of(x) for x in results if is_view(x) and base_of(x).op == "call_function"}
+    views = Counter(bases.values())
+    count = lambda node: sum(likely_size(x.numel(), -1) for x in tensors_of(node))
+    return {x for x, base in bases.items() if views[base] == 1 or count(x) == count(base)}
+
+
+class Steps:
+    """The steps of a graph with static shapes. Each is a `Segment`, or a node that PyTorch runs."""
+
+    def __init__(self, graph: Graph, constants: GraphModule) -> None:
+        self.constants = constants
+        self.nodes: list[Node] = list(graph.nodes)
+        self.inputs = graph.find_nodes(op="placeholder")
+        self.calls = [
+            node
+            for node in self.nodes
+            if node.op == "call_function"
+            and node.target is not aten._assert_tensor_metadata.default
+        ]
+        gpu = main_gpu(self.nodes)
+        self.left = {node: why for node in self.calls if (why := obstacle(node, gpu)) is not None}
+        self.faulty: set[Node] = set()
+        while True:
+            try:
+                self._leave_addressed_memory()
+                self.steps = self._plan()
+                break
+            except Untranslatable as error:
+                self._leave(error)
+        self.segments = [step for step in self.steps if isinstance(step, Segment)]
+        self._disguised = _standing_for_their_base(self.nodes[-1].all_input_nodes)
+
+    def _leave(self, error: Untranslatable) -> None:
+        node, cause = error.node, error.__cause__
+        parts = (user for user in node.users if user.target is operator.getitem)
+        self.left |= dict.fromkeys([node, *parts], str(cause))
+        if not isinstance(cause, Unsupported):
+            self.faulty.add(node)
+            message = f"backlit met an internal error at {node.target}: {cause!r}"
+            message += "; that op runs in PyTorch. Please report this"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _leave_addressed_memory(self) -> None:
+        """`as_strided` may reach memory around a tensor, which only PyTorch's updates carry on."""
+        for node in reversed(self.calls):
+            if node in self.left and node.target in _ADDRESSING:
+                while (node := base_of(node.all_input_nodes[0])).target in _UPDATES:
+                    self.left.setdefault(node, "before as_strided")
+
+    def _stages(self, views: set[Node]) -> dict[Node, int]:
+        """A number for each node: odd for segments, and even for PyTorch."""
+        stage = dict.fromkeys(self.nodes, 0)
+        latest = last_write = last_draw = 0
+        for node in self.calls:
+            earliest = max([last_write, *(stage[each] for each in node.all_input_nodes)])
+            if writes(node):  # all that comes before it may read the old value
+                earliest = latest
+            elif _draws(node):
+                earliest = max(earliest, last_draw)
+            waits = node not in views and earliest % 2 == (node in self.left)
+            stage[node] = earliest + waits
+            latest = max(latest, stage[node])
+            last_write = stage[node] if writes(node) else last_write
+            last_draw = stage[node] if _draws(node) else last_draw
+        return stage
+
+    def _plan(self) -> list[Segment | Node]:
+        views = {node for node in self.calls if is_view(node) and node not in self.left}
+        stage, output = self._stages(views), self.nodes[-1]
+        computed = [node for node in self.calls if node not in views]
+        stage[output] = -1
+        readers: dict[Node, set[int]] = {node: set() for node in self.nodes}
+        for node in (*computed, output):
+            for each in node.all_input_nodes:
+                while each in views:
+                    each = each.all_input_nodes[0]
+                readers[each].add(stage[node])
+        returned = {base_of(x) for x in output.all_input_nodes if not x.meta.get("is_only_saved")}
+        steps: list[Segment | Node] = []
+        for number in sorted({stage[node] for node in computed}):
+            members = [node for node in computed if stage[node] == number]
+            if number % 2 == 0:
+                steps += members
+            elif outputs := [node for node in members if readers[node] - {number}]:
+                steps.append(self._segment(members, outputs, views, returned))
+        return steps
+
+    def _segment(
+        self, members: list[Node], outputs: list[Node], views: set[Node], returned: set[Node]
+    ) -> Segment:
+        inside = set(members)
+        for node in reversed(self.calls):
+            if node in inside:
+                inside.update(each for each in node.all_input_nodes if each in views)
+        nodes = [node for node in self.calls if node in inside]
+        read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
+        return Segment(nodes, list(read), outputs, returned)
+
+    def lacking(self) -> list[str]:
+        """The ops that are left to PyTorch because backlit does not have them."""
+        names = {
+            f"{node.target} {why}".strip()
+            for node, why in self.left.items()
+            if tensors_of(node)
+            and not (node.target in _BOOKKEEPING or writes(node) or node in self.faulty)
+        }
+        return sorted(names)
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        values = dict(zip(self.inputs, arguments))
+
+        def get(node: Node) -> Any:
+            if node.op == "get_attr":
+                return operator.attrgetter(str(node.target))(self.constants)
+            if node not in values:
+                function: Any = node.target
+                values[node] = function(*map_arg(node.args, get), **map_arg(node.kwargs, get))
+            return values[node]
+
+        try:
+            for step in self.steps:
+                if isinstance(step, Segment):
+                    values.update(zip(step.outputs, step([get(node) for node in step.inputs])))
+                else:
+                    get(step)
+            result = lambda node: get(node).detach() if node in self._disguised else get(node)
+            return map_arg(self.nodes[-1].args[0], result)
+        finally:
+            values.clear()  # `get` is in a cycle, which would hold them until a collection
