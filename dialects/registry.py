@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from xdsl.context import Context
 from xdsl.ir import Attribute, Dialect, Operation
 
+from .foreign import format_of
+
 if TYPE_CHECKING:
     from xdsl.universe import Universe
 
 OURS = ("ten", "grad", "kern", "host", "simt", "simd")
 BORROWED = ("builtin", "func", "scf", "arith", "math")
-FOREIGN = ("stablehlo.", "chlo.", "mhlo.", "sdy.")  # what JAX prints; see `stablehlo`
 
 
 def _load(module: str, name: str) -> Dialect:
@@ -36,7 +37,7 @@ def extensions() -> "tuple[Universe, ...]":
 
 
 class LazyContext(Context):
-    """Knows our dialects, and looks for an extension's only when it meets another name."""
+    """Knows our dialects and the foreign formats, and seeks an extension's for any other name."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,25 +56,19 @@ class LazyContext(Context):
     def get_optional_op(
         self, name: str, *, dialect_stack: Sequence[str] = ()
     ) -> type[Operation] | None:
-        if name.startswith(FOREIGN):
-            from .stablehlo import op_class
-
-            return op_class(name)
+        if foreign := format_of(name):
+            return foreign.op_class(name)
         self._register_extension(name)
         return super().get_optional_op(name, dialect_stack=dialect_stack)
 
     def get_optional_attr(self, name: str) -> type[Attribute] | None:
-        if name.startswith(FOREIGN):
-            from .stablehlo import attribute_class
-
-            return attribute_class(name, False)
+        if foreign := format_of(name):
+            return foreign.attribute_class(name, is_type=False)
         self._register_extension(name)
         return super().get_optional_attr(name)
 
     def get_optional_type(self, name: str):
-        if name.startswith((*FOREIGN, "quant.")):
-            from .stablehlo import attribute_class
-
-            return attribute_class(name, True)
+        if foreign := format_of(name, is_type=True):
+            return foreign.attribute_class(name, is_type=True)
         self._register_extension(name)
         return super().get_optional_type(name)

@@ -17,7 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from .base import block_of, require
 from .diagnostics import CompileError
-from .registry import FOREIGN
+from .foreign import format_of
 from .types import layout_of
 
 Locate = Callable[[Operation], LocationAttr]
@@ -30,7 +30,7 @@ def verify(op: Operation, locate: Locate = lambda op: op.location) -> None:
     if isinstance(op, ModuleOp):
         functions = [each for each in op.ops if isinstance(each, FuncOp)]
         ops = [inner for function in functions for inner in function.walk()]
-        if not any(each.name.startswith(FOREIGN) for each in ops):  # the import names them all
+        if not any(format_of(each.name) for each in ops):  # else the import reports all bad types
             for function in functions:
                 _verify_signature(function, locate)
         if calls := [each for each in ops if each.name == "kern.call"]:
@@ -124,9 +124,9 @@ def _verify_block(
 def _undefined(op: Operation, position: int, locate: Locate) -> CompileError:
     value = op.operands[position]
     name = f"%{value.name_hint}" if value.name_hint else f"operand {position}"
-    owner, home = value.owner, block_of(value)
-    user = op if home is None else home.find_ancestor_op_in_block(op)
-    if user is None or home is None:
+    owner, block = value.owner, block_of(value)
+    user = op if block is None else block.find_ancestor_op_in_block(op)
+    if user is None or block is None:
         return CompileError(locate(op), f"'{op.name}' uses {name}, which is not defined here")
     if isinstance(owner, Operation) and not owner.is_before_in_block(user):
         return CompileError(locate(op), f"'{op.name}' uses {name} before its definition")

@@ -1,4 +1,7 @@
-"""The public names, which the package re-exports. `nn` and `optim` are written with these alone."""
+"""The public names, which the package re-exports. `nn` and `optim` are written with these alone.
+
+They are also the array namespace, so `_get_at` and `_update_at` are here for `x.at[...]`.
+"""
 
 # ruff: noqa: F401
 
@@ -107,7 +110,7 @@ from .array.elementwise import (
     trunc,
     where,
 )
-from .array.indexing import take, take_along_axis
+from .array.indexing import _get_at, _update_at, take, take_along_axis
 from .array.manipulation import (
     broadcast_arrays,
     broadcast_shapes,

@@ -1,6 +1,6 @@
 """The operators and methods that traced and concrete arrays share.
 
-Each is the array function of that name, which it finds through `__array_namespace__`.
+Each calls the array function of that name in the array namespace, which is the package itself.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
+from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,9 +16,7 @@ import numpy as np
 
 from ..dialects.types import Shape, from_numpy
 from ..runtime.array import Array
-
-if TYPE_CHECKING:
-    from .array.indexing import Indexer
+from ..runtime.hooks import array_namespace
 
 ArrayLike: TypeAlias = Any
 """A traced array, a `bl.Array`, a NumPy array, a DLPack tensor or a Python number."""
@@ -27,18 +25,16 @@ DTypeLike: TypeAlias = Any
 Axes: TypeAlias = int | Sequence[int] | None
 """One axis, several, or `None` for all."""
 
-_PACKAGE = import_module(__name__.rsplit(".", 2)[0])
-
 
 def _unary(name: str) -> Callable[[Any], Tensor]:
-    return lambda self: getattr(_PACKAGE, name)(self)
+    return lambda self: getattr(array_namespace, name)(self)
 
 
 def _binary(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
     """An operator and its reflection."""
     return (
-        lambda self, other: getattr(_PACKAGE, name)(self, other),
-        lambda self, other: getattr(_PACKAGE, name)(other, self),
+        lambda self, other: getattr(array_namespace, name)(self, other),
+        lambda self, other: getattr(array_namespace, name)(other, self),
     )
 
 
@@ -53,7 +49,7 @@ def _method(name: str) -> Callable[..., Tensor]:
                 del options[unset]
         if "ddof" in options:
             options["correction"] = options.pop("ddof")
-        return getattr(_PACKAGE, name)(self, *args, **options)
+        return getattr(array_namespace, name)(self, *args, **options)
 
     return method
 
@@ -77,7 +73,7 @@ class Tensor:
         def dtype(self) -> np.dtype[Any]: ...
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
-        return _PACKAGE
+        return array_namespace
 
     @property
     def ndim(self) -> int:
@@ -98,20 +94,18 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:
-        return _PACKAGE.matrix_transpose(self)
+        return array_namespace.matrix_transpose(self)
 
     @property
     def at(self) -> Indexer:
         """`x.at[index].set(v)` is a copy of `x` with `x[index] = v`."""
-        from .array.indexing import Indexer
-
         return Indexer(self)
 
     def __getitem__(self, key: Any) -> Tensor:
         return self.at[key].get()
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise _PACKAGE.program_error(
+        raise array_namespace.program_error(
             "arrays cannot be changed in place", hint="write x = x.at[index].set(value)"
         )
 
@@ -124,12 +118,12 @@ class Tensor:
         return (self[index] for index in range(len(self)))
 
     def reshape(self, *shape: Any) -> Tensor:
-        return _PACKAGE.reshape(self, _one_sequence(shape))
+        return array_namespace.reshape(self, _one_sequence(shape))
 
     def transpose(self, *axes: Any) -> Tensor:
         order = _one_sequence(axes)
         everything = order is None or not axes
-        return _PACKAGE.permute_dims(self, range(self.ndim)[::-1] if everything else order)
+        return array_namespace.permute_dims(self, range(self.ndim)[::-1] if everything else order)
 
     def copy(self) -> Tensor:
         """An array that stays usable if this one is donated."""
@@ -172,12 +166,57 @@ class Tensor:
         return other // self, other % self
 
     def __eq__(self, other: object) -> Any:
-        return _PACKAGE.equal(self, other) if _is_comparable(other) else NotImplemented
+        return array_namespace.equal(self, other) if _is_comparable(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return _PACKAGE.not_equal(self, other) if _is_comparable(other) else NotImplemented
+        return array_namespace.not_equal(self, other) if _is_comparable(other) else NotImplemented
 
     __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False)
+class Indexer:
+    """`x.at`"""
+
+    array: Tensor
+
+    def __getitem__(self, key: Any) -> Indexed:
+        return Indexed(self.array, key)
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed:
+    """`x.at[key]`. Each update returns a new array, and converts its values to the type of `x`.
+
+    `mode` says what an index out of range does: "wrap" (NumPy's rule), "strict", "clamp", "drop".
+    """
+
+    array: Tensor
+    key: Any
+
+    def get(self, *, mode: str = "wrap") -> Tensor:
+        """`x[key]`"""
+        return array_namespace._get_at(self.array, self.key, mode)
+
+    def set(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
+        """`x[key] = values`. Of repeated indices, the last wins."""
+        return array_namespace._update_at("set", self.array, self.key, values, mode)
+
+    def add(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
+        """`x[key] += values`. Repeated indices all add."""
+        return array_namespace._update_at("add", self.array, self.key, values, mode)
+
+    def multiply(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
+        """`x[key] *= values`. Repeated indices all multiply."""
+        return array_namespace._update_at("mul", self.array, self.key, values, mode)
+
+    def max(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
+        """`x[key] = maximum(x[key], values)`"""
+        return array_namespace._update_at("max", self.array, self.key, values, mode)
+
+    def min(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
+        """`x[key] = minimum(x[key], values)`"""
+        return array_namespace._update_at("min", self.array, self.key, values, mode)
 
 
 # `Array` lies a layer below the array functions, so it cannot inherit these.

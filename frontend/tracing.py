@@ -25,6 +25,7 @@ from ..dialects.diagnostics import describe
 from ..dialects.ten import Builder, ConstantOp
 from ..dialects.types import F32, F64, DType, Shape, layout_of, tensor
 from ..runtime.array import Array
+from ..runtime.hooks import array_namespace
 from .dtypes import element_type, is_number, number_type, to_numpy
 from .locations import error, location
 from .tensor import ArrayLike, Tensor
@@ -241,9 +242,7 @@ def operand(x: ArrayLike) -> Tracer:
     if is_number(x):
         return Tracer(builder().full((), x, number_type(x)), weak=True)
     if isinstance(x, list | tuple) and is_traced(x):
-        from .array.manipulation import stack
-
-        return operand(stack(x))
+        return operand(array_namespace.stack(x))
     array = to_numpy(x)
     if array.size <= 1:
         return Tracer(builder().value(ConstantOp.of(array)))

@@ -8,6 +8,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from ..dialects.foreign import FORMATS
 from .set_target import SetTarget
 
 
@@ -15,8 +16,11 @@ def _lazy(module: str, name: str) -> Callable[[], type[ModulePass]]:
     return lambda: getattr(import_module(module, __package__), name)
 
 
+IMPORT_PASSES = [each.pass_name for each in FORMATS]
+"""They translate foreign IR, such as StableHLO, and come before all others."""
+
 _TENSOR_PASSES = [
-    "import-stablehlo",
+    *IMPORT_PASSES,
     "recover-attention",
     "autodiff",
     "expand-extensions",
@@ -60,7 +64,7 @@ class ToCuda(_Pipeline):
 
 PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "set-target": lambda: SetTarget,
-    "import-stablehlo": _lazy(".import_stablehlo", "ImportStablehlo"),
+    **{each.pass_name: each.import_pass for each in FORMATS},
     "recover-attention": _lazy(".attention.recovery", "RecoverAttention"),
     "autodiff": _lazy(".autodiff", "Autodiff"),
     "expand-extensions": _lazy(".expand_extensions", "ExpandExtensions"),

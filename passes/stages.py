@@ -12,7 +12,7 @@ from xdsl.utils.exceptions import DiagnosticException
 from ..dialects.diagnostics import CompileError, Error
 from ..dialects.parsing import new_context
 from .levels import LEVELS, level_of
-from .pipelines import PASSES
+from .pipelines import IMPORT_PASSES, PASSES
 
 # The level of the IR that a pass makes. Each other pass keeps the level that it is given.
 _MAKES = {
@@ -60,5 +60,5 @@ def apply_pass(each: ModulePass, context: Context, module: ModuleOp) -> None:
 
 def _pipeline(kind: str | None) -> list[ModulePass]:
     if kind is None:  # no optimizing pass, so that the oracle shares none of their faults
-        return [PASSES[name]()() for name in ("import-stablehlo", "autodiff")]
+        return [PASSES[name]()() for name in (*IMPORT_PASSES, "autodiff")]
     return PASSES[f"to-{kind}"]()().passes()  # pyright: ignore[reportAttributeAccessIssue]

@@ -12,6 +12,7 @@ import numpy as np
 
 from . import dlpack
 from .device import ANY_STREAM, DLPACK_CUDA, Buffer, Device, Lease
+from .hooks import array_namespace
 from .plan import Spec
 from .targets import host_device
 
@@ -140,7 +141,7 @@ class Array:
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array.from_numpy, (np.asarray(self),)
+        return _unpickled, (np.asarray(self),)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.buffer.device.dlpack_device
@@ -180,3 +181,8 @@ class Array:
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+
+def _unpickled(elements: np.ndarray[Any, Any]) -> Array:
+    """By way of the namespace, which gives `Array` its operators if nothing has used it yet."""
+    return array_namespace.Array.from_numpy(elements)

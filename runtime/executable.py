@@ -11,6 +11,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.diagnostics import Error
+from . import hooks
 from .array import Array
 from .operands import Leaf, as_leaf, number_as
 from .plan import Plan, Spec
@@ -103,7 +104,10 @@ class Executable:
             return convention.unflatten(self.program.run(leaves, convention.donated))
         from .nans import run_checked
 
-        return convention.unflatten(run_checked(self, leaves))
+        results = run_checked(
+            self.program, leaves, convention.donated, self.module, convention.name
+        )
+        return convention.unflatten(results)
 
     def ir(self, level: str, *, locations: bool = False) -> str:
         """The program as text at "grad", "ten", "kern", "host", and "simd" or "simt"."""
@@ -133,10 +137,7 @@ class Executable:
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML file that shows the levels, the memory and the kernels."""
-        # The report is a tool built on this class; this is a shorthand for calling it.
-        from ..tools.report import write_report
-
-        write_report(self, path)
+        hooks.write_report(self, path)
 
     def fill_arena(self, byte: int = 0xFF) -> None:
         """Fills the next call's working memory, by default with NaN. No result may change."""

@@ -16,11 +16,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..dialects.types import BY_NUMPY_NAME
+from ..dialects.types import BY_NUMPY_NAME, layout_of
+
+if TYPE_CHECKING:
+    from xdsl.ir import Attribute
 
 ERROR_SLOT, ARENA_SLOT, CONSTANTS_SLOT, FIRST_ARGUMENT_SLOT = range(4)
 SLOT_SHIFT = 44
@@ -42,6 +45,11 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+def spec_of(type: Attribute) -> Spec:
+    shape, dtype = layout_of(type)
+    return Spec(shape, dtype.numpy)
 
 
 class Ref(NamedTuple):

@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute
 
-from ..dialects.types import layout_of
 from .array import Array
 from .device import Binary, Buffer, Device, EarlierIndexError
 from .operands import Leaf, number_as, private_copy
-from .plan import Plan, Spec
+from .plan import Plan, Spec, spec_of
 from .targets import host_device
 
 LOST = "The donated arguments did not survive this call."
@@ -152,8 +150,3 @@ class Interpreted(Program):
             ]
             results = interpret(self._function, arrays, check_nans=self._check_nans)
         return [Array.from_numpy(result) for result in results]
-
-
-def spec_of(type: Attribute) -> Spec:
-    shape, dtype = layout_of(type)
-    return Spec(shape, dtype.numpy)

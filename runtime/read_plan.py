@@ -25,8 +25,8 @@ from .plan import (
     Send,
     Step,
     Wait,
+    spec_of,
 )
-from .programs import spec_of
 
 _CONSTANT_ALIGNMENT = 64
 

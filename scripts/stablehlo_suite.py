@@ -18,7 +18,7 @@ from xdsl.ir import Block, Region
 
 import backlit as bl
 from backlit.dialects.parsing import new_context, parse
-from backlit.passes.import_stablehlo import ImportStablehlo
+from backlit.interop.jax.import_pass import ImportStablehlo
 from backlit.runtime.interpreter import interpret
 from backlit.tools.comparison import difference
 

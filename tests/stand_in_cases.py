@@ -22,7 +22,7 @@ from stand_in_support import (
 
 import backlit as bl
 from backlit.runtime import targets
-from backlit.runtime.cuda.executor import INLINE_BYTES
+from backlit.runtime.cuda.memory import INLINE_BYTES
 from backlit.runtime.cuda.ring import DEPTH
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))

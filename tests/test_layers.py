@@ -1,70 +1,149 @@
-"""Imports inside the package are relative, and point only down the list of layers."""
+"""Imports inside the package are relative, point only down the list of layers, and form no cycle.
+
+Every import counts: those inside functions, under `TYPE_CHECKING`, and in the strings that are
+given to `import_module`.
+"""
 
 import ast
 import re
+from collections import defaultdict
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
+# From the top. A module is in the layer of the longest of these names that it lies in.
 LAYERS = [
     ["tools"],
     ["interop"],
     ["nn", "optim"],
+    ["frontend.api"],
+    ["frontend.array"],
+    ["frontend.transforms"],
+    ["frontend.driver", "frontend.inlining"],
     ["frontend"],
     ["runtime"],
     ["codegen"],
     ["passes"],
     ["dialects"],
 ]
-HEIGHT = {folder: -level for level, folders in enumerate(LAYERS) for folder in folders}
-UPWARD = {("runtime.executable", "tools.report.write_report")}  # `Executable.report`, on first use
-RELATIVE = re.compile(r"(\.\.+)([a-z_][\w.]*)")  # a string for `import_module`
+HEIGHT = {name: -level for level, names in enumerate(LAYERS) for name in names}
+FOLDERS = {name for name in HEIGHT if "." not in name}
+# Imports under `TYPE_CHECKING`, by which a part names the class of its owner in an annotation.
+FOR_TYPES = {
+    ("dialects.kern_foreach", "dialects.kern"),
+    ("passes.autodiff.sweep", "passes.autodiff.program"),
+    ("passes.remat.phase", "passes.remat.tiling"),
+}
+RELATIVE = re.compile(r"(\.+)([a-z_][\w.]*)")
 
 
-def imports():
-    """Each module, with the name of each thing that it imports: from the root, or absolute."""
-    for path in (path for folder in HEIGHT for path in (ROOT / folder).rglob("*.py")):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((".".join(parts), alias.name, False) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = [*parts[: -node.level or 0], *filter(None, [node.module])]
-                for alias in node.names:
-                    yield ".".join(parts), ".".join([*base, alias.name]), node.level > 0
-            elif isinstance(node, ast.Constant) and (text := RELATIVE.fullmatch(str(node.value))):
-                yield ".".join(parts), ".".join([*parts[: -len(text[1])], text[2]]), True
+def read_sources():
+    """The text of each file, by a name such as `frontend.tracing` or `nn.__init__`."""
+    paths = (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
+    return {".".join(p.relative_to(ROOT).with_suffix("").parts): p.read_text() for p in paths}
 
 
-def layer(name):
-    return name.partition(".")[0]
+def names_imported(file, text, modules=()):
+    """Each dotted name that a file imports, as (name from the root or absolute, is relative)."""
+    parts = file.split(".")
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, False) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*parts[: -node.level], *filter(None, [node.module])]
+            yield from ((".".join([*base, alias.name]), node.level > 0) for alias in node.names)
+        elif isinstance(node, ast.Constant) and "import_module" in text:
+            if found := RELATIVE.fullmatch(str(node.value)):
+                if (name := ".".join([*parts[: -len(found[1])], found[2]])) in modules:
+                    yield name, True
+            elif re.fullmatch(r"backlit\.[\w.]+", str(node.value)):
+                yield node.value, False
+
+
+def enclosing(name):
+    """`a.b.c`, `a.b` and `a`."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
+def import_graph(sources):
+    """For each module, those that it imports. The root of the package is named ""."""
+    modules, graph = {file.removesuffix(".__init__") for file in sources}, defaultdict(set)
+    for file, text in sources.items():
+        module = file.removesuffix(".__init__")
+        found = names_imported(file, text, modules)
+        for name in (name for name, is_relative in found if is_relative):
+            target, *packages = [each for each in enclosing(name) if each in modules] or [""]
+            # Python runs the packages around the target too, unless they are running already.
+            graph[module] |= {target, *set(packages).difference(enclosing(module))} - {module}
+    return graph
+
+
+@cache
+def graph_of_the_package():
+    return import_graph(read_sources())
+
+
+def height(module):
+    return next((HEIGHT[name] for name in enclosing(module) if name in HEIGHT), 1)
+
+
+def upward(graph):
+    return sorted((a, b) for a in graph for b in graph[a] if height(b) > height(a))
+
+
+def cycle(graph):
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return " -> ".join(reversed(error.args[1]))
+    return None
 
 
 def test_every_package_is_a_layer():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"benchmarks"} == set(HEIGHT)
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"benchmarks"} == FOLDERS
 
 
 def test_imports_point_down():
-    upward = {
-        (module, name)
-        for module, name, is_relative in imports()
-        if is_relative and HEIGHT.get(layer(name), 1) > HEIGHT[layer(module)]
-    }
-    assert upward == UPWARD
+    assert upward(graph_of_the_package()) == []
+
+
+def test_imports_form_no_cycle():
+    graph = graph_of_the_package()
+    assert cycle({a: {b for b in graph[a] if (a, b) not in FOR_TYPES} for a in graph}) is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from ..tools.run import main",
+        "def f():\n    from ..tools import run",
+        "if TYPE_CHECKING:\n    from ..tools.run import Options",
+        "import_module('..tools.run', __package__)",
+    ],
+)
+def test_hidden_imports_are_found(line):
+    graph = import_graph({"runtime.plan": line, "tools.run": "from ..runtime import plan"})
+    assert upward(graph) == [("runtime.plan", "tools.run")] and cycle(graph)
 
 
 def test_imports_are_relative():
-    assert [
-        (m, name) for m, name, relative in imports() if not relative and layer(name) == "backlit"
-    ] == []
+    absolute = [
+        (file, name)
+        for file, text in read_sources().items()
+        if "backlit" in text
+        for name, is_relative in names_imported(file, text)
+        if not is_relative and name.partition(".")[0] == "backlit"
+    ]
+    assert absolute == []
 
 
 def test_layers_and_optimizers_use_the_public_api_alone():
-    private = {
-        (module, name)
-        for module, name, is_relative in imports()
-        if is_relative
-        and layer(module) in ("nn", "optim")
-        and layer(name) not in ("nn", "optim")
-        and not name.startswith("frontend.api")
-    }
-    assert private == {("nn.__init__", "frontend.array.attention.attention")}  # it is an op
+    graph, top = graph_of_the_package(), HEIGHT["nn"]
+    used = {(a, b) for a in graph if height(a) == top for b in graph[a] if height(b) < top}
+    private = {(a, b) for a, b in used if b not in ("frontend", "frontend.api")}
+    # Attention is the one layer that is an op.
+    assert private == {("nn", "frontend.array"), ("nn", "frontend.array.attention")}

@@ -16,7 +16,8 @@ LAYERS = [path.parent.name for path in ROOT.glob("*/__init__.py")]
 def sources():
     files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*") if path.is_file()]
     files = [path for path in files if "__pycache__" not in path.parts]
-    return {"__init__.py", "py.typed", *(path.relative_to(ROOT).as_posix() for path in files)}
+    files += [*ROOT.glob("*.py"), ROOT / "py.typed"]
+    return {path.relative_to(ROOT).as_posix() for path in files}
 
 
 @pytest.fixture(scope="module")

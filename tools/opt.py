@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.diagnostics import CompileError
+from ..dialects.foreign import format_of
 from ..dialects.parsing import SourceText, new_context, parse, to_text, verify
 from ..passes.editing import inner_blocks
 from ..passes.stages import apply_pass
@@ -122,7 +123,8 @@ def _emit(module: ModuleOp, options: argparse.Namespace) -> str:
     for function in module.ops:
         for op in (function, *(inner for block in inner_blocks(function) for inner in block.ops)):
             is_kernel = op.name.endswith(".kernel")
-            if op.name.startswith(("ten.", "stablehlo.")) or (is_kernel and dialect not in op.name):
+            is_tensor_op = op.name.startswith("ten.") or format_of(op.name) is not None
+            if is_tensor_op or (is_kernel and dialect not in op.name):
                 problem = f"-t {options.target} prints '{dialect}' kernels, not '{op.name}'"
                 raise CompileError(op, problem, hint=f"add -p {pipeline}")
     if options.target == "c":

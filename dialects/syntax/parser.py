@@ -29,7 +29,7 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
 from .. import dense
 from ..diagnostics import CompileError
-from ..registry import FOREIGN
+from ..foreign import format_of
 from ..types import MAX_ELEMENTS, MAX_RANK
 from ..verifier import named
 from .lexer import Lexer
@@ -101,7 +101,7 @@ class LocatingParser(Parser):
         place = self.places[op] = self.locate(start)
         if isinstance(op.location, UnknownLoc):
             op.location = place
-        elif op.name.startswith(FOREIGN):  # a refusal needs the line here, a kernel JAX's
+        elif format_of(op.name):  # import errors name the line in this text, and kernels JAX's line
             op.location = CallSiteLoc(place, op.location)
         return op
 

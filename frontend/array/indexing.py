@@ -153,7 +153,7 @@ def _end(each: range) -> int:
 
 
 @staged
-def _get(x: ArrayLike, key: Any, mode: str, hint: str | None = None) -> Tensor:
+def _get_at(x: ArrayLike, key: Any, mode: str, hint: str | None = None) -> Tensor:
     x = operand(x)
     if any(isinstance(entry, Position) for entry in (key if isinstance(key, tuple) else (key,))):
         return read(x, key if isinstance(key, tuple) else (key,))
@@ -178,10 +178,10 @@ def _combine(kind: str, old: Tracer, new: Tensor) -> Tensor:
 
 
 @staged
-def _update(kind: str, x: ArrayLike, key: Any, values: ArrayLike, mode: str) -> Tensor:
+def _update_at(kind: str, x: ArrayLike, key: Any, values: ArrayLike, mode: str) -> Tensor:
     x = Tracer(value_of(x))
     if kind in ("add", "mul") and rounds_early(operands(values)[0], x.element):
-        return astype(_update(kind, astype(x, F32), key, values, mode), x.element)
+        return astype(_update_at(kind, astype(x, F32), key, values, mode), x.element)
     values = astype(values, x.element)
     if _is_traced_mask(key) and not values.shape and key.shape == x.shape[: key.ndim]:
         mask = reshaped(key, key.shape + (1,) * (x.ndim - key.ndim))
@@ -246,51 +246,6 @@ def _scatter(kind: str, x: Tracer, selection: _Selection, values: Tensor, mode: 
     return Tracer(builder().value(op))
 
 
-@dataclass(frozen=True, eq=False)
-class Indexer:
-    """`x.at`"""
-
-    array: Tensor
-
-    def __getitem__(self, key: Any) -> Indexed:
-        return Indexed(self.array, key)
-
-
-@dataclass(frozen=True, eq=False)
-class Indexed:
-    """`x.at[key]`. Each update returns a new array, and converts its values to the type of `x`.
-
-    `mode` says what an index out of range does: "wrap" (NumPy's rule), "strict", "clamp", "drop".
-    """
-
-    array: Tensor
-    key: Any
-
-    def get(self, *, mode: str = "wrap") -> Tensor:
-        """`x[key]`"""
-        return _get(self.array, self.key, mode)
-
-    def set(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
-        """`x[key] = values`. Of repeated indices, the last wins."""
-        return _update("set", self.array, self.key, values, mode)
-
-    def add(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
-        """`x[key] += values`. Repeated indices all add."""
-        return _update("add", self.array, self.key, values, mode)
-
-    def multiply(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
-        """`x[key] *= values`. Repeated indices all multiply."""
-        return _update("mul", self.array, self.key, values, mode)
-
-    def max(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
-        """`x[key] = maximum(x[key], values)`"""
-        return _update("max", self.array, self.key, values, mode)
-
-    def min(self, values: ArrayLike, *, mode: str = "wrap") -> Tensor:
-        """`x[key] = minimum(x[key], values)`"""
-        return _update("min", self.array, self.key, values, mode)
-
-
 @staged
 def take(
     x: ArrayLike,
@@ -309,7 +264,7 @@ def take(
     indices = _integer_indices(indices, x)
     if axis is None:
         x, axis = reshaped(x, [x.size]), 0
-    return _get(x, (slice(None),) * axis_of("take", x, axis) + (indices,), mode, hint)
+    return _get_at(x, (slice(None),) * axis_of("take", x, axis) + (indices,), mode, hint)
 
 
 @staged

@@ -61,7 +61,7 @@ class CpuDevice(Device):
     def load(self, plan: Plan, binary: Binary) -> Executor:
         from .executor import CpuExecutor
 
-        return CpuExecutor(self, plan, binary)
+        return CpuExecutor(self, self.arenas, plan, binary)
 
     def allocate(self, nbytes: int) -> Buffer:
         return self._recycler.allocate(nbytes)

@@ -9,13 +9,12 @@ import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...dialects.diagnostics import Error
 from ..collectives import Exchanges
-from ..device import Binary, Buffer, Executor
+from ..device import Binary, Buffer, Device, Executor
 from ..native import load_library, unload_library
 from ..plan import (
     ARENA_SLOT,
@@ -31,10 +30,8 @@ from ..plan import (
     Step,
     Wait,
 )
+from .memory import Arenas
 from .toolchain import find_compiler
-
-if TYPE_CHECKING:
-    from . import CpuDevice
 
 _LAUNCH, _COPY, _HOST, _LOOP = range(4)
 _MAX_DEPTH = 64
@@ -54,9 +51,9 @@ def _native_run() -> Callable[[int, int, object, int | None], None]:
 
 
 class CpuExecutor(Executor):
-    def __init__(self, device: CpuDevice, plan: Plan, binary: Binary) -> None:
+    def __init__(self, device: Device, arenas: Arenas, plan: Plan, binary: Binary) -> None:
         self._plan = plan
-        self._arenas = device.arenas
+        self._arenas = arenas
         self._arenas.serve(self, plan.arena_bytes)
         self._constants = device.upload(np.frombuffer(plan.constants, np.uint8))
         # Behind the slots lie the error word and room for the scalars, 16 bytes each.

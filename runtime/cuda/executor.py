@@ -11,29 +11,19 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..device import Buffer, Executor
 from ..plan import SLOT_SHIFT, Launch, Plan, Ref, Send, Wait
-from .driver import Bytes, KernelLaunch
+from .driver import KernelLaunch
+from .memory import INLINE_BYTES, CudaMemory, HostArgument
 from .ring import Block, Call
 
-if TYPE_CHECKING:
-    from .device import CudaDevice
-
-INLINE_BYTES = 512 << 10  # of host arrays, in one call's copy; the rest are copied one by one
 _SECTOR_BYTES = 32
 
 Exchange = tuple[Send | Wait, tuple[int, ...]]
-
-
-class HostArgument(Buffer):
-    """An argument that is still on the host, as the bytes in `owner`."""
-
-    __slots__ = ()
-    owner: Bytes
 
 
 def _aligned(nbytes: int) -> int:
@@ -42,7 +32,7 @@ def _aligned(nbytes: int) -> int:
 
 
 class CudaExecutor(Executor):
-    def __init__(self, device: CudaDevice, plan: Plan, functions: dict[str, Any]) -> None:
+    def __init__(self, device: CudaMemory, plan: Plan, functions: dict[str, Any]) -> None:
         self._device, self._plan, self._functions = device, plan, functions
         self._constants = device.upload(np.frombuffer(plan.constants, np.uint8))
         arrays = sum(_aligned(spec.nbytes) for spec in plan.arguments if spec.shape)

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects import ten
-from ...dialects.base import block_of
-from ...dialects.ten.indexing import Indexing
-from ...dialects.types import I64, dtype_of, shape_of
-from ..editing import erase_dead, splat_of, terminator
-from .importer import Importer, Unsupported, returned, rule
+from ....dialects import ten
+from ....dialects.base import block_of
+from ....dialects.ten.indexing import Indexing
+from ....dialects.types import I64, dtype_of, shape_of
+from ....passes.editing import erase_dead, splat_of, terminator
+from ..importer import Importer, Unsupported, returned, rule
 
 
 @rule("composite", pointwise=True)

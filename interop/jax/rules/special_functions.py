@@ -4,10 +4,10 @@ import math
 
 from xdsl.ir import SSAValue
 
-from ...dialects.ten import Builder
-from ...dialects.ten.special import SPECIAL, Function, next_after, odd, widened
-from ...dialects.types import F64, dtype_of
-from .importer import rule
+from ....dialects.ten import Builder
+from ....dialects.ten.special import SPECIAL, Function, next_after, odd, widened
+from ....dialects.types import F64, dtype_of
+from ..importer import rule
 
 
 def _inverse_erf(b: Builder, y: SSAValue) -> SSAValue:

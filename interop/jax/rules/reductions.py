@@ -6,11 +6,11 @@ from string import ascii_letters
 
 from xdsl.ir import BlockArgument, Operation, Region, SSAValue
 
-from ...dialects import ten
-from ...dialects.types import BOOL, I32, DType, dtype_of, shape_of
-from ..editing import splat_of
-from .attributes import Fields, ints, text
-from .importer import Importer, returned, rule
+from ....dialects import ten
+from ....dialects.types import BOOL, I32, DType, dtype_of, shape_of
+from ....passes.editing import splat_of
+from ..attributes import Fields, ints, text
+from ..importer import Importer, returned, rule
 
 _COMBINERS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
 _ON_BOOLS = {"add": "max", "or": "max", "multiply": "min", "and": "min"}

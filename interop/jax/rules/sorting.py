@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects import ten
-from ...dialects.types import I32, dtype_of, shape_of, tensor
-from ..editing import erase_dead
-from .attributes import integer
+from ....dialects import ten
+from ....dialects.types import I32, dtype_of, shape_of, tensor
+from ....passes.editing import erase_dead
+from ..attributes import integer
+from ..importer import Importer, rule
 from .control_flow import enclose
 from .elementwise import totally_ordered
-from .importer import Importer, rule
 
 Precedes = Callable[[list[SSAValue], list[SSAValue]], SSAValue]
 

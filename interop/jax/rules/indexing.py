@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import ten
-from ...dialects.types import I64, U64, Shape, count_of, dtype_of, shape_of
-from ..editing import splat_of
-from .attributes import Fields, integer, ints
-from .importer import Importer, Unsupported, returned, rule
+from ....dialects import ten
+from ....dialects.types import I64, U64, Shape, count_of, dtype_of, shape_of
+from ....passes.editing import splat_of
+from ..attributes import Fields, integer, ints
+from ..importer import Importer, Unsupported, returned, rule
 from .reductions import combiner
 
 

@@ -28,7 +28,7 @@ from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.traits import IsTerminator
 from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
-from .base import require
+from ...dialects.base import require
 
 Properties = dict[str, Attribute]
 

@@ -4,10 +4,10 @@ import math
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import ten
-from ...dialects.types import BOOL, BY_NAME, DType, dtype_of, layout_of, shape_of
-from .attributes import integer, text
-from .importer import Importer, Unsupported, rule
+from ....dialects import ten
+from ....dialects.types import BOOL, BY_NAME, DType, dtype_of, layout_of, shape_of
+from ..attributes import integer, text
+from ..importer import Importer, Unsupported, rule
 
 _SAME = ("abs", "add", "and", "atan2", "cbrt", "ceil", "floor", "log", "not", "or", "rsqrt")
 RENAMED = {name: name for name in (*_SAME, "sign", "sqrt", "tan", "tanh", "xor")} | {

@@ -12,11 +12,11 @@ from xdsl.utils.exceptions import VerifyException
 from ...dialects import ten
 from ...dialects.base import listed
 from ...dialects.diagnostics import position_of
-from ...dialects.registry import FOREIGN
 from ...dialects.ten.movement import Movement
 from ...dialects.types import Shape, dtype_of, layout_of, shape_of, tensor
-from ..calls import callee_of
-from ..editing import body_ops, erase_dead, terminator
+from ...passes.calls import callee_of
+from ...passes.editing import body_ops, erase_dead, terminator
+from .prefixes import PREFIXES
 
 MAX_CALL_DEPTH = 100
 
@@ -168,7 +168,7 @@ class Importer(ten.Builder):
             ):
                 return operands
             raise Unsupported("in the body of a reduction, scatter or sort")
-        if not op.name.startswith(FOREIGN):
+        if not op.name.startswith(PREFIXES):
             return self._copied(op, operands).results
         made = RULES[op.name](self, op, *operands)
         results = [made] if isinstance(made, SSAValue) else made

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import dense, ten
-from ...dialects.ten.builder import Operand
-from ...dialects.types import I32, dtype_of, layout_of, shape_of, tensor
-from .attributes import integer, ints, text
-from .importer import Importer, Unsupported, rule
+from ....dialects import dense, ten
+from ....dialects.ten.builder import Operand
+from ....dialects.types import I32, dtype_of, layout_of, shape_of, tensor
+from ..attributes import integer, ints, text
+from ..importer import Importer, Unsupported, rule
 
 
 @rule("constant", "chlo.constant", pointwise=True)

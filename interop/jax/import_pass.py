@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from ...dialects.registry import FOREIGN
+from .prefixes import PREFIXES
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class ImportStablehlo(ModulePass):
     name = "import-stablehlo"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if any(each.name.startswith(FOREIGN) for each in op.walk()):
+        if any(each.name.startswith(PREFIXES) for each in op.walk()):
             from .module import import_module
 
             import_module(op)

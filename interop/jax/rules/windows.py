@@ -7,15 +7,15 @@ from math import prod
 
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from ...dialects import ten
-from ...dialects.index import Guard, Index, Var
-from ...dialects.index_syntax import Access
-from ...dialects.types import BOOL, I32, count_of, dtype_of, shape_of, tensor
-from ..editing import splat_of
-from ..rounding import ceil_div
-from .attributes import integer, ints, text
+from ....dialects import ten
+from ....dialects.index import Guard, Index, Var
+from ....dialects.index_syntax import Access
+from ....dialects.types import BOOL, I32, count_of, dtype_of, shape_of, tensor
+from ....passes.editing import splat_of
+from ....passes.rounding import ceil_div
+from ..attributes import integer, ints, text
+from ..importer import Importer, Unsupported, returned, rule
 from .elementwise import bitcast, integer_type
-from .importer import Importer, Unsupported, returned, rule
 from .movement import pad
 from .reductions import combiner, in_body_types, product_type, reduce_by_body, with_start
 

@@ -18,19 +18,10 @@ from xdsl.ir import Attribute, Operation, Region
 
 from ...dialects import ten
 from ...dialects.diagnostics import CompileError, describe, position_of
-from ...dialects.registry import FOREIGN
-from ..calls import check_inlined_sizes
-from . import (  # noqa: F401 (they register their rules)
-    control_flow,
-    elementwise,
-    indexing,
-    movement,
-    reductions,
-    sorting,
-    special_functions,
-    windows,
-)
+from ...passes.calls import check_inlined_sizes
+from . import rules  # noqa: F401 (it fills RULES)
 from .importer import RULES, Importer, type_problem
+from .prefixes import PREFIXES
 
 MOST_FAULTS_SHOWN = 100
 
@@ -55,14 +46,14 @@ def import_module(module: ModuleOp) -> None:
             op.body.erase_block(0, safe_erase=False)
             body.move_blocks(op.body)
             _translate_attributes(op)
-        elif op.name.startswith(FOREIGN) or (isinstance(op, FuncOp) and not op.is_declaration):
+        elif op.name.startswith(PREFIXES) or (isinstance(op, FuncOp) and not op.is_declaration):
             module.body.block.erase_op(op)
-    for key in [key for key in module.attributes if key.startswith((*FOREIGN, "jax."))]:
+    for key in [key for key in module.attributes if key.startswith((*PREFIXES, "jax."))]:
         del module.attributes[key]
 
 
 def _is_call(op: Operation) -> bool:
-    return op.name == "func.call" or op.name.startswith(FOREIGN)
+    return op.name == "func.call" or op.name.startswith(PREFIXES)
 
 
 def _symbols(op: Operation) -> list[str]:
@@ -84,7 +75,8 @@ def _lacking(function: FuncOp) -> Iterator[tuple[Operation, str]]:
     for op in function.walk():
         types = function.function_type.inputs.data if op is function else op.result_types
         problems = list(dict.fromkeys(filter(None, map(type_problem, types))))
-        if op.name.startswith(FOREIGN) and op.name not in RULES and not op.name.endswith(".return"):
+        needs_rule = op.name.startswith(PREFIXES) and not op.name.endswith(".return")
+        if needs_rule and op.name not in RULES:
             yield op, "; ".join([f"'{op.name}' is not supported", *problems])
         elif problems:
             yield op, f"in '{op.name}', {'; '.join(problems)}"

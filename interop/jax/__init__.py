@@ -1,0 +1,37 @@
+"""StableHLO, as JAX exports it.
+
+text -> ops that are known by name alone (stablehlo)
+     -> `ten`, by the pass `import-stablehlo` (import_pass, module, importer, rules)
+
+`import backlit` registers the format, so the rest of this folder loads only when it is needed.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ...dialects.foreign import Format
+from .prefixes import PREFIXES, TYPE_PREFIXES
+
+if TYPE_CHECKING:
+    from xdsl.ir import Operation
+    from xdsl.passes import ModulePass
+
+
+class StableHlo(Format):
+    prefixes, type_prefixes, pass_name = PREFIXES, TYPE_PREFIXES, "import-stablehlo"
+
+    def op_class(self, name: str) -> type[Operation]:
+        from .stablehlo import op_class
+
+        return op_class(name)
+
+    def attribute_class(self, name: str, is_type: bool) -> type[Any]:
+        from .stablehlo import attribute_class
+
+        return attribute_class(name, is_type)
+
+    def import_pass(self) -> type[ModulePass]:
+        from .import_pass import ImportStablehlo
+
+        return ImportStablehlo

@@ -1,0 +1,12 @@
+"""The translation of each StableHLO op into `ten`. Each module adds to `importer.RULES`."""
+
+from . import (  # noqa: F401
+    control_flow,
+    elementwise,
+    indexing,
+    movement,
+    reductions,
+    sorting,
+    special_functions,
+    windows,
+)
