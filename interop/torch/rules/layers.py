@@ -29,6 +29,8 @@ def _convolve(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any, gro
 
 def _adjoint(linear: Callable[[Any], Any], shape: Sequence[int], grad: Any) -> Any:
     """The transpose of a linear function of a tensor of `shape`, applied to `grad`."""
+    if not grad.element.is_float:
+        raise Unsupported("on integers")
     return bl.vjp(linear, bl.zeros(shape, grad.dtype))[1](grad)[0]
 
 
