@@ -62,7 +62,7 @@ class Profile:
                     *(f"{share:.1f}", f"{kernel.gflops:.1f}" if kernel.flops else "-"),
                     f"{kernel.gbytes:.1f}",
                     *(f"{kernel.counters.get(name, 0):.0f}" for name in counters),
-                    _lines(kernel.locations),
+                    spell_lines(kernel.locations),
                 ]
             )
         launches = sum(kernel.launches for kernel in self.kernels)
@@ -78,8 +78,8 @@ class Profile:
         )
 
 
-def _lines(locations: Sequence[str]) -> str:
-    """Such as `model.py:3,7 loss.py:12`."""
+def spell_lines(locations: Sequence[str]) -> str:
+    """Each file's line numbers in ascending order, as in `model.py:3,7,10 loss.py:12`."""
     files: dict[str, set[int]] = {}
     for location in locations:
         path, line, _ = location.rsplit(":", 2)

@@ -1,6 +1,7 @@
 """The HTML report, in a real browser."""
 
 import os
+import re
 import shutil
 
 import numpy as np
@@ -82,6 +83,34 @@ def test_memory_shows_the_budget_and_what_was_recomputed(report, open_page):
     page.locator("rect[data-recomputed]").first.click()
     assert page.locator("#level-ten .lit[data-recomputed]").count()
     assert page.locator("rect:not([data-recomputed])").count()
+
+
+def test_large_blocks_are_labelled_inside_their_bounds(report, open_page):
+    blocks = open_page(report[1]).evaluate(
+        """() => [...document.querySelectorAll("rect")].map(rect => {
+            const a = rect.getBBox();
+            const inside = [...document.querySelectorAll("text.label")].filter(label => {
+                const b = label.getBBox(), middle = b.y + b.height / 2;
+                return a.x <= b.x && b.x + b.width <= a.x + a.width
+                    && a.y < middle && middle < a.y + a.height });
+            return [a.width, a.height, rect.textContent, inside.map(x => x.textContent)] })"""
+    )
+    large = [each[2:] for each in blocks if each[0] > 80 and each[1] > 12]
+    assert large and all(title.startswith(label.split(", ")[0]) for title, (label,) in large)
+    assert any(re.search(r", test_report.py:\d+, tensor<", label) for _, (label,) in large)
+    labelled = [each for each in blocks if each[3]]
+    assert len(labelled) == report[1].read_text().count('<text class="label') < len(blocks)
+
+
+def test_source_lines_are_sorted_as_numbers(tmp_path):
+    text = """func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {
+      %a = ten.exp %x : tensor<3xf32> loc("model.py":100:1)
+      %b = ten.sin %a : tensor<3xf32> loc("model.py":9:1)
+      %c = ten.tanh %b : tensor<3xf32> loc("model.py":10:1)
+      return %c : tensor<3xf32> loc("model.py":10:1)
+    }"""
+    bl.compile(text, target="cpu").report(tmp_path / "r.html")
+    assert "<td>model.py:9,10,100</td>" in (tmp_path / "r.html").read_text()
 
 
 def test_kernels_have_times_and_reasons(report, open_page):

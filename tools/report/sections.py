@@ -8,7 +8,7 @@ from html import escape
 from ...dialects.budget import format_size
 from ...dialects.diagnostics import source_lines
 from ...runtime.plan import Plan
-from ...runtime.profile import Profile
+from ...runtime.profile import Profile, spell_lines
 from .replay import Line, Origin, Replay
 
 WIDEST_LINE, MOST_LINES, LINES_OF_CONTEXT = 400, 30_000, 2
@@ -108,9 +108,8 @@ def kernel_table(replay: Replay, plan: Plan, profile: Profile | None) -> str:
             ]
         elif times:
             cells += [""] * 4
-        places = sorted({_short(each).rpartition(":")[0] for each in kernel.locations})
         reasons = (escape(_short(reason)) for reason in replay.reasons.get(name, ()))
-        cells += [escape(" ".join(places)), "<br>".join(reasons)]
+        cells += [escape(spell_lines(kernel.locations)), "<br>".join(reasons)]
         rows.append(f"<tr{marks(None, name)}>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
     return (
         f"<table><tr>{''.join(f'<th>{name}</th>' for name in header)}</tr>{''.join(rows)}</table>"
