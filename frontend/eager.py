@@ -1,4 +1,4 @@
-"""Outside `jit`, an array function opens a trace of its own, and runs it at once."""
+"""Eager mode: outside `jit`, an array function opens a trace of its own, and runs it at once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reuse of dropped buffers, since fresh pages cost more than most kernels."""
+"""A caching allocator: it reuses dropped buffers, since fresh pages cost more than most kernels."""
 
 from __future__ import annotations
 

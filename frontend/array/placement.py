@@ -1,4 +1,4 @@
-"""`device_put`."""
+"""`device_put`: copies a tree of arrays to a target's memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Brings the operands of an array function to one element type and one shape."""
+"""Type promotion and broadcasting: brings operands to one element type and one shape."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Random numbers as a hash of a key and each element's index, equal on every target.
+"""Counter-based random numbers: the Threefry hash of a key and an index, equal on every target.
 
 A key is an array of two uint32. Nothing is stateful: the same key gives the same numbers, so
 derive a new one for each use with `split` or `fold_in`.

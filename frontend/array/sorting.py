@@ -1,4 +1,4 @@
-"""Sorting and searching, as fixed sequences of comparisons."""
+"""Sorting and searching, as fixed sequences of comparisons: a bitonic sort, a binary search."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Checkpoints: regions whose gradient keeps only their inputs."""
+"""Activation checkpointing: regions whose gradient keeps only their inputs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps

@@ -1,4 +1,4 @@
-"""`jit`."""
+"""`jit`: traces and compiles a function once for each signature, and keeps the executables."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a plan with one copy to the device and one graph launch.
+"""Runs a plan with one copy to the device and one launch of a CUDA graph.
 
 A launch's operands never change: they are offsets from the slots of a table at a fixed address. So
 the graph is built once. Each call writes its own table, with its scalars and small host arrays

@@ -1,4 +1,4 @@
-"""The calls that are in flight, and the pinned memory that each one holds.
+"""A ring buffer of the calls that are in flight, and the pinned memory that each one holds.
 
 A call's block starts with two 32-bit words that its kernels write straight to the host: the code
 of a failed check, and the number of the kernel that last started. So neither needs a copy back,
