@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -69,3 +71,9 @@ def test_sizes_are_read_as_people_write_them():
     for bad in ("", "MiB", "-1", "1e400", "12 parsecs", -1, True, float("nan"), [1]):
         with pytest.raises(bl.Error, match="is not a size"):
             parse_size(bad)
+
+
+def test_an_unpickled_array_has_its_operators_in_a_new_process():
+    program = "import pickle, sys; assert (pickle.load(sys.stdin.buffer) + 1).tolist() == [2, 2]"
+    command = [sys.executable, "-P", "-c", program]
+    subprocess.run(command, input=pickle.dumps(bl.ones(2)), check=True)

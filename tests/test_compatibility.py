@@ -5,15 +5,22 @@ import functools
 import inspect
 import json
 import math
+import pickle
+import pkgutil
 import re
+import runpy
 import struct
+import subprocess
+import sys
 from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import backlit as bl
+from backlit import _moved
 from backlit.dialects import grad, ten
 from backlit.dialects.parsing import parse
 from backlit.passes.pipelines import PASSES
@@ -135,21 +142,86 @@ def promised(kind):
     return [line.split(" ", 1)[1] for line in lines if line.startswith(f"{kind} ")]
 
 
+def assert_still_valid(line, module):
+    """`line` is a name in `module`, with the parameters that it once had."""
+    name, _, parameters = line.partition("(")
+    value = functools.reduce(getattr, name.split("."), module)
+    if not parameters:
+        return
+    old = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
+    new = dict(inspect.signature(value).parameters)
+    new.pop("self", None)
+    for position, was in enumerate(old.values()):
+        now = new[was.name] if was.kind is was.KEYWORD_ONLY else [*new.values()][position]
+        assert now.name == was.name or was.kind is was.POSITIONAL_ONLY, line
+        assert now.kind in (was.kind, was.POSITIONAL_OR_KEYWORD), line
+        assert was.default is was.empty or now.default == was.default, line
+    assert all(each.default is not each.empty for each in [*new.values()][len(old) :]), line
+
+
 def test_every_call_of_the_first_release_is_still_valid():
     for line in promised("name"):
-        name, _, parameters = line.partition("(")
-        value = functools.reduce(getattr, name.split("."), bl)
-        if not parameters:
-            continue
-        old = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
-        new = dict(inspect.signature(value).parameters)
-        new.pop("self", None)
-        for position, was in enumerate(old.values()):
-            now = new[was.name] if was.kind is was.KEYWORD_ONLY else [*new.values()][position]
-            assert now.name == was.name or was.kind is was.POSITIONAL_ONLY, line
-            assert now.kind in (was.kind, was.POSITIONAL_OR_KEYWORD), line
-            assert was.default is was.empty or now.default == was.default, line
-        assert all(each.default is not each.empty for each in [*new.values()][len(old) :]), line
+        assert_still_valid(line, bl)
+
+
+def test_every_call_of_the_compiler_library_is_still_valid():
+    lines = [line.split(" ", 1) for line in (DATA / "library.txt").read_text().splitlines()]
+    for module, call in lines:
+        assert_still_valid(call, import_module(f"backlit.{module}"))
+    library = runpy.run_path(str(DATA.parents[1] / "scripts" / "api_reference.py"))["LIBRARY"]
+    listed = {(m, name) for m in library for names in library[m] for name in names.split()}
+    assert listed <= {(m, call.partition("(")[0]) for m, call in lines}, "add it to library.txt"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "dialects.simd:SHARED",
+        "dialects.simd:KernelOp",
+        "dialects.types:buffer",
+        "passes.lowering:Code",
+        "runtime.collectives:trace_exchanges",
+        "dialects.lexer:Lexer",
+        "dialects.parser:LocatingParser",
+        "dialects.parsing:TextPrinter",
+        "dialects.registry:LazyContext",
+        "dialects.text:SourceText",
+        "passes.import_stablehlo:ImportStablehlo",
+        "passes.stages:lower",
+        "tools.torch_backend:backend",
+        "tools.universe:UNIVERSE",
+    ],
+)
+def test_earlier_import_paths_still_lead_somewhere(path):
+    assert pkgutil.resolve_name(f"backlit.{path}")
+
+
+def test_a_moved_module_is_the_same_object_under_its_old_name():
+    for old, new in _moved.MOVED.items():
+        module = import_module(f"backlit.{old}")
+        assert module is import_module(f"backlit.{new}") and module.__spec__.name.endswith(new)
+
+
+def test_the_library_works_in_a_process_that_has_imported_nothing_else():
+    program = """if True:
+        import sys
+        from backlit.dialects.parsing import new_context, parse, to_text
+        from backlit.passes.pipelines import PASSES
+        module = parse(sys.argv[1])
+        PASSES["import-stablehlo"]()().apply(new_context(), module)
+        assert "ten.neg" in to_text(module)"""
+    text = """func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
+      %y = stablehlo.negate %x : tensor<2xf32>
+      return %y : tensor<2xf32>
+    }"""
+    subprocess.run([sys.executable, "-P", "-c", program, text], check=True)
+
+
+def test_a_pickle_that_names_an_earlier_module_loads():
+    assert pickle.loads(b"cbacklit.frontend.manipulation\nstack\n.") is bl.stack
+    text = pickle.dumps(bl.jit(bl.stack, target="numpy"), protocol=0)
+    earlier = re.sub(rb"frontend\.(array|transforms)\.", b"frontend.", text)
+    assert earlier != text and pickle.loads(earlier)([x, y]).shape == (2, 2)
 
 
 def test_every_pass_option_and_flag_of_the_first_release_is_still_there():
