@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch_conformance.compare import Call, difference, observe
 
@@ -182,6 +183,22 @@ def test_an_ignored_part_whose_size_depends_on_data():
 # Our own operators
 
 
+def forward_mode(function):
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+    return tangent
+
+
+def test_the_gradient_of_a_gradient_through_attention():
+    slope = lambda x, w: torch.func.grad(lambda x: sdpa(x * w, x, x).sin().sum())(x)
+    x, w = torch.randn(1, 2, 3, 4), random(4)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = torch.autograd.grad(slope(x, w).sum(), w)
+    torch.testing.assert_close(torch.autograd.grad(compiled(slope)(x, w).sum(), w), expected)
+
+
 @pytest.mark.parametrize(
     "transform",
     [
@@ -189,6 +206,7 @@ def test_an_ignored_part_whose_size_depends_on_data():
         lambda f: torch.func.grad(lambda x: f(x).sin().sum()),
         torch.func.jacrev,
         torch.func.vmap,
+        forward_mode,
     ],
 )
 def test_attention_under_torch_func(transform):
@@ -292,6 +310,14 @@ def test_interpolation_picks_the_elements_of_the_kernels(target):
         )
 
     agree(function, random(1, 2, 2), random(2, 1, 4, 5), random(1, 1, 2, 3, 4), target=target)
+
+
+def test_interpolation_of_varying_sizes_keeps_an_infinity():
+    def function(x):
+        return F.interpolate(x, scale_factor=1.5), F.interpolate(x, (9, 8), mode="bilinear")
+
+    x = torch.randn(2, 3, 4, 5).index_fill(2, torch.tensor(0), math.inf).requires_grad_()
+    agree(function, x, dynamic=True)
 
 
 def test_a_number_wraps_to_a_small_integer_type(target):

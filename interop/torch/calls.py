@@ -4,6 +4,7 @@ Its parts would be slow, as attention's are, or would give other values or strid
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +13,21 @@ from torch import Tensor
 from torch._C._functorch import peek_interpreter_stack
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ...dialects.ten import inverse_order
 from .nodes import axis_order
 from .operators import ours
 
 
 def replace_calls(module: GraphModule) -> None:
     graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
-    if any(node.target is torch.autograd.grad for each in graphs for node in each.graph.nodes):
-        return  # it may ask for a second derivative, which our operators do not have
+    if not {"grad", "_enter_dual_level"}.isdisjoint(
+        _name(x) for g in graphs for x in g.graph.nodes
+    ):
+        return  # our operators have neither a second derivative nor forward mode
     for each in graphs:
         for node in each.graph.nodes:
             result = node.meta.get("example_value")
@@ -40,9 +45,14 @@ def replaces_storage(module: GraphModule) -> bool:
     Other writes to inputs are better left to its wrapper: with them in the graph, PyTorch 2.13
     takes some views from the wrong tensor.
     """
-    names = ("set_", "resize_storage_bytes_", "_set_data")
-    targets = (getattr(node.target, "overloadpacket", node.target) for node in module.graph.nodes)
-    return any(getattr(target, "__name__", target) in names for target in targets)
+    names = {"set_", "resize_storage_bytes_", "_set_data"}
+    return not names.isdisjoint(map(_name, module.graph.nodes))
+
+
+def _name(node: Node) -> Any:
+    """Of the function, the method or the operator that a node calls."""
+    target = getattr(node.target, "overloadpacket", node.target)
+    return getattr(target, "__name__", target) if node.op.startswith("call") else None
 
 
 def _is_ordinary(*tensors: Tensor | None) -> bool:
@@ -67,9 +77,12 @@ def attention(
     """`scaled_dot_product_attention`, whose result has its axes in memory in `order`."""
     inputs, mask = [query, key, value], attn_mask
     if not _is_ordinary(*inputs, mask):
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        arguments = query, key, value, mask, dropout_p, is_causal
+        attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=enable_gqa)
+        if peek_interpreter_stack() is None:
+            return attend(*arguments)
+        with sdpa_kernel(SDPBackend.MATH):  # the one kernel whose gradient has a gradient
+            return attend(*arguments).permute(order).contiguous().permute(inverse_order(order))
     inputs, mask = list(map(_autocast, inputs)), None if mask is None else _autocast(mask)
     if enable_gqa:
         inputs = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in inputs]
@@ -116,13 +129,30 @@ def interpolate(
         scales = list(map(float, each))
     if mode.startswith("nearest") and _is_ordinary(input):
         return ours.nearest(input.to(result.dtype), sizes, scales, mode == "nearest-exact")
-    if mode.endswith("linear") and scales and not antialias:
-        # A CPU copies each axis that keeps its size, whatever its scale; a GPU only all at once.
-        kept = [bool(new == old) for new, old in zip(sizes, input.shape[2:])]
-        if all(kept) or (any(kept) and input.is_cpu):
-            scales = [1.0 if same else scale for same, scale in zip(kept, scales)]
-            return F.interpolate(input, None, scales, *options)
+    if mode.endswith("linear") and result.is_floating_point() and not antialias:
+        x = input.to(torch.promote_types(result.dtype, torch.float32))
+        for axis in reversed(range(len(sizes))):
+            x = _stretched(x, 2 + axis, sizes[axis], scales and scales[axis], bool(align_corners))
+        layout = suggest_memory_format(input) if _is_ordinary(input) else torch.contiguous_format
+        return x.to(result.dtype, memory_format=layout, copy=True)
     return result
+
+
+def _stretched(x: Tensor, axis: int, size: int, scale: Any, align_corners: bool) -> Tensor:
+    """Linear interpolation along one axis. An axis that keeps its size ignores its scale."""
+    length = x.shape[axis]
+    if size == length:
+        return x
+    steps = torch.arange(size, dtype=x.dtype, device=x.device)
+    if align_corners:
+        places = steps * ((length - 1) / (size - 1) if size > 1 else 0)
+    else:
+        places = ((steps + 0.5) * (1 / scale if scale else length / size) - 0.5).clamp(min=0)
+    below = places.long().clamp(max=length - 1)
+    above = (below + 1).clamp(max=length - 1)
+    share = (places - below).clamp(0, 1).view(-1, *[1] * (x.dim() - axis - 1))
+    # Not a + (b - a) * share, which would turn an infinity into NaN.
+    return x.index_select(axis, below) * (1 - share) + x.index_select(axis, above) * share
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {

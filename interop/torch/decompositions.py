@@ -9,7 +9,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .nodes import aten, axis_order
+from .nodes import aten, axis_order, likely_size
 from .operators import ours
 
 _FURTHER = """
@@ -118,15 +118,15 @@ def _keeping_strides(op: Any, decomposition: Callable[..., Any]) -> Callable[...
 
 
 def _strided_as(x: Any, like: Any) -> Any:
-    if not (isinstance(x, Tensor) and isinstance(like, Tensor) and x.layout == torch.strided):
+    if not all(isinstance(each, Tensor) and each.layout == torch.strided for each in (x, like)):
         return x
     is_same = all(
-        statically_known_true(size <= 1) or statically_known_true(mine == theirs)
+        statically_known_true(size <= 1) or likely_size(mine, -1) == likely_size(theirs, -1)
         for size, mine, theirs in zip(x.shape, x.stride(), like.stride())
     )
     if is_same or x.dim() != like.dim() or statically_known_true(x.numel() == 0):
         return x
-    return torch.ops.prims.copy_strided(x, like.stride())
+    return ours.reordered(x, axis_order(like))
 
 
 DECOMPOSITIONS = {

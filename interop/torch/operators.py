@@ -3,7 +3,7 @@
 `attention` keeps attention whole. `random` makes random numbers a pure function of a `seed` that
 PyTorch's generator draws, so that `torch.manual_seed` holds and a dropout mask can be made again.
 `nearest` is interpolation by the nearest element, whose decomposition in PyTorch picks other
-elements than its kernels do.
+elements than its kernels do. `reordered` is a copy whose axes lie in memory in a given order.
 
 The eager kernels run where a node cannot be compiled, as inside `torch.cond`. They give the same
 random numbers as compiled code, since one pass may be compiled and the other not.
@@ -32,6 +32,7 @@ LIBRARY.define("seed() -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
 LIBRARY.define("random(Tensor seed, SymInt[] size, bool normal, Device device) -> Tensor")
 LIBRARY.define(f"attention({_ATTENTION}, int[] order) -> Tensor")
 LIBRARY.define(f"attention_backward(Tensor grad, {_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)")
+LIBRARY.define("reordered(Tensor x, int[] order) -> Tensor")
 LIBRARY.define(f"nearest(Tensor x, {_NEAREST}) -> Tensor")
 LIBRARY.define(f"nearest_backward(Tensor grad, {_NEAREST}) -> Tensor")
 
@@ -46,6 +47,16 @@ def _kernel(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def _empty_result(name: str) -> Any:
     return torch.library.register_fake(f"backlit::{name}", lib=LIBRARY, allow_override=True)
+
+
+@_empty_result("reordered")
+def _empty_in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+
+
+@_kernel("reordered")
+def _reordered(x: Tensor, order: Sequence[int]) -> Tensor:
+    return _empty_in_order(x, order).copy_(x)
 
 
 # Random numbers
@@ -104,7 +115,7 @@ def _empty_like(x: Tensor) -> Tensor:
     """With the features innermost, and the heads inside the positions if they are so in `x`."""
     heads_inside = x.dim() == 4 and axis_order(x) == [0, 2, 1, 3]
     order = [0, 2, 1, 3] if heads_inside else list(range(x.dim()))
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+    return _empty_in_order(x, order)
 
 
 def _widened(x: Tensor) -> Tensor:

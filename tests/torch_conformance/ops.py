@@ -86,7 +86,7 @@ class Outcome:
         return max(found, key=VERDICTS.index)
 
 
-def check(entry, target, most=None):
+def check(entry, settings, most=None):
     """Runs the entry's samples, or a seeded choice of `most` of them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -97,9 +97,9 @@ def check(entry, target, most=None):
     outcome = Outcome(len(samples))
     for start in range(0, len(samples), BATCH):
         batch = samples[start : start + BATCH]
-        if len(batch) == 1 or _failure(batch, "backlit", target, outcome.left, whole=True):
+        if len(batch) == 1 or _failure(batch, "backlit", settings, outcome.left, whole=True):
             for sample in batch:
-                _check_alone(sample, target, outcome)
+                _check_alone(sample, settings, outcome)
     return outcome
 
 
@@ -119,23 +119,25 @@ def _with_eager(call):
     return None
 
 
-def _check_alone(sample, target, outcome):
-    failure = _failure([sample], "backlit", target, outcome.left, whole=True)
+def _check_alone(sample, settings, outcome):
+    failure = _failure([sample], "backlit", settings, outcome.left, whole=True)
     whole = not (failure and failure[0] == "untraced")
     if not whole:
         outcome.left.add("what Dynamo does not trace")
-        failure = _failure([sample], "backlit", target, outcome.left, whole=False)
+        failure = _failure([sample], "backlit", settings, outcome.left, whole=False)
     if failure:
-        is_shared = _failure([sample], "aot_eager", target, set(), whole)
+        is_shared = _failure([sample], "aot_eager", settings, set(), whole)
         found = outcome.shared_failures if is_shared else outcome.failures
         found.append((failure[0].replace("untraced", "crashed"), sample[0], failure[1]))
 
 
-def _failure(samples, name, target, left, whole):
+def _failure(samples, name, settings, left, whole):
     notes = []
     try:
         with warnings.catch_warnings():
-            compile = compiler(name, target, notes, fullgraph=whole, dynamic=False)
+            compile = compiler(
+                name, settings.target, notes, fullgraph=whole, dynamic=settings.dynamic
+            )
             observed = observe([call for _, call, _ in samples], compile)
     except Exception as error:
         is_dynamos = isinstance(error, torch._dynamo.exc.Unsupported | torch._dynamo.exc.UserError)
@@ -161,6 +163,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of entries, such as 'gather int64'")
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--entries", type=int, help="a seeded choice of so many (default: all)")
     parser.add_argument("--samples", type=int, help="most for each entry in f32 (default: all)")
@@ -172,7 +175,7 @@ def main():
         chosen = random.Random(0).sample(chosen, min(options.entries, len(chosen)))
     most = lambda x: options.samples if x.dtype == torch.float32 else options.others
     counts = {dtype: Counter() for dtype in dtypes}
-    work = lambda entry: check(entry, options.target, most(entry))
+    work = lambda entry: check(entry, options, most(entry))
     for entry, outcome in each_in_a_process(work, chosen, options.jobs):
         outcome = outcome or Outcome(failures=[("crashed", "?", "the process died")])
         if outcome.samples or outcome.failures:

@@ -44,7 +44,7 @@ def _iota(out: torch.Tensor, length: int, *, start: int, step: int, **options: A
 
 
 @rule("alias", "clone", "detach", "lift_fresh_copy", "_to_copy")
-@rule("prims::convert_element_type", "prims::copy_strided")
+@rule("prims::convert_element_type", "prims::copy_strided", "backlit::reordered")
 def _same(out: torch.Tensor, x: Any, *_: Any, **options: Any) -> Any:
     return converted(x, element(out.dtype))
 
