@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from .base import Op, listed
 from .diagnostics import CompileError
-from .ten import Builder
+from .ten import Builder, YieldOp
 
 
 class ExtensionOp(Op):
-    """An op that stays whole until it is differentiated, and is then written out in `ten`."""
+    """An op that stays whole until it is differentiated, and is then written out in `ten`.
+
+    It may implement the interfaces too. With a lowering of its own, it stays whole until `fuse`.
+    """
 
     def expand(self, b: Builder, *operands: SSAValue) -> Sequence[SSAValue]:
         """Builds the op's results from `operands`, with `ten` ops alone."""
@@ -25,3 +28,9 @@ class ExtensionOp(Op):
             )
             raise CompileError(self, problem)
         return results
+
+    def expansion(self) -> Block:
+        """A body that takes the op's operands, and yields its results."""
+        b = Builder(Block(arg_types=self.operand_types), self.location)
+        b.insert(YieldOp(*self.expanded(b, b.block.args)))
+        return b.block

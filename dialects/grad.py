@@ -20,10 +20,11 @@ from xdsl.irdl import (
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import Pure, RecursiveMemoryEffect
+from xdsl.traits import RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from .base import Int, Ints, Op, Text, listed, parse_operands, require
+from .interfaces import Body, Flow, Forwarding, HasIdentity, HasRegionFlow, PerElement, ZeroGradient
 from .ten.regions import check_body, parse_binding, print_binding, yielded
 from .types import dtype_of, shape_of
 
@@ -43,7 +44,7 @@ class OfOp(Op):
     inputs = var_operand_def(TensorType)
     target_count = prop_def(Int)
     gradients = var_result_def(TensorType)
-    traits = traits_def(Pure())
+    traits = traits_def(HasIdentity())
     PRINTS_OPERAND_TYPES = False
 
     def __init__(
@@ -101,12 +102,12 @@ class OfOp(Op):
         return op
 
 
-class Identity(Op):
+class Identity(Op, Forwarding):
     """An op that gives its operand back, and matters only to differentiation."""
 
     input = operand_def(TensorType)
     result = result_def(TensorType)
-    traits = traits_def(Pure())
+    traits = traits_def(HasIdentity())
     SYNTAX = "$input"
     PRINTS_OPERAND_TYPES = False
 
@@ -122,6 +123,7 @@ class StopOp(Identity):
     """Its operand, as a constant: no gradient flows back through it."""
 
     name = "grad.stop"
+    traits = traits_def(ZeroGradient())
 
 
 @irdl_op_definition
@@ -131,17 +133,28 @@ class VariableOp(Identity):
     name = "grad.variable"
 
 
-class Enclosure(Op):
+class Enclosure(Op, HasRegionFlow):
     """An op that runs its body once, on its operands. The body sees only its own arguments."""
 
     inputs = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
-    traits = traits_def(RecursiveMemoryEffect())
+    traits = traits_def(HasIdentity(), RecursiveMemoryEffect())
     PRINTS_OPERAND_TYPES = False
 
     @property
     def block(self) -> Block:
         return self.regions[0].block
+
+    @property
+    def bodies(self) -> Sequence[Body]:
+        return [Body(self.block, 1)]
+
+    @property
+    def flows(self) -> Sequence[Flow]:
+        return [
+            *map(Flow, self.inputs, self.block.args),
+            *map(Flow, yielded(self.block), self.results),
+        ]
 
     def verify_(self) -> None:
         check_body(self.block, self.operand_types)
@@ -224,6 +237,11 @@ class CustomOp(Enclosure):
     def output_count(self) -> int:
         return len(self.results) - (self.saves.data if self.saves else 0)
 
+    @property
+    def flows(self) -> Sequence[Flow]:
+        """The rule may tie any result to any operand, whatever the body does."""
+        return [*super().flows, *(Flow(x, y) for x in self.inputs for y in self.results)]
+
     def verify_(self) -> None:
         super().verify_()
         require(0 <= self.output_count <= len(self.results), "'saves' must count some results")
@@ -281,7 +299,7 @@ class RuleOp(Op):
 
 
 @irdl_op_definition
-class AttributeOp(Op):
+class AttributeOp(Op, PerElement):
     """In a function or its rule, a constant filled with a numeric attribute of the call.
 
     %y = func.call @clip(%x) {limit = 0.5} : (tensor<8xf32>) -> tensor<8xf32>
@@ -292,11 +310,15 @@ class AttributeOp(Op):
     name = "grad.attribute"
     key = prop_def(Text)
     result = result_def(TensorType)
-    traits = traits_def(Pure())
+    traits = traits_def(HasIdentity())
     SYNTAX = "$key"
 
     def __init__(self, key: str, type: TensorType) -> None:
         self.setup((), [type], key=Text(key))
+
+    @property
+    def instructions(self) -> int:
+        return 0
 
 
 Grad = Dialect("grad", [OfOp, StopOp, VariableOp, CheckpointOp, CustomOp, RuleOp, AttributeOp])

@@ -47,6 +47,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
+from . import kern, shared
 from .base import Int, Op, Text, flag, parse_operands, require
 from .diagnostics import CompileError
 from .kern_foreach import ForeachOp
@@ -357,9 +358,9 @@ class LaunchOp(HostOp):
         """A kernel of any level has its buffers as the first arguments of its body."""
         if isinstance(kernel, ForeachOp):
             return self._check_table(kernel)
-        if kernel is None or not kernel.name.endswith(".kernel"):
+        if not isinstance(kernel, kern.KernelOp | shared.KernelOp):
             raise CompileError(self, f"there is no kernel {self.kernel}")
-        types = kernel.regions[0].block.arg_types
+        types = kernel.body.block.arg_types
         wanted = [bytes_of(type) for type in types if isinstance(type, MemRefType)]
         given = [bytes_of(buffer) for buffer in self.buffers]
         if given != wanted:

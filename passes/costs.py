@@ -3,27 +3,29 @@
 from typing import TypeGuard
 
 from xdsl.ir import Operation, SSAValue
+from xdsl.traits import IsTerminator
 
-from ..dialects import ten
+from ..dialects.interfaces import (
+    HasCost,
+    PerElement,
+    has_trait,
+)
 from ..dialects.ten.movement import Movement
-from ..dialects.types import count_of
+from .editing import body_ops
+from .flops import costly_parts
 
 COSTLY_INSTRUCTIONS = 40
 """Past this many for one element, a trip to memory is cheaper than an elementwise op."""
 
-_REARRANGING = (Movement, ten.PadOp, ten.ConcatOp, ten.GatherOp, ten.ConstantOp, ten.IotaOp)
-
 
 def is_cheap(op: Operation) -> bool:
     """Whether `op` costs less to compute again, inside its user's kernel, than to store."""
-    if isinstance(op, ten.Elementwise):
-        return op.COST < COSTLY_INSTRUCTIONS
-    return isinstance(op, _REARRANGING)
+    return isinstance(op, PerElement) and op.instructions < COSTLY_INSTRUCTIONS
 
 
 def is_heavy(op: Operation) -> bool:
-    """Whether `op` reads its operands many times, so that they must be in memory."""
-    return isinstance(op, ten.ScanOp) or bool(getattr(op, "flops", 0))
+    """Whether `op` is a contraction, a loop or unknown, so that its operands must be in memory."""
+    return op.flops > 0 if isinstance(op, HasCost) else not has_trait(op, IsTerminator)
 
 
 def is_view(op: object) -> TypeGuard[Movement]:
@@ -39,8 +41,6 @@ def viewed(value: SSAValue) -> SSAValue:
 
 def work_of(op: Operation) -> int:
     """In floating-point operations, of which an instruction does two."""
-    if isinstance(op, ten.ScanOp):
-        return op.length.data * sum(map(work_of, op.body.ops))
-    if isinstance(op, ten.Elementwise):
-        return 2 * op.COST * count_of(op.result)
-    return getattr(op, "flops", 0)
+    if isinstance(op, HasCost):
+        return op.flops or 2 * op.instructions * op.points
+    return sum(runs * sum(map(work_of, body_ops(block))) for block, runs in costly_parts(op))

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
-from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
-from xdsl.traits import Pure
 
 from ..dialects import ten
+from ..dialects.interfaces import (
+    HasCost,
+    can_erase,
+)
 from ..dialects.ten.constants import Number
 from ..dialects.ten.movement import Movement
 from ..dialects.types import DType, dtype_of
@@ -79,8 +82,9 @@ def respecified(
 
 
 def mark_recomputed(ops: Iterable[Operation]) -> None:
+    """Marks those that hold a contraction, or may."""
     for op in ops:
-        if op.regions or hasattr(type(op), "flops") or isinstance(op, CallOp):
+        if not isinstance(op, HasCost) or op.flops:
             op.attributes[RECOMPUTED] = UnitAttr()
 
 
@@ -161,7 +165,7 @@ def is_dead(op: Operation) -> bool:
         return False
     if not op.results and not op.regions:  # a terminator, unlike a loop that has lost its results
         return False
-    return op.name.startswith(("ten.", "grad.")) or op.has_trait(Pure)
+    return can_erase(op)
 
 
 def erase_dead(block: Block) -> None:

@@ -7,16 +7,23 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.extension import ExtensionOp
-from ..dialects.ten import Builder
-from .editing import replace
+from .editing import inline, mark_recomputed
+from .flops import RECOMPUTED
+from .fuse import has_lowering
 
 
 @dataclass(frozen=True)
 class ExpandExtensions(ModulePass):
-    """Replaces each op of another package by the `ten` ops that it stands for."""
+    """Replaces each op of another package by the `ten` ops that it stands for.
+
+    An op that has a lowering of its own stays.
+    """
 
     name = "expand-extensions"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for each in [inner for inner in op.walk() if isinstance(inner, ExtensionOp)]:
-            replace(each, each.expanded(Builder(each), each.operands))
+            if not has_lowering(each):
+                ops = inline(each, each.expansion())
+                if RECOMPUTED in each.attributes:
+                    mark_recomputed(ops)

@@ -10,6 +10,9 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import ten
+from ..dialects.interfaces import (
+    HasRegionFlow,
+)
 from ..dialects.types import count_of, dtype_of, shape_of
 from .editing import body_ops, inline, terminator
 
@@ -31,7 +34,7 @@ class ExpandForeach(ModulePass):
 
 
 def must_expand(op: ten.ForeachOp) -> bool:
-    return isinstance(op.parent_op(), ten.ScanOp) or not all(map(count_of, op.operands))
+    return isinstance(op.parent_op(), HasRegionFlow) or not all(map(count_of, op.operands))
 
 
 def expanded(op: ten.ForeachOp) -> Block:

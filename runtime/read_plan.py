@@ -5,11 +5,11 @@ from __future__ import annotations
 from array import array
 from collections.abc import Mapping
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..dialects import host, kern
-from ..dialects.base import Int, Text
+from ..dialects import host, kern, shared
+from ..dialects.base import Int
 from ..dialects.diagnostics import CompileError, describe, failure_at, position_of
 from ..dialects.types import bytes_of, count_of
 from .plan import (
@@ -41,18 +41,17 @@ def read_plan(module: ModuleOp, work: Mapping[str, Kernel]) -> Plan:
     kernels: dict[str, Kernel] = {}
     failures: dict[int, str] = {}
     for op in module.ops:
-        name = op.properties.get("sym_name")
-        if not (op.name.endswith(".kernel") and isinstance(name, StringAttr)):
+        if not isinstance(op, shared.KernelOp):
             continue
-        kernels[name.data] = work.get(name.data, Kernel(0))._replace(
+        name = op.sym_name.data
+        kernels[name] = work.get(name, Kernel(0))._replace(
             tasks=_number(op, "tasks" if "tasks" in op.properties else "grid"),
             block=_number(op, "block", 1),
             shared_bytes=_number(op, "shared_bytes"),
         )
         for inner in op.walk():
-            message = inner.properties.get("message")
-            if inner.name.endswith(".fail") and isinstance(message, Text):
-                failures[_number(inner, "code")] = failure_at(inner, message.data)
+            if isinstance(inner, shared.FailOp):
+                failures[inner.code.data] = failure_at(inner, inner.message.data)
     return Plan(
         arguments=tuple(spec_of(op.buffer.type) for op in program.arguments),
         results=tuple(spec_of(op.buffer.type) for op in program.outputs),

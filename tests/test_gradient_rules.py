@@ -10,6 +10,7 @@ from staging import assert_trees_close, normal, staged_module
 
 import backlit as bl
 from backlit.dialects import grad, ten
+from backlit.dialects.interfaces import ZeroGradient
 from backlit.passes.autodiff import PULLBACKS
 
 
@@ -75,7 +76,7 @@ def test_every_differentiable_op_has_a_rule_and_a_case():
     exempt |= {ten.ExchangeOp}  # made after autodiff
     exempt |= {grad.OfOp, grad.RuleOp, grad.AttributeOp}  # gone before anything is pulled back
     differentiable = {*ten.Ten.operations, *grad.Grad.operations} - exempt
-    assert not differentiable - set(PULLBACKS)
+    assert all(op.has_trait(ZeroGradient) for op in differentiable - set(PULLBACKS))
 
     differentiable.remove(ten.AttentionGradOp)  # only autodiff makes it: second order meets it
     modules = (

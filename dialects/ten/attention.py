@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.dialects.builtin import TensorType, UnitAttr
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
@@ -24,8 +24,15 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..base import Op, Plain, flag, listed, parse_operand, require
-from ..types import BOOL, F32, F64, Shape, dtype_of, shape_of, tensor
+from ..interfaces import (
+    AxisMap,
+    HasAxisMaps,
+    HasCost,
+    same_axes,
+)
+from ..types import BOOL, F32, F64, Shape, dtype_of, layout_of, shape_of, tensor
 from .constants import encode, number_text
+from .elementwise import ExpOp
 
 EXTRAS = ("bias", "mask", "fill", "dropout")
 """The optional operands, in order. Each has the shape of the scores."""
@@ -70,7 +77,7 @@ class Scoring:
         return {name: x for name in EXTRAS if (x := getattr(self, name)) is not None}
 
 
-class Attending(Op):
+class Attending(Op, HasCost, HasAxisMaps):
     """An op on queries [..., I, D], keys [..., J, D] and values [..., J, E], its first operands.
 
     Its last operands are the extras whose flags are set.
@@ -171,6 +178,28 @@ class Attending(Op):
                 operands += [parse_operand(parser)] if name in EXTRAS else []
         return operands, properties
 
+    @property
+    def points(self) -> int:
+        return math.prod(self.score_shape)
+
+    @property
+    def instructions(self) -> int:
+        return ExpOp.COST + sum(self.widths)
+
+    @property
+    def combiner(self) -> str:
+        return "add"
+
+    def rereads(self, operand: SSAValue) -> bool:
+        return operand in self.operands[:3]
+
+    def axis_maps(self) -> list[AxisMap]:
+        return same_axes(self, range(len(self.score_shape) - 2))
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        types = [tensor((size, *shape), dtype) for shape, dtype in map(layout_of, self.results)]
+        return self.resized(operands, types)
+
 
 @irdl_op_definition
 class AttentionOp(Attending):
@@ -203,6 +232,12 @@ class AttentionOp(Attending):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.score_shape) * sum(self.widths)
+
+    def axis_maps(self) -> list[AxisMap]:
+        """Also the queries, unless `causal` ties each to its position."""
+        row = len(self.score_shape) - 2
+        queries = AxisMap((row, None, None, *[row] * len(self.extras)), (row,) * 3)
+        return super().axis_maps() + ([] if self.causal else [queries])
 
 
 @irdl_op_definition

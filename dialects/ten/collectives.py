@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import TensorType, UnitAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -12,10 +14,16 @@ from xdsl.irdl import (
     result_def,
     traits_def,
 )
-from xdsl.traits import Pure
 
 from ..base import Int, Op, Text, Word, flag, require, require_word
-from ..types import BOOL, dtype_of, layout_of, tensor
+from ..interfaces import (
+    AxisMap,
+    Collective,
+    HasAxisMaps,
+    HasCost,
+    same_axes,
+)
+from ..types import BOOL, count_of, dtype_of, layout_of, shape_of, tensor
 
 RANKS = "host.ranks"
 """A module's attribute: the number of ranks that it is compiled for. It is 1 if absent."""
@@ -25,7 +33,7 @@ WIRES = ("f16", "bf16", "f32")
 
 
 @irdl_op_definition
-class AllReduceOp(Op):
+class AllReduceOp(Op, HasCost, HasAxisMaps):
     """Combines a tensor with those of the other ranks. All ranks get the same bits.
 
     Floats travel as `wire` if it is given, and are summed in f32 or wider, in the order of the
@@ -39,7 +47,7 @@ class AllReduceOp(Op):
     kind = prop_def(Word)
     wire = opt_prop_def(Word)
     result = result_def(TensorType)
-    traits = traits_def(Pure())
+    traits = traits_def(Collective())
     SYNTAX = "$kind $input{ wire $wire}"
 
     def __init__(self, input: SSAValue, kind: str, wire: str | None = None) -> None:
@@ -56,9 +64,27 @@ class AllReduceOp(Op):
             require(dtype.is_float, f"only floats have a wire type, not {dtype}")
         self.expect(self.input.type)
 
+    @property
+    def points(self) -> int:
+        return count_of(self.input)
+
+    @property
+    def instructions(self) -> int:
+        return 1
+
+    @property
+    def combiner(self) -> str | None:
+        return {"sum": "add", "mean": "add", "max": "max", "min": "min"}.get(self.kind.data)
+
+    def axis_maps(self) -> list[AxisMap]:
+        return same_axes(self, range(len(shape_of(self.input))))
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return AllReduceOp(operands[0], self.kind.data, self.wire.data if self.wire else None)
+
 
 @irdl_op_definition
-class ExchangeOp(Op):
+class ExchangeOp(Op, HasCost):
     """Moves bytes among ranks. Row `r` of the result is the input of rank `r`.
 
     With `scatter` the input has a row for each rank too, and row `r` of the result is the row
@@ -73,7 +99,7 @@ class ExchangeOp(Op):
     scatter = opt_prop_def(UnitAttr)
     contents = prop_def(Text)
     result = result_def(TensorType)
-    traits = traits_def(Pure())
+    traits = traits_def(Collective())
     SYNTAX = "$input among $ranks{ $scatter} of $contents"
 
     def __init__(self, input: SSAValue, ranks: int, scatter: bool, contents: str) -> None:
@@ -91,3 +117,15 @@ class ExchangeOp(Op):
 
     def verify_(self) -> None:
         self.expect(self.infer(self.input, self.ranks.data, self.scatter is not None))
+
+    @property
+    def points(self) -> int:
+        return count_of(self.result)
+
+    @property
+    def instructions(self) -> int:
+        return 0
+
+    @property
+    def combiner(self) -> str | None:
+        return None

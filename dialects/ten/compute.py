@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import ArrayAttr, TensorType
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     opt_prop_def,
@@ -25,6 +26,12 @@ from xdsl.utils.exceptions import VerifyException
 from ..base import Op, Word, require
 from ..index import Var, bounds
 from ..index_syntax import Access, AccessAttr, Axes, IndexParser, axes_text
+from ..interfaces import (
+    Axis,
+    AxisMap,
+    HasAxisMaps,
+    HasCost,
+)
 from ..types import dtype_of, shape_of, tensor
 from .constants import ConstantOp
 from .elementwise import CastOp, ChainOp, Elementwise, MulOp
@@ -33,7 +40,7 @@ from .regions import YieldOp, check_body, parse_binding, print_binding, yielded
 
 
 @irdl_op_definition
-class ComputeOp(Op):
+class ComputeOp(Op, HasCost, HasAxisMaps):
     """A tensor expression. At each point of its axes, the body maps elements to one element.
 
     Each input is read at an affine index, and as 0 where a guard fails. The result has the first
@@ -78,14 +85,6 @@ class ComputeOp(Op):
     @property
     def accesses(self) -> list[Access]:
         return [read.data for read in self.reads]
-
-    @property
-    def flops(self) -> int:
-        """Two for each point if this is a sum of products, like a contraction; else none."""
-        is_product = isinstance(yielded(self.body.block)[0].owner, MulOp | ChainOp)
-        if not (is_product and self.over.data and self.kind and self.kind.data == "add"):
-            return 0
-        return 2 * math.prod(axis.extent for axis in self.axes.data + self.over.data)
 
     @property
     def multiplies_reads(self) -> bool:
@@ -152,6 +151,82 @@ class ComputeOp(Op):
         if kind:
             properties["kind"] = Word(kind)
         return cls.parse_types(parser, [input for _, input, _ in reads], properties, [body])
+
+    @property
+    def points(self) -> int:
+        return math.prod(axis.extent for axis in self.axes.data + self.over.data)
+
+    @property
+    def instructions(self) -> int:
+        body = sum(op.instructions for op in self.body.ops if isinstance(op, HasCost))
+        return body + bool(self.over.data)
+
+    @property
+    def combiner(self) -> str | None:
+        return self.kind.data if self.kind else None
+
+    @property
+    def flops(self) -> int:
+        """Two for each point if this is a sum of products, like a contraction; else none."""
+        is_product = isinstance(yielded(self.body.block)[0].owner, MulOp | ChainOp)
+        if not (is_product and self.over.data and self.kind and self.kind.data == "add"):
+            return 0
+        return 2 * self.points
+
+    def axis_maps(self) -> list[AxisMap]:
+        return list(self._maps().values())
+
+    def _maps(self) -> dict[Var, AxisMap]:
+        """The axes that each read either ignores, or takes alone as the index of a whole axis."""
+        dtype, maps = dtype_of(self.result), dict[Var, AxisMap]()
+        # The body fixes the result's type, and chunks of a 16-bit sum would each be rounded.
+        for axis in self.axes.data + (self.over.data if dtype.accumulator is dtype else ()):
+            reads = list(zip(self.inputs, self.accesses, strict=True))
+            places = tuple(_place_of(axis, *read) for read in reads)
+            if any(at is None and axis in read.variables for at, (_, read) in zip(places, reads)):
+                continue
+            if axis in self.axes.data:
+                maps[axis] = AxisMap(places, (self.axes.data.index(axis),))
+            elif any(place is not None for place in places):
+                maps[axis] = AxisMap(places, (None,), self.combiner)
+        return maps
+
+    def resized(self, operands: Sequence[SSAValue], types: Sequence[Attribute]) -> Operation:
+        shapes, cut = [shape_of(each) for each in (*operands, *types)], dict[Var, Var]()
+        for axis, found in self._maps().items():
+            places = zip(shapes, found.operands + found.results, strict=True)
+            cut[axis] = Var(axis.name, next(shape[at] for shape, at in places if at is not None))
+        indices = {old: new.index for old, new in cut.items()}
+        reads = [(x, access.substitute(indices)) for x, access in zip(operands, self.accesses)]
+        axes, over = (
+            [cut.get(axis, axis) for axis in each.data] for each in (self.axes, self.over)
+        )
+        return ComputeOp(axes, reads, self.body.clone().detach_block(0), self.combiner, over)
+
+    def needs_batch_axis(self, varies: Sequence[bool]) -> Sequence[bool] | None:
+        return varies
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        taken = {axis.name for axis in self.axes.data + self.over.data}
+        batch = Var(next(f"b{n}" for n in itertools.count() if f"b{n}" not in taken), size)
+        reads = [
+            (x, Access((batch.index, *access.indices), access.guards))
+            if len(shape_of(x)) > len(access.indices)
+            else (x, access)
+            for x, access in zip(operands, self.accesses, strict=True)
+        ]
+        body = self.body.clone().detach_block(0)
+        return ComputeOp((batch, *self.axes.data), reads, body, self.combiner, self.over.data)
+
+
+def _place_of(axis: Var, input: SSAValue, access: Access) -> Axis:
+    """The axis of `input` that `axis` runs along from end to end, if it does nothing else."""
+    places = [at for at, index in enumerate(access.indices) if axis in index.variables]
+    if len(places) != 1 or any(axis in guard.index.variables for guard in access.guards):
+        return None
+    (place,) = places
+    is_whole = access.indices[place] == axis.index and shape_of(input)[place] == axis.extent
+    return place if is_whole else None
 
 
 def _check_access(input: SSAValue, access: Access, is_read: bool) -> None:

@@ -10,12 +10,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import BytesAttr, TensorType
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, prop_def, result_def, traits_def
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 from ..base import Int, Op, require
+from ..interfaces import (
+    AxisMap,
+    HasAxisMaps,
+    PerElement,
+    same_axes,
+)
 from ..types import (
     BF16,
     BOOL,
@@ -162,7 +169,7 @@ class Literal(Op):
 
 
 @irdl_op_definition
-class ConstantOp(Literal):
+class ConstantOp(Literal, PerElement):
     """Fixed elements: one number for all, nested lists, or little-endian bytes as `"0x..."`."""
 
     name = "ten.constant"
@@ -188,9 +195,13 @@ class ConstantOp(Literal):
         shape = shape_of(self.result)
         return np.broadcast_to(flat.reshape(()), shape) if self.is_splat else flat.reshape(shape)
 
+    @property
+    def instructions(self) -> int:
+        return 0
+
 
 @irdl_op_definition
-class IotaOp(Op):
+class IotaOp(Op, PerElement, HasAxisMaps):
     """Each element is its index along `axis`, as an i64 cast to the result's type."""
 
     name = "ten.iota"
@@ -206,3 +217,14 @@ class IotaOp(Op):
     def verify_(self) -> None:
         axis = self.axis.data
         require(0 <= axis < len(shape_of(self.result)), f"the result has no axis {axis}")
+
+    @property
+    def instructions(self) -> int:
+        return 0
+
+    def axis_maps(self) -> list[AxisMap]:
+        axes = range(len(shape_of(self.result)))
+        return same_axes(self, (axis for axis in axes if axis != self.axis.data))
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return IotaOp((size, *shape_of(self.result)), self.axis.data + 1, dtype_of(self.result))

@@ -15,12 +15,20 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, result_def, traits_def, var_operand_def
-from xdsl.traits import Pure
+from xdsl.traits import Commutative, OpTrait, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..base import Op, listed
+from ..interfaces import (
+    AxisMap,
+    HasAxisMaps,
+    Linear,
+    PerElement,
+    ZeroGradient,
+    same_axes,
+)
 from ..types import BOOL, F32, U32, DType, dtype_of, layout_of, shape_of, tensor
 
 Array = NDArray[Any]
@@ -28,7 +36,7 @@ Signature = Literal["same", "compare", "select", "cast", "bitcast", "hash"]
 _KINDS = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "float"}
 
 
-class Elementwise(Op):
+class Elementwise(Op, PerElement, HasAxisMaps):
     """An op that computes each element of its result from the same element of its operands."""
 
     inputs = var_operand_def()
@@ -88,6 +96,16 @@ class Elementwise(Op):
             extra = (result,) if cls.SIGNATURE == "cast" else ()
             return np.asarray(cls.MEANING(*inputs, *extra)).astype(result.numpy, copy=False)
 
+    @property
+    def instructions(self) -> int:
+        return self.COST
+
+    def axis_maps(self) -> list[AxisMap]:
+        return same_axes(self, range(len(shape_of(self.result))))
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return type(self)(*operands, dtype=dtype_of(self.result))
+
 
 def _is_tensor(type: Attribute) -> bool:
     return type.name == TensorType.name
@@ -105,6 +123,7 @@ def _define(
     doc: str,
     signature: Signature = "same",
     cost: int = 1,
+    traits: Sequence[OpTrait] = (),
 ) -> type[Elementwise]:
     members = {
         "name": f"ten.{mnemonic}",
@@ -113,6 +132,7 @@ def _define(
         "KINDS": kinds,
         "SIGNATURE": signature,
         "COST": cost,
+        "traits": traits_def(*traits),
         "PRINTS_OPERAND_TYPES": signature in ("cast", "bitcast"),
         "__doc__": doc,
         "__module__": __name__,
@@ -205,13 +225,13 @@ def _threefry(key0: Array, key1: Array, count0: Array, count1: Array) -> Array:
 
 
 # fmt: off
-NegOp = _define("neg", 1, "iuf", np.negative, "-x. Integers wrap.")
+NegOp = _define("neg", 1, "iuf", np.negative, "-x. Integers wrap.", traits=[Linear()])
 AbsOp = _define("abs", 1, "iuf", np.abs, "|x|. The lowest signed integer stays as it is.")
-SignOp = _define("sign", 1, "iuf", _sign, "-1 or 1; a zero or NaN stays as it is.", cost=3)
-FloorOp = _define("floor", 1, "f", np.floor, "Rounds down.")
-CeilOp = _define("ceil", 1, "f", np.ceil, "Rounds up.")
-TruncOp = _define("trunc", 1, "f", np.trunc, "Rounds toward zero.")
-RoundOp = _define("round", 1, "f", np.rint, "Rounds to the nearest integer, ties to even.")
+SignOp = _define("sign", 1, "iuf", _sign, "-1 or 1; a zero or NaN stays as it is.", cost=3, traits=[ZeroGradient()])
+FloorOp = _define("floor", 1, "f", np.floor, "Rounds down.", traits=[ZeroGradient()])
+CeilOp = _define("ceil", 1, "f", np.ceil, "Rounds up.", traits=[ZeroGradient()])
+TruncOp = _define("trunc", 1, "f", np.trunc, "Rounds toward zero.", traits=[ZeroGradient()])
+RoundOp = _define("round", 1, "f", np.rint, "Rounds to the nearest integer, ties to even.", traits=[ZeroGradient()])
 SqrtOp = _define("sqrt", 1, "f", np.sqrt, "The square root.", cost=8)
 RsqrtOp = _define("rsqrt", 1, "f", lambda x: 1 / np.sqrt(x), "1 / sqrt(x).", cost=14)
 CbrtOp = _define("cbrt", 1, "f", np.cbrt, "The cube root.", cost=100)
@@ -227,9 +247,9 @@ SigmoidOp = _define("sigmoid", 1, "f", _sigmoid, "1 / (1 + exp(-x)).", cost=20)
 ErfOp = _define("erf", 1, "f", _by_element(math.erf), "The error function.", cost=24)
 ErfcOp = _define("erfc", 1, "f", _by_element(math.erfc), "1 - erf(x), accurate far out.", cost=30)
 
-AddOp = _define("add", 2, "iuf", np.add, "x + y. Integers wrap.")
-SubOp = _define("sub", 2, "iuf", np.subtract, "x - y. Integers wrap.")
-MulOp = _define("mul", 2, "iuf", np.multiply, "x * y. Integers wrap.")
+AddOp = _define("add", 2, "iuf", np.add, "x + y. Integers wrap.", traits=[Commutative(), Linear()])
+SubOp = _define("sub", 2, "iuf", np.subtract, "x - y. Integers wrap.", traits=[Linear()])
+MulOp = _define("mul", 2, "iuf", np.multiply, "x * y. Integers wrap.", traits=[Commutative()])
 DivOp = _define("div", 2, "iuf", _divide, "x / y. Integers round toward zero; by 0, all bits are set.", cost=6)
 RemOp = _define("rem", 2, "iuf", _remainder, "The remainder, with x's sign. An integer by 0 gives x.", cost=100)
 PowOp = _define("pow", 2, "f", _power, "x to the y, as in C.", cost=100)
@@ -239,17 +259,17 @@ MinOp = _define("min", 2, "biuf", ordering_zeros(np.minimum), "The smaller; NaN 
 ChainOp = _define("chain", 2, "f", lambda g, x: np.where(g == 0, 0, g * x), "g * x, but 0 where g is 0, whatever x is.", cost=2)
 
 NotOp = _define("not", 1, "biu", np.invert, "Flips every bit.")
-AndOp = _define("and", 2, "biu", np.bitwise_and, "Bitwise and.")
-OrOp = _define("or", 2, "biu", np.bitwise_or, "Bitwise or.")
-XorOp = _define("xor", 2, "biu", np.bitwise_xor, "Bitwise exclusive or.")
+AndOp = _define("and", 2, "biu", np.bitwise_and, "Bitwise and.", traits=[Commutative()])
+OrOp = _define("or", 2, "biu", np.bitwise_or, "Bitwise or.", traits=[Commutative()])
+XorOp = _define("xor", 2, "biu", np.bitwise_xor, "Bitwise exclusive or.", traits=[Commutative()])
 ShlOp = _define("shl", 2, "iu", np.left_shift, "x << y. A count outside the width shifts every bit out.", cost=2)
 ShrOp = _define("shr", 2, "iu", np.right_shift, "x >> y, keeping a sign. A count outside the width shifts every bit out.", cost=2)
 PopcountOp = _define("popcount", 1, "iu", lambda x: np.bitwise_count(_unsigned(x)), "The number of bits set.", cost=12)
 ClzOp = _define("clz", 1, "iu", _leading_zeros, "The number of leading zero bits.", cost=24)
 ThreefryOp = _define("threefry", 4, "u", _threefry, "Threefry-2x32-20 of a key and a counter, two words each; the xor of its two words.", "hash", 80)
 
-EqOp = _define("eq", 2, "biuf", np.equal, "x == y.", "compare")
-NeOp = _define("ne", 2, "biuf", np.not_equal, "x != y; true for NaN.", "compare")
+EqOp = _define("eq", 2, "biuf", np.equal, "x == y.", "compare", traits=[Commutative()])
+NeOp = _define("ne", 2, "biuf", np.not_equal, "x != y; true for NaN.", "compare", traits=[Commutative()])
 LtOp = _define("lt", 2, "biuf", np.less, "x < y.", "compare")
 LeOp = _define("le", 2, "biuf", np.less_equal, "x <= y.", "compare")
 GtOp = _define("gt", 2, "biuf", np.greater, "x > y.", "compare")

@@ -23,7 +23,10 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..base import Int, Op, Word, parse_operand, require
-from ..types import dtype_of, layout_of, shape_of, tensor
+from ..interfaces import (
+    HasCost,
+)
+from ..types import count_of, dtype_of, layout_of, shape_of, tensor
 from .constants import ConstantOp
 from .elementwise import Elementwise
 from .reductions import check_combiner
@@ -33,7 +36,7 @@ T = TypeVar("T")
 
 
 @irdl_op_definition
-class FoldOp(Op):
+class FoldOp(Op, HasCost):
     """In `ten.foreach`, combines a value over a whole tensor by add, mul, max or min."""
 
     name = "ten.fold"
@@ -52,6 +55,18 @@ class FoldOp(Op):
         check_combiner(self.kind.data, dtype_of(self.input))
         self.expect(self.input.type)
 
+    @property
+    def points(self) -> int:
+        return 1
+
+    @property
+    def instructions(self) -> int:
+        return 1
+
+    @property
+    def combiner(self) -> str | None:
+        return self.kind.data
+
 
 class Columns(NamedTuple, Generic[T]):
     """The operands of a `ten.foreach`, or things that stand for them, by the body's arguments."""
@@ -66,7 +81,7 @@ class Columns(NamedTuple, Generic[T]):
 
 
 @irdl_op_definition
-class ForeachOp(Op):
+class ForeachOp(Op, HasCost):
     """Runs the body for each row of a table of tensors, as if on one element at a time.
 
     `over` lists columns of tensors, of one shape in each row, and `each` columns of rank 0.
@@ -197,6 +212,21 @@ class ForeachOp(Op):
             parser.raise_error("'ten.foreach' needs 'over', and columns of one length", start)
         operands = [x for each in columns.by_argument for x in each]
         return cls.parse_types(parser, operands, _counts(columns), [parser.parse_region(arguments)])
+
+    @property
+    def points(self) -> int:
+        return sum(map(count_of, self.operands[: self.rows.data]))
+
+    @property
+    def instructions(self) -> int:
+        return sum(op.instructions for op in self.body.ops if isinstance(op, HasCost))
+
+    @property
+    def combiner(self) -> str | None:
+        return None
+
+    def rereads(self, operand: SSAValue) -> bool:
+        return not shape_of(operand)
 
 
 def varying_values(body: Block, over_count: int) -> set[SSAValue]:

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -27,9 +27,17 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..base import Ints, Op, Word, listed, require, require_word
-from ..types import dtype_of, layout_of, shape_of, tensor
+from ..interfaces import (
+    Axis,
+    AxisMap,
+    HasAxisMaps,
+    HasCost,
+    PerElement,
+    later,
+)
+from ..types import count_of, dtype_of, layout_of, shape_of, tensor
 from .movement import check_axes
-from .reductions import check_combiner
+from .reductions import COMBINERS, check_combiner
 
 MODES = {
     "wrap": "a negative index counts from the end; one still out of range is an IndexError",
@@ -64,7 +72,7 @@ def _values_type(
     return tensor((*common, *rest), dtype)
 
 
-class Indexing(Op):
+class Indexing(Op, HasCost, HasAxisMaps):
     axes = prop_def(Ints)
     batch = opt_prop_def(Ints)
     mode = prop_def(Word)
@@ -81,9 +89,20 @@ class Indexing(Op):
         named = self.axes.data + self.batch_axes
         return tuple(axis for axis in range(len(shape_of(self.operands[0]))) if axis not in named)
 
+    @property
+    def instructions(self) -> int:
+        return 3  # to check an index and to make an address of it
+
+    def _value_axes(self) -> list[tuple[Axis, tuple[Axis, ...]]]:
+        """For each axis of the values moved, its number in `input` and in each of the indices."""
+        rank, count = len(shape_of(self.operands[-1])), len(self.axes.data)
+        batch = dict(enumerate(self.batch_axes))
+        listed = [(batch.get(axis), (axis,) * count) for axis in range(rank)]
+        return [*listed, *((axis, (None,) * count) for axis in self.other_axes)]
+
 
 @irdl_op_definition
-class GatherOp(Indexing):
+class GatherOp(Indexing, PerElement):
     """Reads `input` at `indices`."""
 
     name = "ten.gather"
@@ -111,6 +130,24 @@ class GatherOp(Indexing):
         self.expect(
             _values_type(self.input, self.indices, self.axes.data, self.batch_axes, self.mode.data)
         )
+
+    def rereads(self, operand: SSAValue) -> bool:
+        return self.points > count_of(operand) > 1
+
+    def axis_maps(self) -> list[AxisMap]:
+        return [
+            AxisMap((source, *indices), (axis,))
+            for axis, (source, indices) in enumerate(self._value_axes())
+        ]
+
+    def needs_batch_axis(self, varies: Sequence[bool]) -> Sequence[bool] | None:
+        return [varies[0] or bool(self.batch_axes), *[True] * len(self.indices)]
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        (input, *indices), mode = operands, self.mode.data
+        if len(shape_of(input)) == len(shape_of(self.input)):  # one table for all examples
+            return GatherOp(input, indices, self.axes.data, (), mode)
+        return GatherOp(input, indices, later(self.axes.data), (0, *later(self.batch_axes)), mode)
 
 
 @irdl_op_definition
@@ -157,3 +194,31 @@ class ScatterOp(Indexing):
         if layout_of(self.updates) != layout_of(wanted):
             raise VerifyException(f"the updates are {self.updates.type}, but must be {wanted}")
         self.expect(self.input.type)
+
+    @property
+    def points(self) -> int:
+        return count_of(self.updates)
+
+    @property
+    def combiner(self) -> str | None:
+        return self.kind.data if self.kind.data in COMBINERS else None
+
+    def rereads(self, operand: SSAValue) -> bool:
+        return False
+
+    def axis_maps(self) -> list[AxisMap]:
+        """The list of updates is cut only for a sum, in which their order may change."""
+        return [
+            AxisMap((target, axis, *indices), (target,), "add" if target is None else None)
+            for axis, (target, indices) in enumerate(self._value_axes())
+            if target is not None or self.kind.data == "add"
+        ]
+
+    @property
+    def updated_operand(self) -> int:
+        return 0
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        input, updates, *indices = operands
+        where = indices, later(self.axes.data), (0, *later(self.batch_axes)), self.mode.data
+        return ScatterOp(self.kind.data, input, updates, *where)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -20,6 +20,14 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..base import Int, Ints, Op, listed, require
+from ..interfaces import (
+    AxisMap,
+    Forwarding,
+    HasAxisMaps,
+    Rearranging,
+    later,
+    same_axes,
+)
 from ..types import count_of, dtype_of, layout_of, shape_of, tensor
 
 
@@ -41,8 +49,18 @@ def inverse_order(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-class Movement(Op):
-    """An op that rearranges one tensor."""
+def _axes_but(op: Operation, *busy: int) -> list[AxisMap]:
+    return same_axes(op, (axis for axis in range(len(shape_of(op.results[0]))) if axis not in busy))
+
+
+def _whole_axes(op: Operation) -> list[int]:
+    """The axes that have one extent in the first operand and in the result."""
+    pairs = zip(shape_of(op.operands[0]), shape_of(op.results[0]), strict=True)
+    return [axis for axis, (before, after) in enumerate(pairs) if before == after]
+
+
+class Movement(Op, Rearranging, HasAxisMaps):
+    """A view: an op that rearranges one tensor, and only changes the indices of its loads."""
 
     input = operand_def(TensorType)
     result = result_def(TensorType)
@@ -73,6 +91,17 @@ class BroadcastOp(Movement):
             raise VerifyException(f"cannot broadcast {input.type} as axes {list(axes)} of {result}")
         return result
 
+    def rereads(self, operand: SSAValue) -> bool:
+        return self.points > count_of(operand) > 1
+
+    def axis_maps(self) -> list[AxisMap]:
+        shape, pairs = shape_of(self.result), enumerate(zip(self.axes.data, shape_of(self.input)))
+        sources = {axis: source for source, (axis, extent) in pairs if extent == shape[axis]}
+        return [AxisMap((sources.get(axis),), (axis,)) for axis in range(len(shape))]
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return BroadcastOp(operands[0], (size, *shape_of(self.result)), (0, *later(self.axes.data)))
+
 
 @irdl_op_definition
 class ReshapeOp(Movement):
@@ -93,6 +122,16 @@ class ReshapeOp(Movement):
         if math.prod(shape) != count_of(input):
             raise VerifyException(f"cannot reshape {input.type} to {result}: the sizes differ")
         return result
+
+    def axis_maps(self) -> list[AxisMap]:
+        """Axes match if as many rows lie before each: t in (t, b, n) and t * b in (t * b, n)."""
+        source, shape = shape_of(self.input), shape_of(self.result)
+        starts = {math.prod(source[:axis]): axis for axis, n in enumerate(source) if n > 1}
+        pairs = ((starts.get(math.prod(shape[:axis])), axis) for axis in range(len(shape)))
+        return [AxisMap((old,), (new,)) for old, new in pairs if old is not None]
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return ReshapeOp(operands[0], (size, *shape_of(self.result)))
 
 
 @irdl_op_definition
@@ -116,6 +155,12 @@ class PermuteOp(Movement):
         shape, dtype = layout_of(input)
         return tensor((shape[axis] for axis in order), dtype)
 
+    def axis_maps(self) -> list[AxisMap]:
+        return [AxisMap((source,), (axis,)) for axis, source in enumerate(self.order.data)]
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return PermuteOp(operands[0], (0, *later(self.order.data)))
+
 
 @irdl_op_definition
 class ReverseOp(Movement):
@@ -133,6 +178,12 @@ class ReverseOp(Movement):
     def verify_(self) -> None:
         check_axes(self.axes.data, self.input)
         self.expect(self.input.type)
+
+    def axis_maps(self) -> list[AxisMap]:
+        return _axes_but(self, *self.axes.data)
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return ReverseOp(operands[0], later(self.axes.data))
 
 
 @irdl_op_definition
@@ -166,9 +217,21 @@ class SliceOp(Movement):
             shape.append(len(range(first, end, stride)))
         return tensor(shape, dtype_of(input))
 
+    def axis_maps(self) -> list[AxisMap]:
+        return same_axes(self, _whole_axes(self))
+
+    def resized(self, operands: Sequence[SSAValue], types: Sequence[Attribute]) -> Operation:
+        extents = zip(self.stop.data, shape_of(self.result), shape_of(types[0]), strict=True)
+        stop = [end if old == new else new for end, old, new in extents]
+        return SliceOp(operands[0], self.start.data, stop, self.step.data)
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        start, stop, step = self.start.data, self.stop.data, self.step.data
+        return SliceOp(operands[0], (0, *start), (size, *stop), (1, *step))
+
 
 @irdl_op_definition
-class PadOp(Op):
+class PadOp(Op, Rearranging, HasAxisMaps):
     """Puts copies of the rank-0 `value` before, after and between the elements on each axis."""
 
     name = "ten.pad"
@@ -208,9 +271,19 @@ class PadOp(Op):
         sizes = zip(shape, *amounts, strict=True)
         return tensor((low + n + max(n - 1, 0) * gap + high for n, low, high, gap in sizes), dtype)
 
+    def axis_maps(self) -> list[AxisMap]:
+        return [AxisMap((axis, None), (axis,)) for axis in _whole_axes(self)]
+
+    def needs_batch_axis(self, varies: Sequence[bool]) -> Sequence[bool] | None:
+        return None if varies[1] else (True, False)
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        low, high, interior = ((0, *each.data) for each in (self.low, self.high, self.interior))
+        return PadOp(operands[0], operands[1], low, high, interior)
+
 
 @irdl_op_definition
-class ConcatOp(Op):
+class ConcatOp(Op, Rearranging, HasAxisMaps):
     """Joins tensors that differ only in their size along `axis`."""
 
     name = "ten.concat"
@@ -239,9 +312,15 @@ class ConcatOp(Op):
                 raise VerifyException(f"cannot concatenate {types} along axis {axis}")
         return tensor((*before, sum(shape_of(input)[axis] for input in inputs), *after), dtype)
 
+    def axis_maps(self) -> list[AxisMap]:
+        return _axes_but(self, self.axis.data)
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return ConcatOp(operands, self.axis.data + 1)
+
 
 @irdl_op_definition
-class BarrierOp(Op):
+class BarrierOp(Op, Forwarding, HasAxisMaps):
     """Gives its operands back, once all of them exist. No rewrite looks through it.
 
     It keeps a recomputation apart from its original, and `id` keeps it apart from other barriers.
@@ -260,3 +339,9 @@ class BarrierOp(Op):
 
     def verify_(self) -> None:
         self.expect(*self.operand_types)
+
+    def axis_maps(self) -> list[AxisMap]:
+        return same_axes(self, range(min((len(shape_of(x)) for x in self.inputs), default=0)))
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return BarrierOp(operands, self.id.data)

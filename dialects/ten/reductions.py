@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+import string
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import TensorType, UnitAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -20,7 +21,15 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..base import Int, Ints, Op, Text, Word, flag, require, require_word
-from ..types import BOOL, F32, I64, DType, dtype_of, layout_of, shape_of, tensor
+from ..interfaces import (
+    AxisMap,
+    HasAxisMaps,
+    HasCost,
+    later,
+    position_in,
+    same_axes,
+)
+from ..types import BOOL, F32, I64, DType, count_of, dtype_of, layout_of, shape_of, tensor
 from .constants import Number
 from .movement import check_axes
 
@@ -40,7 +49,7 @@ def check_combiner(kind: str, dtype: DType, others: Sequence[str] = ()) -> None:
 
 
 @irdl_op_definition
-class ReduceOp(Op):
+class ReduceOp(Op, HasCost, HasAxisMaps):
     """Combines the elements along `axes`, which are dropped, by add, mul, max or min.
 
     argmax and argmin take one axis, and give the first such index as an i64; a NaN wins.
@@ -70,9 +79,31 @@ class ReduceOp(Op):
             dtype = I64
         return tensor((extent for axis, extent in enumerate(shape) if axis not in axes), dtype)
 
+    @property
+    def points(self) -> int:
+        return count_of(self.input)
+
+    @property
+    def instructions(self) -> int:
+        return 1
+
+    @property
+    def combiner(self) -> str | None:
+        return self.kind.data if self.kind.data in COMBINERS else None
+
+    def axis_maps(self) -> list[AxisMap]:
+        axes = range(len(shape_of(self.input)))
+        kept = [axis for axis in axes if axis not in self.axes.data]
+        maps = [AxisMap((axis,), (position,)) for position, axis in enumerate(kept)]
+        reduced = self.axes.data if self.combiner else ()
+        return maps + [AxisMap((axis,), (None,), self.combiner) for axis in reduced]
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return ReduceOp(self.kind.data, operands[0], later(self.axes.data))
+
 
 @irdl_op_definition
-class CumulateOp(Op):
+class CumulateOp(Op, HasCost, HasAxisMaps):
     """Combines each element with all before it along `axis`; with `reverse`, all after it."""
 
     name = "ten.cumulate"
@@ -94,9 +125,28 @@ class CumulateOp(Op):
         check_axes([self.axis.data], self.input)
         self.expect(self.input.type)
 
+    @property
+    def points(self) -> int:
+        return count_of(self.input)
+
+    @property
+    def instructions(self) -> int:
+        return 1
+
+    @property
+    def combiner(self) -> str | None:
+        return self.kind.data
+
+    def axis_maps(self) -> list[AxisMap]:
+        axes = range(len(shape_of(self.input)))
+        return same_axes(self, (axis for axis in axes if axis != self.axis.data))
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        return CumulateOp(self.kind.data, operands[0], self.axis.data + 1, self.reverse is not None)
+
 
 @irdl_op_definition
-class ContractOp(Op):
+class ContractOp(Op, HasCost, HasAxisMaps):
     """A batched sum of products, written as for einsum: `"bmk,bkn->bmn"`.
 
     A letter stands once in each of two or three of the terms. Products of f16 and bf16 are
@@ -138,10 +188,6 @@ class ContractOp(Op):
         lhs, rhs, _ = self.terms
         return dict(zip(lhs + rhs, shape_of(self.lhs) + shape_of(self.rhs), strict=True))
 
-    @property
-    def flops(self) -> int:
-        return 2 * math.prod(self.extents.values())
-
     @staticmethod
     def infer(spec: str, lhs: SSAValue, rhs: SSAValue, dtype: DType) -> TensorType:
         def fail(why: str) -> VerifyException:
@@ -159,6 +205,54 @@ class ContractOp(Op):
             if extents.setdefault(letter, extent) != extent:
                 raise fail(f"'{letter}' is both {extents[letter]} and {extent}")
         return tensor((extents[letter] for letter in result), dtype)
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.extents.values())
+
+    @property
+    def instructions(self) -> int:
+        return 1
+
+    @property
+    def combiner(self) -> str | None:
+        return "add"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.points
+
+    def axis_maps(self) -> list[AxisMap]:
+        left, right, result = self.terms
+        return [
+            AxisMap(
+                (position_in(left, letter), position_in(right, letter)),
+                (position_in(result, letter),),
+                None if letter in result else "add",
+            )
+            for letter in self.extents
+        ]
+
+    @property
+    def widens(self) -> bool:
+        return True
+
+    def needs_batch_axis(self, varies: Sequence[bool]) -> Sequence[bool] | None:
+        return varies
+
+    def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
+        lhs, rhs = operands
+        spec = "{},{}->{}".format(*self.batched_terms(lhs, rhs))
+        return ContractOp(spec, lhs, rhs, dtype_of(self.result), self.tf32 is not None)
+
+    def batched_terms(self, lhs: SSAValue, rhs: SSAValue) -> tuple[str, str, str]:
+        """`terms`, with a new first letter in the result and in each operand of one more axis."""
+        letter = next(each for each in "t" + string.ascii_letters if each not in self.spec.data)
+        left, right = (
+            letter + term if len(shape_of(x)) > len(term) else term
+            for x, term in zip((lhs, rhs), self.terms)
+        )
+        return left, right, letter + self.terms[2]
 
 
 def _terms(spec: str) -> tuple[str, str, str]:

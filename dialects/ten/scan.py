@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import TensorType, UnitAttr
@@ -22,12 +22,17 @@ from xdsl.traits import RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from ..base import Int, Op, flag, listed, require
+from ..interfaces import (
+    Body,
+    Flow,
+    HasRegionFlow,
+)
 from ..types import dtype_of, layout_of, shape_of, tensor
 from .regions import check_body, parse_binding, print_binding, yielded
 
 
 @irdl_op_definition
-class ScanOp(Op):
+class ScanOp(Op, HasRegionFlow):
     """Runs the body `length` times, with `reverse` from the last position to the first.
 
     The body takes the carries, one slice of each tensor in `over`, and the values in `with`.
@@ -140,3 +145,21 @@ class ScanOp(Op):
                 arguments.append(argument.resolve(type))
         properties |= {"carry_count": Int(counts[0]), "sequence_count": Int(counts[1])}
         return cls.parse_types(parser, operands, properties, [parser.parse_region(arguments)])
+
+    @property
+    def bodies(self) -> Sequence[Body]:
+        return [Body(self.body.block, self.length.data)]
+
+    @property
+    def flows(self) -> Sequence[Flow]:
+        block, count = self.body.block, self.carry_count.data
+        carries, values = block.args[:count], yielded(block)
+        return [
+            *map(Flow, self.inputs, block.args),
+            *map(Flow, values[:count], carries),
+            *map(Flow, (*carries, *values[count:]), self.results),
+        ]
+
+    @property
+    def carried(self) -> Mapping[int, int]:
+        return {at: at for at in range(self.carry_count.data)}

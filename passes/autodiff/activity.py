@@ -1,51 +1,37 @@
-"""Finds the values that vary, differentiably, with those whose gradient is asked for."""
+"""Activity analysis: the values that vary, differentiably, with those of a request."""
 
-from collections.abc import Iterable, Sequence
-from itertools import compress
+from collections.abc import Iterable
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from ...dialects import grad, ten
+from ...dialects.interfaces import Forwarding, HasRegionFlow, ZeroGradient, has_trait
 from ...dialects.types import dtype_of
-from ..editing import terminator
-
-PIECEWISE_CONSTANT = (ten.SignOp, ten.FloorOp, ten.CeilOp, ten.TruncOp, ten.RoundOp)
 
 
 def active_values(ops: Iterable[Operation], wrt: Iterable[SSAValue]) -> set[SSAValue]:
+    """It includes the values inside the bodies of `ops` that are active in some run."""
     active = set(wrt)
-    for op in ops:
-        flags = [operand in active for operand in op.operands]
-        if any(flags):
-            reached = compress(op.results, _active_results(op, flags))
-            active.update(result for result in reached if dtype_of(result).is_float)
+    _spread(ops, active)
     return active
 
 
-def active_arguments(op: ten.ScanOp, operands: Sequence[bool]) -> list[bool]:
-    """Which arguments of a loop's body are active at some step."""
-    flags, carries = list(operands), range(op.carry_count.data)
-    while True:
-        results = _through(op.body.block, flags)
-        if not (grown := [at for at in carries if results[at] and not flags[at]]):
-            return flags
-        for at in grown:
-            flags[at] = True
+def _spread(ops: Iterable[Operation], active: set[SSAValue]) -> None:
+    for op in ops:
+        if active.isdisjoint(op.operands) or has_trait(op, ZeroGradient):
+            continue
+        if op.regions and isinstance(op, HasRegionFlow):
+            _spread_through(op, active)
+        elif isinstance(op, Forwarding):
+            active.update(y for x, y in zip(op.operands, op.results, strict=True) if x in active)
+        else:
+            active.update(y for y in op.results if dtype_of(y).is_float)
 
 
-def _active_results(op: Operation, operands: Sequence[bool]) -> Sequence[bool]:
-    if isinstance(op, (grad.StopOp, *PIECEWISE_CONSTANT)):
-        return [False]
-    if isinstance(op, ten.BarrierOp):
-        return operands
-    if isinstance(op, grad.CheckpointOp):
-        return _through(op.body.block, operands)
-    if isinstance(op, ten.ScanOp):
-        flags, count = active_arguments(op, operands), op.carry_count.data
-        return flags[:count] + _through(op.body.block, flags)[count:]
-    return [True] * len(op.results)
-
-
-def _through(block: Block, arguments: Sequence[bool]) -> list[bool]:
-    active = active_values(block.ops, compress(block.args, arguments))
-    return [value in active for value in terminator(block).operands]
+def _spread_through(op: HasRegionFlow, active: set[SSAValue]) -> None:
+    """To a fixed point: in a loop, a carry may become active only after some steps."""
+    flows = [flow for flow in op.flows if dtype_of(flow.target).is_float]
+    while grown := {target for source, target in flows if source in active} - active:
+        active |= grown
+        for block, _ in op.bodies:
+            if not grown.isdisjoint(block.args):
+                _spread(block.ops, active)

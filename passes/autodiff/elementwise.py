@@ -11,7 +11,6 @@ from xdsl.ir import SSAValue
 
 from ...dialects import ten
 from ...dialects.types import dtype_of
-from .activity import PIECEWISE_CONSTANT
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -71,11 +70,10 @@ derivatives(
 )
 
 
-@pullback(*PIECEWISE_CONSTANT, ten.BitcastOp)
-def no_pullback(b: Backward, op: ten.Elementwise, dy: SSAValue) -> Cotangents:
-    """dx = 0, unless a bitcast changes nothing"""
-    is_identity = isinstance(op, ten.BitcastOp) and dtype_of(op.inputs[0]) is dtype_of(dy)
-    return (dy if is_identity else None,)
+@pullback(ten.BitcastOp)
+def bitcast_pullback(b: Backward, op: ten.Elementwise, dy: SSAValue) -> Cotangents:
+    """dx = 0, unless the bitcast changes nothing"""
+    return (dy if dtype_of(op.inputs[0]) is dtype_of(dy) else None,)
 
 
 @pullback(ten.CastOp)

@@ -11,10 +11,10 @@ from ..editing import copy_body, splat_of
 from .sweep import Backward, Cotangents, pullback
 
 
-@pullback(grad.StopOp, grad.VariableOp)
-def identity_pullback(b: Backward, op: grad.Identity, dy: SSAValue) -> Cotangents:
-    """y = stop(x)  =>  dx = 0;  y = variable(x)  =>  dx = dy"""
-    return (None if isinstance(op, grad.StopOp) else dy,)
+@pullback(grad.VariableOp)
+def variable_pullback(b: Backward, op: grad.VariableOp, dy: SSAValue) -> Cotangents:
+    """y = variable(x)  =>  dx = dy"""
+    return (dy,)
 
 
 @pullback(grad.CheckpointOp)

@@ -21,7 +21,6 @@ from ..costs import is_cheap
 from ..editing import ancestors, body_ops, copy, erase_dead, rewire, terminator
 from ..min_cut import NEVER, cheapest_to_keep
 from ..virtual import virtual_values
-from .activity import active_arguments, active_values
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -29,10 +28,9 @@ from .sweep import Backward, Cotangents, pullback
 def scan_pullback(b: Backward, op: ten.ScanOp, *dys: SSAValue | None) -> Cotangents:
     body, count = op.body.block, op.carry_count.data
     ops, yields = body_ops(body), list(terminator(body).operands)
-    active = list(compress(body.args, active_arguments(op, [b.wants(x) for x in op.inputs])))
-    reached = _reached(op, active_values(ops, active), list(compress(yields, dys)))
+    reached = _reached(op, b.active, list(compress(yields, dys)))
     # A carry that no step reads still hands its last value's cotangent to the last step.
-    wanted = reached | (set(active) & set(compress(body.args, dys[:count])))
+    wanted = reached | set(filter(b.wants, compress(body.args, dys[:count])))
     carries, slices, invariants = (
         [argument for argument in group if argument in wanted] for group in op.split(body.args)
     )

@@ -15,6 +15,10 @@ from ...dialects import ten
 from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError
 from ...dialects.grad import VariableOp
+from ...dialects.interfaces import (
+    ZeroGradient,
+    has_trait,
+)
 from ...dialects.ten.builder import Operand
 from ...dialects.types import dtype_of, layout_of, shape_of
 from ..editing import copy_body, mark_recomputed, splat_of
@@ -147,6 +151,8 @@ class Backward(ten.Builder):
 
 
 def _apply_rule(b: Backward, op: Operation, incoming: Cotangents) -> Cotangents:
+    if has_trait(op, ZeroGradient):
+        return [None] * len(op.operands)
     if (rule := PULLBACKS.get(type(op))) is None:
         raise CompileError(
             op,

@@ -1,6 +1,6 @@
 """The `fuse` pass: from `ten` ops to calls of fused kernels.
 
-1. `stored` picks the tensors that get a nest; `roots` and `elements` build those nests.
+1. `stored` picks the tensors that get a nest; the table of `lowerings` builds those nests.
 2. `merging` joins nests where that saves memory traffic and `form_of` still accepts the result.
 3. `partition` orders the nests, and lets small ones share a launch.
 
@@ -18,16 +18,35 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ...dialects import kern, ten
-from ...dialects.diagnostics import CompileError, describe
+from ...dialects.diagnostics import describe
+from ...dialects.interfaces import bodies_of
 from ...dialects.target import target_of
 from ...dialects.types import count_of, shape_of, tensor
 from ..editing import defined_functions
+from ..levels import level_of
 from ..nests import Buffer, Kernel, KernelTable
+from . import rules  # noqa: F401
+from .elements import Element, Elements
 from .foreach import fuse_foreach
+from .lowerings import element_rule, first_without_lowering, has_lowering, nest_rule
+from .nest_builder import NestBuilder, indices_of
 from .partition import Launch, Partition
 from .rotation import rotate_loops
 
-__all__ = ["APART", "Fuse", "Launch", "Partition"]
+__all__ = [
+    "APART",
+    "Element",
+    "Elements",
+    "Fuse",
+    "Launch",
+    "NestBuilder",
+    "Partition",
+    "element_rule",
+    "first_without_lowering",
+    "has_lowering",
+    "indices_of",
+    "nest_rule",
+]
 
 APART = "kern.apart"
 """An attribute of a call: why each of its inputs was not computed in the same kernel."""
@@ -44,7 +63,7 @@ class Fuse(ModulePass):
     explain: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if any(each.dialect_name() in ("kern", "host") for each in op.ops):
+        if level_of(op) != "grad":
             return
         target, table = target_of(op), KernelTable(op)
         is_cpu = target is None or not target.is_cuda
@@ -68,10 +87,6 @@ class _Rewriter:
 
     def rewrite(self, block: Block, replaced: Mapping[SSAValue, SSAValue]) -> None:
         old = list(block.ops)
-        for op in old:
-            if op.dialect_name() != "ten" and op is not block.last_op:
-                problem = f"'{op.name}' cannot be put into a kernel"
-                raise CompileError(op, problem, hint="run autodiff, or lower the op to ten, first")
         partition = Partition(block, replaced, self.slices_products)
         for op in old:
             op.detach()
@@ -93,8 +108,8 @@ class _Rewriter:
             b.reshape(held[buffer], shape_of(x)) if count_of(x) else b.full_like(x, 0)
             for x, buffer in zip(op.operands, launch.reads, strict=True)
         ]
-        for region in () if isinstance(op, ten.ForeachOp) else op.regions:
-            self.rewrite(region.block, {})
+        for body in bodies_of(op):
+            self.rewrite(body.block, {})
         b.insert(op)
         held |= zip(launch.writes, op.results, strict=True)
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.index import Var
 from ...dialects.types import count_of, dtype_of
 from ..nests import Buffer, Dot, Nest, volume
-from .attention import attention_nest
-from .elements import Elements
 from .groups import Graph, Group, reads_of, writes_of
+from .lowerings import lowering_of
 from .merging import Merger
-from .roots import Roots
-from .stored import choose_stored, is_opaque, underlying
+from .nest_builder import NestBuilder
+from .stored import choose_stored, underlying
 
 SMALL = 1 << 14
 """Points of a nest that is not worth a launch of its own."""
@@ -50,15 +51,15 @@ class Partition:
         self.chosen = choose_stored(block)
         self.buffers: dict[SSAValue, Buffer] = {}
         self.values: dict[Buffer, SSAValue] = {}
-        self.graph, self.roots = Graph(), Roots()
-        self.starts = self.roots.starts
+        self.graph, self._axis_numbers = Graph(), itertools.count()
+        self.starts: dict[Buffer, Buffer] = {}
         """For a buffer that is updated in place, the one that it starts from."""
         self._waits: dict[ten.BarrierOp, list[Buffer]] = {}
         for position, op in enumerate(block.ops):
             self._add(position, op)
         for argument, result in (replaced or {}).items():
             self._keep_in_place(argument, result)
-        Merger(self.graph, lambda extent: self.roots.axes([extent])[0], slices_products).run()
+        Merger(self.graph, self._new_axis, slices_products).run()
         self.launches = _side_by_side(self.graph.in_order())
 
     def buffer_of(self, value: SSAValue) -> Buffer:
@@ -71,37 +72,43 @@ class Partition:
             self.buffers[value] = self.buffers[root]
         return self.buffers[value]
 
+    def _new_axis(self, extent: int) -> Var:
+        return Var(f"a{next(self._axis_numbers)}", extent)
+
+    def _builder(self, op: Operation) -> NestBuilder:
+        b = NestBuilder(self.chosen, self.buffer_of, self._new_axis, self.starts)
+        b.location = op.location
+        return b
+
     def _add(self, position: int, op: Operation) -> None:
-        graph = self.graph
+        graph, lowering = self.graph, lowering_of(op)
         if isinstance(op, ten.BarrierOp):
             reads = (e.reads if (e := self.chosen[x]) else [x] for x in op.inputs)
             self._waits[op] = [self.buffer_of(value) for values in reads for value in values]
-        if is_opaque(op):
+        if lowering.is_kept:
             reads, writes = ([self.buffer_of(x) for x in xs] for xs in (op.operands, op.results))
             graph.add(group := Group(position, op, None, reads, writes))
             graph.outputs.update(reads)
             self._wait(group, _barriers_under(op.operands))
-            return
-        if isinstance(op, ten.Attending):
-            flow = Elements(self.chosen, self.buffer_of)
-            nest = attention_nest(flow, op)
-            graph.add(group := Group(position, op, nest, reads_of(nest), writes_of(nest)))
-            self._wait(group, flow.barriers)
-            return
-        for value in op.results:
-            if self.chosen[value] is not None or not count_of(value) or self._is_home(op):
-                continue
-            flow = Elements(self.chosen, self.buffer_of)
-            nests = self.roots.nests(flow, value)
-            for number, nest in enumerate(nests):
-                group = Group(
-                    position + number / len(nests), op, nest, reads_of(nest), writes_of(nest)
-                )
-                graph.add(group)
-                starts = [self.starts[buffer] for buffer in group.writes if buffer in self.starts]
-                graph.outputs.update(starts)
-                graph.wait(group, starts, apart=True)
-                self._wait(group, flow.barriers)
+        elif lowering.nests is None:
+            for value in op.results:
+                if self.chosen[value] is None and count_of(value) and not self._is_home(op):
+                    b = self._builder(op)
+                    self._add_nests(position, op, b, [b.nest_of_elements(value)])
+        elif any(map(count_of, op.results)):
+            b = self._builder(op)
+            self._add_nests(position, op, b, lowering.nests(b, op))
+
+    def _add_nests(
+        self, position: int, op: Operation, b: NestBuilder, nests: Sequence[Nest]
+    ) -> None:
+        for number, nest in enumerate(nests):
+            group = Group(position + number / len(nests), op, nest, reads_of(nest), writes_of(nest))
+            self.graph.add(group)
+            starts = [self.starts[buffer] for buffer in group.writes if buffer in self.starts]
+            self.graph.outputs.update(starts)
+            self.graph.wait(group, starts, apart=True)
+            self._wait(group, b.barriers)
 
     def _is_home(self, op: Operation) -> bool:
         """Whether `op` is a permute whose result attention writes."""

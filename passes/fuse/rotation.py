@@ -15,14 +15,12 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.types import I32, shape_of
 from ..editing import ancestors, body_ops, copy, users
-from ..loops.loop import Carry, Loop
+from ..loops.loop import Carry, Loop, outermost_loops
 from ..loops.stacking import is_thin_product
-
-_FUSABLE = (ten.Elementwise, ten.ConcatOp, ten.BroadcastOp, ten.ConstantOp)
 
 
 def rotate_loops(block: Block) -> None:
-    for op in [op for op in block.ops if isinstance(op, ten.ScanOp)]:
+    for op in outermost_loops(block):
         rotate_loops(op.body.block)
         products = [each for each in op.body.ops if isinstance(each, ten.ContractOp)]
         if len(products) == 1 and 2 < op.length.data < 1 << 31:
@@ -45,8 +43,8 @@ def _carries_after(product: ten.ContractOp, loop: Loop) -> list[Carry]:
     head = ancestors(inputs, lambda x: x not in varying or isinstance(x.owner, Block))
     carries = [carry for carry in loop.carries if loop.next_of(carry) in late]
     readers = [user for carry in carries for user in users(carry.argument)]
-    gains = (
-        all(isinstance(op, _FUSABLE) for op in head)
+    gains = (  # the work before the product must be of a kind that joins it as an epilogue
+        all(isinstance(op, ten.Elementwise | ten.ConcatOp | ten.BroadcastOp) for op in head)
         and all(isinstance(op, ten.Elementwise) for op in readers)
         and not loop.dependents(c.argument for c in carries).isdisjoint(product.operands)
     )

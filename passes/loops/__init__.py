@@ -16,7 +16,7 @@ from ...dialects.types import dtype_of
 from ..editing import function_bodies
 from ..simplify import simplify
 from .hoist import hoist_invariants, hoist_products
-from .loop import Loop
+from .loop import Loop, outermost_loops
 from .masks import sink_masks
 from .prune import prune
 from .siblings import merge_products, split_products
@@ -31,15 +31,13 @@ class OptimizeLoops(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for block in function_bodies(op):
-            if any(isinstance(each, ten.ScanOp) for each in block.ops):
+            if any(outermost_loops(block)):
                 for step in (prune, simplify, _optimize, sink_masks, prune, simplify):
                     step(block)
 
 
 def _optimize(block: Block) -> None:
-    for op in list(block.ops):
-        if not isinstance(op, ten.ScanOp):
-            continue
+    for op in outermost_loops(block):
         _optimize(op.body.block)
         loop = Loop(op)
         split_products(loop)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.interfaces import (
+    bodies_of,
+    is_pure,
+)
 from ...dialects.types import dtype_of, layout_of, tensor
 from ..editing import body_ops, erase, erase_dead, terminator, users
 
@@ -85,8 +89,8 @@ class Loop:
         """`sources`, and the values that are computed from them within one step."""
         values = set(sources)
         for op in body_ops(self.body):
-            # Every rank must take part in a collective at every step.
-            if not values.isdisjoint(op.operands) or not is_movable(op):
+            # An op with effects, such as a collective, must run at every step.
+            if not values.isdisjoint(op.operands) or not is_pure(op):
                 values.update(op.results)
         return values
 
@@ -136,7 +140,11 @@ class Loop:
         erase(self.op)
 
 
-def is_movable(op: Operation) -> bool:
-    """Whether `op` may run at another time, or fewer times."""
-    fixed = (ten.AllReduceOp, ten.ExchangeOp)
-    return all(each.name.startswith("ten.") and not isinstance(each, fixed) for each in op.walk())
+def outermost_loops(block: Block) -> Iterator[ten.ScanOp]:
+    """Those of `block`, and those in the bodies of its other ops. Each may be replaced."""
+    for op in list(block.ops):
+        if isinstance(op, ten.ScanOp):
+            yield op
+        else:
+            for body in bodies_of(op):
+                yield from outermost_loops(body.block)

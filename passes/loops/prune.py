@@ -3,6 +3,10 @@
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.interfaces import (
+    bodies_of,
+    can_erase,
+)
 from ...dialects.types import layout_of, shape_of, tensor
 from ..editing import copy, erase, is_dead, replace
 from .loop import Loop
@@ -23,6 +27,9 @@ def prune(block: Block) -> None:
             _drop_dead(loop)
             prune(loop.body)
             loop.commit()
+        else:
+            for body in bodies_of(op):
+                prune(body.block)
 
 
 def _forward_operands(loop: Loop) -> None:
@@ -73,6 +80,7 @@ def _drop_dead(loop: Loop) -> None:
     outputs = {stack: value for value, stack in loop.stacked() if stack.first_use is not None}
     carries = {carry.argument: carry for carry in loop.carries}
     pending = [*outputs.values(), *(c.argument for c in loop.carries if c.last.first_use)]
+    pending += (x for op in loop.body.ops if not can_erase(op) for x in op.operands)
     live: set[SSAValue] = set()
     while pending:
         if (value := pending.pop()) not in live:

@@ -11,13 +11,15 @@ from collections.abc import Sequence
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.interfaces import (
+    Linear,
+    has_trait,
+)
 from ...dialects.ten.movement import Movement
 from ...dialects.types import dtype_of, shape_of, tensor
 from ..editing import ancestors, body_ops, erase_dead, splat_of, users
 from .loop import Carry, Loop
 from .stacking import WIDE, Stacking, is_stackable, is_thin_product, known_ahead
-
-_LINEAR = (Movement, ten.ConcatOp, ten.PadOp, ten.AddOp, ten.SubOp, ten.NegOp)
 
 
 def sink_products(loop: Loop) -> None:
@@ -82,7 +84,7 @@ class _Sinking:
             return [1, 2]
         is_sum = isinstance(op, ten.ReduceOp) and op.kind.data == "add"
         is_cast = isinstance(op, ten.CastOp) and dtype_of(op.inputs[0]).is_float
-        return range(len(varies)) if is_sum or is_cast or isinstance(op, _LINEAR) else ()
+        return range(len(varies)) if is_sum or is_cast or has_trait(op, Linear) else ()
 
     def _is_thin_sum(self, op: Operation) -> bool:
         if not isinstance(op, ten.ContractOp) or not self.varying.issuperset(op.operands):
@@ -158,9 +160,7 @@ class _Sinking:
     def _sum_of_leaf(self, value: SSAValue) -> SSAValue:
         b, op, wide = self.loop.after, value.owner, dtype_of(value).accumulator
         if value in self.sunk and isinstance(op, ten.ContractOp) and self._is_thin_sum(op):
-            for operand in op.operands:
-                self._stack(operand)
-            new = self.outside.contract(op, is_summed=True, dtype=wide)
+            new = self.outside.summed(op, self._stack(op.lhs), self._stack(op.rhs))
             b.location = op.location
             return b.value(new)
         if value in self.sunk and isinstance(op, ten.ReduceOp) and op.kind.data == "add":

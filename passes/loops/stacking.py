@@ -1,15 +1,18 @@
 """Rewrites ops of a loop's body to work on all steps at once, along a new first axis."""
 
 import math
-import string
 from collections.abc import Iterable
 from typing import TypeVar
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.ten.movement import Movement
-from ...dialects.types import DType, dtype_of, shape_of
+from ...dialects.interfaces import (
+    Forwarding,
+    HasAxisMaps,
+    is_pure,
+)
+from ...dialects.types import dtype_of, shape_of
 from ..editing import ancestors, copy, mark_recomputed, respecified
 from ..flops import RECOMPUTED
 from .loop import Loop
@@ -21,14 +24,15 @@ WIDE = 512
 
 
 def is_stackable(op: Operation, varying: set[SSAValue]) -> bool:
-    match op:
-        case ten.PadOp():
-            return op.value not in varying
-        case ten.GatherOp():
-            return op.input in varying or not op.batch_axes
-        case _:
-            simple = ten.Elementwise, Movement, ten.ConcatOp, ten.ReduceOp, ten.CumulateOp
-            return isinstance(op, (*simple, ten.ContractOp))
+    """Whether `op` can run for all steps at once, and is a plain enough op to be worth it.
+
+    An update in place would get a copy of its whole operand for each step.
+    """
+    if not (isinstance(op, HasAxisMaps) and is_pure(op)) or isinstance(op, Forwarding):
+        return False
+    if op.regions or not op.operands or len(op.results) != 1 or op.updated_operand is not None:
+        return False
+    return op.needs_batch_axis([x in varying for x in op.operands]) is not None
 
 
 def is_thin_product(op: Operation, varying: set[SSAValue]) -> bool:
@@ -66,16 +70,11 @@ class Stacking:
             return self.stacks[value]
         return self.b.broadcast(self.fixed[value], (self.loop.length, *shape_of(value)))
 
-    def contract(
-        self, op: ten.ContractOp, is_summed: bool = False, dtype: DType | None = None
-    ) -> ten.ContractOp:
-        """The product at each step, or its sum over the steps. It is not yet inserted."""
-        self.build(op.operands)
-        time = next(each for each in "t" + string.ascii_letters if each not in op.spec.data)
-        left, right = (time * (x in self.varying) + t for x, t in zip(op.operands, op.terms))
-        operands = (self.stacks[x] if x in self.varying else self.fixed[x] for x in op.operands)
-        spec = f"{left},{right}->{time * (not is_summed)}{op.terms[2]}"
-        return self._inherit(respecified(op, spec, *operands, dtype=dtype))
+    def summed(self, op: ten.ContractOp, lhs: SSAValue, rhs: SSAValue) -> ten.ContractOp:
+        """The sum of a product over the steps of two stacks, in f32. It is not yet inserted."""
+        left, right, result = op.batched_terms(lhs, rhs)
+        spec, wide = f"{left},{right}->{result[1:]}", dtype_of(op.result).accumulator
+        return self._inherit(respecified(op, spec, lhs, rhs, dtype=wide))
 
     def _inherit(self, op: OpT) -> OpT:
         if RECOMPUTED in self.loop.op.attributes:
@@ -83,48 +82,14 @@ class Stacking:
         return op
 
     def _stack(self, op: Operation) -> SSAValue:
-        b, shape = self.b, (self.loop.length, *shape_of(op.results[0]))
-        if isinstance(op, ten.ContractOp):
-            return b.value(self.contract(op))
-        if isinstance(op, ten.GatherOp):
-            indices, axes, mode = [*map(self.stack, op.indices)], op.axes.data, op.mode.data
-            if op.input not in self.varying:
-                return b.value(ten.GatherOp(self.fixed[op.input], indices, axes, (), mode))
-            batch = 0, *_later(op.batch_axes)
-            return b.value(ten.GatherOp(self.stacks[op.input], indices, _later(axes), batch, mode))
-        x = self.stack(op.operands[0])
-        match op:
-            case ten.Elementwise():
-                return b.value(
-                    type(op)(x, *map(self.stack, op.inputs[1:]), dtype=dtype_of(op.result))
-                )
-            case ten.ConcatOp():
-                return b.concat([x, *map(self.stack, op.inputs[1:])], op.axis.data + 1)
-            case ten.BroadcastOp():
-                return b.broadcast(x, shape, (0, *_later(op.axes.data)))
-            case ten.ReshapeOp():
-                return b.reshape(x, shape)
-            case ten.PermuteOp():
-                return b.permute(x, (0, *_later(op.order.data)))
-            case ten.ReverseOp():
-                return b.value(ten.ReverseOp(x, _later(op.axes.data)))
-            case ten.SliceOp():
-                return b.slice(
-                    x, (0, *op.start.data), (shape[0], *op.stop.data), (1, *op.step.data)
-                )
-            case ten.PadOp():
-                low, high, gaps = ((0, *each.data) for each in (op.low, op.high, op.interior))
-                return b.pad(x, low, high, gaps, self.fixed[op.value])
-            case ten.ReduceOp():
-                return b.reduce(op.kind.data, x, _later(op.axes.data))
-            case _:
-                assert isinstance(op, ten.CumulateOp)
-                is_reversed = op.reverse is not None
-                return b.value(ten.CumulateOp(op.kind.data, x, op.axis.data + 1, is_reversed))
-
-
-def _later(axes: Iterable[int]) -> list[int]:
-    return [axis + 1 for axis in axes]
+        assert isinstance(op, HasAxisMaps)
+        needs = op.needs_batch_axis([x in self.varying for x in op.operands])
+        assert needs is not None
+        pairs = zip(op.operands, needs, strict=True)
+        operands = [self.stack(x) if is_needed else self.fixed[x] for x, is_needed in pairs]
+        new = op.batched(operands, self.loop.length)
+        new.attributes |= op.attributes
+        return self.b.value(self._inherit(new))
 
 
 def known_ahead(loop: Loop, varying: set[SSAValue]) -> set[SSAValue]:

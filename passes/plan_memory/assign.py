@@ -9,16 +9,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import kern
 from ...dialects.diagnostics import CompileError
-from ...dialects.ten import ExchangeOp, ReshapeOp, ScanOp
+from ...dialects.interfaces import (
+    HasRegionFlow,
+)
+from ...dialects.ten import ExchangeOp, ReshapeOp
 from ...dialects.types import bytes_of, count_of, dtype_of
 from .order import Order
 from .places import Copy, Launch, Place, Send, Step, Wait
+
+Planner = Callable[["Assigner", Any, list[Place]], None]
+"""Plans an op that has bodies, given the enclosing block's assigner and its operands' places."""
 
 
 class Sharing(NamedTuple):
@@ -108,7 +114,7 @@ class Assigner:
                 if home is not None and self._last_use[value] == position:
                     self.homes.setdefault(value, home)
 
-    def run(self, plan_scan: Callable[[Assigner, ScanOp, list[Place]], None]) -> None:
+    def run(self, planners: Mapping[type[Operation], Planner]) -> None:
         for position, op in enumerate(self.order.ops):
             self._now = position
             self._wait(position)
@@ -116,8 +122,8 @@ class Assigner:
             self._reads, self._written = Counter(self._inputs), set()
             if isinstance(op, kern.CallOp):
                 self._call(op)
-            elif isinstance(op, ScanOp):
-                plan_scan(self, op, self._inputs)
+            elif type(op) in planners:
+                planners[type(op)](self, op, self._inputs)
             elif isinstance(op, ExchangeOp):
                 self.steps.append(Send(op, self._inputs[0], self.define(op.result)))
             else:
@@ -128,10 +134,10 @@ class Assigner:
                 )
         self._wait(self._end)
 
-    def _tied(self, op: Operation) -> dict[int, int]:
+    def _tied(self, op: Operation) -> Mapping[int, int]:
         """For each result that starts as an operand, the position of that operand."""
-        if isinstance(op, ScanOp):
-            return {at: at for at in range(op.carry_count.data)}
+        if isinstance(op, HasRegionFlow):
+            return op.carried
         return self.kernels[op.kernel_name].tied if isinstance(op, kern.CallOp) else {}
 
     def _wait(self, position: int) -> None:

@@ -14,7 +14,7 @@ from ...dialects.diagnostics import describe
 from ...dialects.kern import ForeachOp, KernelOp
 from ...dialects.ten import replaced_by
 from .assign import Assigner, Sharing
-from .loops import plan_scan
+from .loops import PLANNERS
 from .order import Order
 from .packing import Request, live_bytes, pack
 from .places import Alternate, Argument, Launch, Loop, Part, Place, Result, Same, Step
@@ -82,7 +82,7 @@ def lay_out(function: FuncOp) -> Layout:
     for argument, result in donations.items():
         results[result] = arguments[argument]
     assigner.aim(zip(order.yielded, results))
-    assigner.run(plan_scan)
+    assigner.run(PLANNERS)
     sources = [assigner.places[value] for value in order.yielded]
     assigner.deliver(block.last_op or function, list(zip(sources, results)))
 

@@ -11,18 +11,21 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects.host import ALIGNMENT
 from ...dialects.ten import ScanOp
 from ...dialects.types import bytes_of
-from .assign import Assigner
+from .assign import Assigner, Planner
 from .order import Order
 from .places import Alternate, Loop, Part, Place, Same
 
 
 def plan_scan(outer: Assigner, op: ScanOp, inputs: list[Place]) -> None:
     _Scan(outer, op, inputs).plan()
+
+
+PLANNERS: dict[type[Operation], Planner] = {ScanOp: plan_scan}
 
 
 class _Scan:
@@ -61,7 +64,7 @@ class _Scan:
         # A slice is free all through the step, so it is the better home for a value that has two.
         by_preference = sorted(self.homes, key=lambda at: self.homes[at].where is None)
         body.aim((self.yielded[at], self.homes[at]) for at in by_preference)
-        body.run(plan_scan)
+        body.run(PLANNERS)
         starts = Counter(self.inputs[: self.carries])
         for at in range(self.carries):
             if at not in self.last_slices:

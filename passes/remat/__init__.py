@@ -13,7 +13,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...dialects.budget import budget_of, parse_size, set_budget
-from ..editing import barrier_ids, body_ops, defined_functions
+from ..editing import barrier_ids, defined_functions
+from ..fuse import first_without_lowering
 from .cheap import recompute_cheap
 
 
@@ -32,7 +33,7 @@ class Remat(ModulePass):
             set_budget(op, parse_size(self.budget))
         budget = budget_of(op)
         for function in defined_functions(op):
-            if any(each.dialect_name() != "ten" for each in body_ops(function.body.block)):
+            if first_without_lowering(function.body.block) is not None:
                 continue  # it is before autodiff or after fuse; plan-memory checks the budget
             if budget is None:
                 recompute_cheap(function.body.block, barrier_ids(function))

@@ -13,6 +13,9 @@ from itertools import accumulate
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import ten
+from ...dialects.interfaces import (
+    bodies_of,
+)
 from ...dialects.types import BOOL, bytes_of, dtype_of
 from ..costs import is_cheap, is_heavy, is_view, viewed
 from ..editing import ancestors, copy, erase_dead, operands_of, rewire, splat_of
@@ -28,8 +31,8 @@ keeping it. That is done only when the program keeps more bytes than this."""
 
 def recompute_cheap(block: Block, ids: Iterator[int]) -> None:
     for op in block.ops:
-        if isinstance(op, ten.ScanOp):
-            recompute_cheap(op.body.block, ids)
+        for body in bodies_of(op):
+            recompute_cheap(body.block, ids)
     timeline = _Timeline(block)
     if (turn := timeline.turn()) is not None:
         timeline.recompute(turn, ids)

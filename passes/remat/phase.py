@@ -9,9 +9,13 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.base import block_of
-from ...dialects.types import I64, dtype_of, layout_of, shape_of
+from ...dialects.interfaces import (
+    HasAxisMaps,
+    bodies_of,
+)
+from ...dialects.types import I64, DType, dtype_of, layout_of, shape_of, tensor
 from ..editing import mark_recomputed, rewire, splat_of
-from .time_axes import chunk_shape, on_chunk
+from .time_axes import chunk_shape
 
 if TYPE_CHECKING:
     from .tiling import Tiling
@@ -38,7 +42,7 @@ class Phase:
     def build(self, b: ten.Builder) -> dict[SSAValue, SSAValue]:
         """Returns the new value of each wanted result."""
         tiling = self.tiling
-        b.location = next((op for op in self.ops if op.regions), self.ops[0]).location
+        b.location = next(filter(bodies_of, self.ops), self.ops[0]).location
         state = {y: self._start(b, y) for y in self.wanted if y not in self.stacked}
         if self.is_reversed:
             state = self._last_chunk(b, state)
@@ -54,9 +58,15 @@ class Phase:
             return b.full(shape, 0, dtype)
         if isinstance(op, ten.ScanOp):
             return op.inputs[op.results.index(y)]  # pyright: ignore[reportArgumentType]
-        if isinstance(op, ten.ScatterOp):
-            return b.cast(op.input, dtype.accumulator)
-        return b.full(shape, ten.identity(_combiner(op), dtype), dtype.accumulator)
+        assert isinstance(op, HasAxisMaps)
+        if op.updated_operand is not None:
+            return b.cast(op.operands[op.updated_operand], dtype.accumulator)
+        return b.full(shape, ten.identity(self.combiner(op), dtype), dtype.accumulator)
+
+    def combiner(self, op: Operation) -> str:
+        combiner = self.tiling.cuts[op].combiner
+        assert combiner is not None, f"an axis map of '{op.name}' lacks its combiner"
+        return combiner
 
     def _last_chunk(self, b: ten.Builder, state: State) -> State:
         tiling = self.tiling
@@ -179,7 +189,7 @@ class _Chunk:
     def _map(self, op: Operation, operands: Sequence[SSAValue]) -> Operation:
         b, (y,) = self.b, op.results
         shape, axis = self._shape(y, self.tiling.axes[y]), self.tiling.axes[y]
-        new = b.insert(on_chunk(op, operands, shape))
+        new = self._resized(op, operands, shape, dtype_of(y))
         self.values[y] = new.results[0]
         if isinstance(op, ten.IotaOp) and op.axis.data == axis:
             self.values[y] = b.broadcast(
@@ -190,20 +200,28 @@ class _Chunk:
     def _fold(self, op: Operation, operands: list[SSAValue]) -> Operation:
         """16-bit floats are combined in f32, and rounded once at the end."""
         b, (y,) = self.b, op.results
-        wide = dtype_of(y).accumulator
-        if isinstance(op, ten.ScatterOp):
-            operands[:2] = self.state[y], b.cast(operands[1], wide)
-        elif isinstance(op, ten.ReduceOp):
-            operands[0] = b.cast(operands[0], wide)
-        new = b.insert(on_chunk(op, operands, shape_of(y), wide))
+        assert isinstance(op, HasAxisMaps)
+        dtype, total = dtype_of(y), op.updated_operand
+        if total is not None:
+            operands[total] = self.state[y]
+        if not op.widens:
+            operands = [
+                b.cast(x, dtype.accumulator) if dtype_of(x) is dtype else x for x in operands
+            ]
+        new = self._resized(op, operands, shape_of(y), dtype.accumulator)
         (part,) = new.results
-        is_whole = isinstance(op, ten.ScatterOp)
-        self.state[y] = part if is_whole else b.apply(_combiner(op), self.state[y], part)
+        self.state[y] = (
+            b.apply(self.phase.combiner(op), self.state[y], part) if total is None else part
+        )
         return new
 
-
-def _combiner(op: object) -> str:
-    return op.kind.data if isinstance(op, ten.ReduceOp) else "add"
+    def _resized(
+        self, op: Operation, operands: Sequence[SSAValue], shape: Sequence[int], dtype: DType
+    ) -> Operation:
+        assert isinstance(op, HasAxisMaps)
+        new = self.b.insert(op.resized(operands, [tensor(shape, dtype)]))
+        new.attributes |= op.attributes
+        return new
 
 
 def _to_front(value: SSAValue, axis: int) -> list[int]:

@@ -12,6 +12,9 @@ from xdsl.ir import Region, SSAValue
 from ...dialects import ten
 from ...dialects.budget import format_size
 from ...dialects.diagnostics import BudgetError
+from ...dialects.interfaces import (
+    bodies_of,
+)
 from ...dialects.target import Target, target_of
 from ...dialects.types import bytes_of
 from ..editing import barrier_ids, terminator
@@ -67,13 +70,15 @@ def _bodies(function: FuncOp) -> Iterator[Region]:
     sizes = [bytes_of(y) for op in body.block.ops if op.regions for y in op.results]
     for share in INSIDE_SHARES if sizes else ():
         lean, is_changed = function.body.clone(), False
-        for loop in [op for op in lean.block.ops if isinstance(op, ten.ScanOp)]:
-            recompute_cheap(loop.body.block, barrier_ids(loop))
-            tasks = Tasks(loop.body.block, {}, _is_cpu(function))
+        for block in [each.block for op in lean.block.ops for each in bodies_of(op)]:
+            region = block.parent
+            assert region is not None
+            recompute_cheap(block, barrier_ids(region))
+            tasks = Tasks(block, {}, _is_cpu(function))
             peak = unlimited(tasks).peak
             if 4 * peak > sum(sizes):
                 schedule = schedule_within(tasks, share * peak) or leanest(tasks)
-                _replace(loop.body, _written(tasks, schedule))
+                _replace(region, _written(tasks, schedule))
                 is_changed |= schedule.peak < peak
         if not is_changed:
             break

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.interfaces import (
+    HasCost,
+    bodies_of,
+    is_pure,
+)
 from ...dialects.types import bytes_of, dtype_of
 from ..costs import is_heavy, is_view, viewed, work_of
 from ..editing import ancestors, sources_of, splat_of, terminator
 from ..fuse import Partition
 from ..fuse.operands import home_of
-from ..loops.loop import is_movable
 
 BYTE_COST = 8
 LAUNCH_COST = 200_000
@@ -79,7 +83,7 @@ class Tasks:
             several = [op for op in task.ops if len(op.results) > 1 and is_heavy(op)]
             siblings = [y for op in several for x in op.results for y in self._homes(x)]
             task = self._task(list(dict.fromkeys([value, *siblings]))) if siblings else task
-            can_repeat = all(map(is_movable, task.ops)) and self._ties.isdisjoint(task.ops)
+            can_repeat = all(map(is_pure, task.ops)) and self._ties.isdisjoint(task.ops)
             self._recipes[value] = task if can_repeat else None
         return self._recipes[value]
 
@@ -107,7 +111,7 @@ class Tasks:
         Neither it nor what it reads is repeated. A sum before it could be taken in another order
         the second time, and a value that is off in its last bit no longer equals the maximum.
         """
-        inner = () if isinstance(op, ten.ScanOp) else op.walk()
+        inner = () if bodies_of(op) else op.walk()
         if not any(
             isinstance(each, ten.EqOp)
             and dtype_of(each.inputs[0]).is_float
@@ -156,7 +160,7 @@ class Tasks:
             freed, taken, read = (
                 sum(self.size[x] for x in values) for values in (dying, step.outputs, step.inputs)
             )
-            if (taken < freed or 64 * taken < read) and all(map(is_movable, step.ops)):
+            if (taken < freed or 64 * taken < read) and all(map(is_pure, step.ops)):
                 overwritten = [*dying, *(donor[x] for x in step.outputs if x in donor)]
                 earlier = [writer[x] for x in step.inputs if x in writer]
                 earlier += (each for x in overwritten for each in readers[x] if each is not step)
@@ -166,7 +170,7 @@ class Tasks:
 
 def _takes_extremum(op: object) -> bool:
     inner = op.walk() if isinstance(op, Operation) else ()
-    return any(getattr(each.properties.get("kind"), "data", "") in ("max", "min") for each in inner)
+    return any(isinstance(each, HasCost) and each.combiner in ("max", "min") for each in inner)
 
 
 def _read_from_homes(block: Block) -> None:

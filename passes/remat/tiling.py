@@ -18,13 +18,16 @@ from collections.abc import Iterator
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ...dialects import ten
+from ...dialects.interfaces import (
+    AxisMap,
+)
 from ...dialects.types import bytes_of
 from ..editing import ancestors, body_ops, erase, rewire
 from ..loops.prune import prune
 from ..rounding import ceil_div
 from ..simplify import simplify
 from .phase import Phase
-from .time_axes import Cut, cuts_of
+from .time_axes import cuts_of
 
 SHORTEST = 4
 
@@ -59,7 +62,7 @@ class Tiling:
         self.block, self.length, self.steps = block, length, steps
         self.count, self.rest = divmod(length, steps)
         self.ops = body_ops(block)
-        self.cuts: dict[Operation, Cut] = {}
+        self.cuts: dict[Operation, AxisMap] = {}
         self.axes: dict[SSAValue, int] = {}
         """The values that exist one chunk at a time."""
         self._follow_time()
@@ -71,12 +74,13 @@ class Tiling:
 
     def _follow_time(self) -> None:
         loops = (op for op in self.ops if isinstance(op, ten.ScanOp))
-        pending: list[tuple[Operation, Cut]] = []
+        pending: list[tuple[Operation, AxisMap]] = []
         pending += ((op, cut) for op in loops for cut in cuts_of(op, self.length))
         while pending:
             op, cut = pending.pop()
-            if self.cuts.setdefault(op, cut) is not cut:
+            if op in self.cuts:
                 continue
+            self.cuts[op] = cut
             for x, axis in zip(op.operands, cut.operands, strict=True):
                 if axis is not None and isinstance(maker := x.owner, Operation):
                     pending += (

@@ -4,8 +4,14 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import Commutative
 
 from ...dialects import ten
+from ...dialects.base import Op
+from ...dialects.interfaces import (
+    can_merge,
+    has_trait,
+)
 from ...dialects.types import count_of, layout_of
 from ..editing import body_ops, erase_dead, inner_blocks, replace
 
@@ -13,7 +19,6 @@ Rule = Callable[[ten.Builder, Any], SSAValue | None]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 _RULES: dict[type[Operation], list[Rule]] = {}
-_COMMUTATIVE = (ten.AddOp, ten.MulOp, ten.AndOp, ten.OrOp, ten.XorOp, ten.EqOp, ten.NeOp)
 
 
 def rewrite(*op_types: type[Operation]) -> Callable[[RuleT], RuleT]:
@@ -36,7 +41,7 @@ def simplify(block: Block) -> None:
 def _sweep(block: Block) -> None:
     b = _Folding(block)
     for op in body_ops(block):
-        if op.name.startswith(("ten.", "grad.")) and op.results:
+        if isinstance(op, Op) and op.results:  # a foreign op may have types that are no tensors
             for inner in inner_blocks(op):
                 _sweep(inner)
             b.before, b.location = op, op.location
@@ -67,8 +72,8 @@ class _Folding(ten.Builder):
         for rule in rules:
             if (value := rule(self, op)) is not None:
                 return [value]
-        if not op.name.startswith("ten."):
-            return None  # two variables are two, whatever they hold
+        if not can_merge(op):
+            return None
         first = self.seen.setdefault(_key(op, lambda value: value), op)
         return None if first is op else list(first.results)
 
@@ -78,7 +83,7 @@ def _key(op: Operation, name_of: Callable[[SSAValue], Hashable]) -> Hashable:
     operands = map(name_of, op.operands)
     return (
         type(op),
-        frozenset(operands) if isinstance(op, _COMMUTATIVE) else tuple(operands),
+        frozenset(operands) if has_trait(op, Commutative) else tuple(operands),
         tuple(map(layout_of, op.results)),
         frozenset(op.properties.items()),
         frozenset(op.attributes.items()),
@@ -89,4 +94,4 @@ def _key(op: Operation, name_of: Callable[[SSAValue], Hashable]) -> Hashable:
 def _block_key(block: Block) -> Hashable:
     values = [*block.args, *(result for op in block.ops for result in op.results)]
     numbers = {value: number for number, value in enumerate(values)}
-    return tuple(_key(op, numbers.__getitem__) for op in block.ops)
+    return tuple(_key(op, lambda value: numbers.get(value, value)) for op in block.ops)

@@ -4,6 +4,7 @@ A value is a NumPy array, often a view, and is never written once it exists.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -13,9 +14,11 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.diagnostics import CompileError, describe
 from ...dialects.extension import ExtensionOp
-from ...dialects.types import dtype_of, shape_of
+from ...dialects.interfaces import HasRegionFlow
 from .numerics import Array
-from .rules import RULES
+from .rules import RULES, rule
+
+__all__ = ["RULES", "evaluate", "interpret", "rule", "run_block"]
 
 
 def interpret(
@@ -53,16 +56,13 @@ def run_block(block: Block, arguments: Sequence[Array], check_nans: bool = False
 
 def evaluate(op: Operation, inputs: Sequence[Array], check_nans: bool = False) -> list[Array]:
     """The results of one op. They may be read-only views of `inputs`."""
-    if isinstance(op, ten.ScanOp):
-        return _scan(op, inputs, check_nans)
-    if isinstance(op, ExtensionOp):
-        body = Block(arg_types=op.operand_types)
-        b = ten.Builder(body, op.location)
-        b.insert(ten.YieldOp(*op.expanded(b, body.args)))
-        return run_block(body, inputs, check_nans)
     if (function := RULES.get(type(op))) is None:
+        if isinstance(op, ExtensionOp):
+            return run_block(op.expansion(), inputs, check_nans)
         hint = "it runs `ten` ops, so give it the program as it is before `fuse`"
         raise CompileError(op, f"the numpy target cannot run '{op.name}'", hint=hint)
+    if isinstance(op, HasRegionFlow):
+        return list(function(op, partial(run_block, check_nans=check_nans), *inputs))
     with np.errstate(all="ignore"):
         made = function(op, *inputs)
     outputs = list(made) if isinstance(made, list | tuple) else [np.asarray(made)]
@@ -73,17 +73,3 @@ def evaluate(op: Operation, inputs: Sequence[Array], check_nans: bool = False) -
 
 def _has_nan(arrays: Sequence[Array]) -> bool:
     return any(np.any(array != array) for array in arrays)
-
-
-def _scan(op: ten.ScanOp, inputs: Sequence[Array], check_nans: bool) -> list[Array]:
-    first, length = op.carry_count.data, op.length.data
-    second = first + op.sequence_count.data
-    carries, sequences, invariants = inputs[:first], inputs[first:second], inputs[second:]
-    stacks = [np.empty(shape_of(each), dtype_of(each).numpy) for each in op.results[first:]]
-    for step in reversed(range(length)) if op.reverse else range(length):
-        slices = (sequence[step, ...] for sequence in sequences)
-        outputs = run_block(op.body.block, [*carries, *slices, *invariants], check_nans)
-        carries = outputs[:first]
-        for stack, output in zip(stacks, outputs[first:], strict=True):
-            stack[step] = output
-    return [*carries, *stacks]

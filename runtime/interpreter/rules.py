@@ -1,11 +1,11 @@
-"""The meaning in NumPy of each `ten` op that runs no block."""
+"""The meaning in NumPy of each `ten` op."""
 
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation
 
 from ...dialects import ten
 from ...dialects.diagnostics import failure_at
@@ -17,6 +17,8 @@ from .numerics import Array, combined, contract, reduce, rounded, summing_type, 
 from .tensor_expressions import evaluate_compute
 
 Rule = Callable[..., Array | Sequence[Array]]
+Run = Callable[[Block, Sequence[Array]], list[Array]]
+"""Runs a block on arguments, and gives what it yields."""
 RULES: dict[type[Operation], Rule] = {
     ten.ComputeOp: evaluate_compute,
     ten.ForeachOp: evaluate_foreach,
@@ -28,7 +30,10 @@ RULES: dict[type[Operation], Rule] = {
 
 
 def rule(*op_types: type[Operation]) -> Callable[[Rule], Rule]:
-    """Registers `function(op, *operands)`, which returns the op's result or a list of them."""
+    """Registers `function(op, *operands)`, which returns the op's result or a list of them.
+
+    The rule of an op that runs blocks is `function(op, run, *operands)`, and returns a list.
+    """
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(op_types, function))
@@ -193,3 +198,18 @@ def _scatter(op: ten.ScatterOp, x: Array, updates: Array, *indices: Array) -> Ar
 
         rows[...] = combined(kind, update, rows, values)
     return rounded(result.transpose(np.argsort(order)), dtype_of(op.result))
+
+
+@rule(ten.ScanOp)
+def _scan(op: ten.ScanOp, run: Run, *inputs: Array) -> list[Array]:
+    first, length = op.carry_count.data, op.length.data
+    second = first + op.sequence_count.data
+    carries, sequences, invariants = inputs[:first], inputs[first:second], inputs[second:]
+    stacks = [np.empty(shape_of(each), dtype_of(each).numpy) for each in op.results[first:]]
+    for step in reversed(range(length)) if op.reverse else range(length):
+        slices = (sequence[step, ...] for sequence in sequences)
+        outputs = run(op.body.block, [*carries, *slices, *invariants])
+        carries = outputs[:first]
+        for stack, output in zip(stacks, outputs[first:], strict=True):
+            stack[step] = output
+    return [*carries, *stacks]

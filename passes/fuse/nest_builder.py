@@ -1,0 +1,75 @@
+"""What a nest rule writes its nests with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from xdsl.ir import SSAValue
+
+from ...dialects import ten
+from ...dialects.index import Var, flatten
+from ...dialects.types import dtype_of, shape_of
+from ..nests import Buffer, Dot, Nest, Node, Reduce, Store, volume
+from .elements import Elements, Indices
+from .stored import Expression
+
+
+def indices_of(axes: Iterable[Var]) -> Indices:
+    return tuple(axis.index for axis in axes)
+
+
+class NestBuilder(Elements):
+    """Builds the nests of one op. Its methods take axes of any extent, 0 and 1 included."""
+
+    def __init__(
+        self,
+        chosen: Mapping[SSAValue, Expression | None],
+        buffer_of: Callable[[SSAValue], Buffer],
+        new_axis: Callable[[int], Var],
+        starts: dict[Buffer, Buffer],
+    ) -> None:
+        super().__init__(chosen, buffer_of)
+        self.new_axis = new_axis
+        self.starts = starts
+        """For a buffer that a nest updates in place, the one that it starts from."""
+
+    def axes(self, extents: Iterable[int]) -> tuple[Var, ...]:
+        return tuple(map(self.new_axis, extents))
+
+    def fold(self, kind: str, node: Node, over: Sequence[Var], flops: int = 0) -> Node:
+        """`node` combined along `over` by add, mul, max or min, in f32 or wider."""
+        node = self.cast(node, node.dtype.accumulator)
+        if volume(over) <= 1:
+            return node if volume(over) else self.const(ten.identity(kind, node.dtype), node.dtype)
+        return self.add(Reduce(kind, node, _long(over), flops))
+
+    def sum_of_products(
+        self, lhs: Node, rhs: Node, over: Sequence[Var], flops: int, tf32: bool = False
+    ) -> Node:
+        """A dot if both operands are used many times over; else a reduction, which fuses better."""
+        left, right = (volume(x.axes.difference(y.axes, over)) for x, y in ((lhs, rhs), (rhs, lhs)))
+        if lhs.dtype.is_float and min(left, right, volume(over)) > 1:
+            return self.add(Dot(lhs, rhs, _long(over), flops, tf32))
+        wide = lhs.dtype.accumulator
+        product = self.apply("mul", self.cast(lhs, wide), self.cast(rhs, wide))
+        return self.fold("add", product, over, flops)
+
+    def nest(
+        self, result: SSAValue, axes: Sequence[Var], node: Node, over: Sequence[Var] = ()
+    ) -> Nest:
+        """Rounds `node` and stores it as `result[axes]`. `over` are the axes that it folds."""
+        offset = flatten(indices_of(axes), shape_of(result))
+        store = self.store(self.buffer_of(result), offset, self.cast(node, dtype_of(result)))
+        return self.nest_around(store, (*axes, *(over if volume(over) else ())))
+
+    def nest_around(self, store: Store, axes: Sequence[Var]) -> Nest:
+        return Nest(_long(axes), (store,)).normalized()
+
+    def nest_of_elements(self, result: SSAValue) -> Nest:
+        """Stores a result of an op that has an element rule."""
+        axes = self.axes(shape_of(result))
+        return self.nest(result, axes, self.computed(result, indices_of(axes)))
+
+
+def _long(axes: Iterable[Var]) -> tuple[Var, ...]:
+    return tuple(axis for axis in axes if axis.extent > 1)

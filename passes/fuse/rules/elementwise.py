@@ -1,0 +1,46 @@
+"""Lowerings of the elementwise ops, and of those without operands."""
+
+from collections.abc import Sequence
+
+from ....dialects import ten
+from ....dialects.types import I32, I64, dtype_of
+from ...nests import Apply, Const, Node
+from ..elements import Element, Elements, fits, narrowest
+from ..lowerings import element_rule, keep
+
+keep(ten.ConstantOp, when=lambda op: not op.is_splat)
+
+
+@element_rule(ten.ConstantOp)
+def splat_element(flow: Elements, op: ten.ConstantOp, element: Element) -> Node:
+    return flow.add(Const(op.value.data, dtype_of(op.result)))
+
+
+@element_rule(ten.IotaOp)
+def iota_element(flow: Elements, op: ten.IotaOp, element: Element) -> Node:
+    """y[i, j] = i, or j"""
+    index, dtype = element.at[op.axis.data], dtype_of(op.result)
+    if not (dtype.is_integer and fits(index, dtype)):
+        return flow.cast(flow.position(index, narrowest(index)), dtype)
+    return flow.position(index, dtype)
+
+
+@element_rule(*ten.ELEMENTWISE.values())
+def elementwise_element(flow: Elements, op: ten.Elementwise, element: Element) -> Node:
+    """y[i] = f(u[i], v[i])"""
+    return applied(flow, op, [flow.element(x, element.at, element.guards) for x in op.operands])
+
+
+def applied(flow: Elements, op: ten.Elementwise, args: Sequence[Node]) -> Node:
+    if op.SIGNATURE == "compare" and args[0].dtype is I64:
+        # Indices are i64 by default, but vectors of i32 hold twice as many.
+        narrow = [_narrowed(flow, arg) for arg in args]
+        args = narrow if all(arg.dtype is I32 for arg in narrow) else args
+    return flow.apply(op.MNEMONIC, *args, dtype=dtype_of(op.result))
+
+
+def _narrowed(flow: Elements, node: Node) -> Node:
+    if isinstance(node, Apply) and node.op is ten.CastOp and node.args[0].dtype is I32:
+        return node.args[0]
+    index = flow.as_index(node)
+    return flow.position(index, I32) if index and fits(index, I32) else node

@@ -1,0 +1,117 @@
+"""Lowerings of gather and scatter."""
+
+import math
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from ....dialects import ten
+from ....dialects.index import ZERO, Guard, Index, Var, flatten
+from ....dialects.index_syntax import Access
+from ....dialects.ten.indexing import Indexing
+from ....dialects.types import I32, I64, count_of, dtype_of, shape_of
+from ...nests import Buffer, Nest, Node, Store, Symbol
+from ..elements import Element, Elements, Guards, Indices
+from ..lowerings import element_rule, nest_rule
+from ..nest_builder import NestBuilder, indices_of
+from ..stored import underlying
+
+
+@element_rule(ten.GatherOp)
+def gather_element(flow: Elements, op: ten.GatherOp, element: Element) -> Node:
+    """y[i, j] = x[index[i], j], or 0 where the index is dropped"""
+    source, valid = _address(flow, op, op.indices, element.at, element.guards)
+    zero, is_valid = flow.const(0, dtype_of(op.result)), flow.within(valid)
+    return flow.apply(
+        "select", is_valid, flow.element(op.input, source, element.guards + valid), zero
+    )
+
+
+def _is_one_hot(op: ten.ScatterOp) -> bool:
+    """Whether a scatter puts one element in each row of a constant, and so is a select."""
+    source = op.input.owner
+    while isinstance(source, ten.BroadcastOp | ten.ReshapeOp):
+        source = source.input.owner
+    one_each = math.prod(shape_of(op.indices[0])[len(op.batch_axes) :]) == 1
+    return one_each and isinstance(source, ten.ConstantOp) and source.is_splat
+
+
+@element_rule(ten.ScatterOp, when=_is_one_hot)
+def one_hot_element(flow: Elements, op: ten.ScatterOp, element: Element) -> Node:
+    """y[i, j] = x[i, j], combined with the update u[i] if j is index[i]"""
+    _, at, guards = element
+    ones = len(shape_of(op.indices[0])) - len(op.batch_axes)
+    point = (*(at[a] for a in op.batch_axes), *[ZERO] * ones, *(at[a] for a in op.other_axes))
+    target, valid = _address(flow, op, op.indices, point, guards)
+    hit = flow.within([*valid, *(Guard(0, at[a] - target[a], 1) for a in op.axes.data)])
+    old, new = flow.element(op.input, at, guards), flow.element(op.updates, point, guards)
+    return flow.apply("select", hit, flow.apply(op.combiner, old, new) if op.combiner else new, old)
+
+
+@nest_rule(ten.ScatterOp, in_memory=lambda op: [underlying(op.input)])
+def scatter_nests(b: NestBuilder, op: ten.ScatterOp) -> list[Nest]:
+    """y = x, and then y[index[i], j] is combined with u[i, j], in place"""
+    start, result = b.buffer_of(op.input), b.buffer_of(op.result)
+    if not count_of(op.updates):
+        return [_converted(b, start, result)]
+    axes, kind = b.axes(shape_of(op.updates)), op.combiner
+    address, valid = _address(b, op, op.indices, indices_of(axes), ())
+    listed = axes[len(op.batch_axes) : len(shape_of(op.indices[0]))]
+    over = tuple(a for a in listed if a.extent > 1 and not any(_tells(i, a) for i in address))
+    target, before, after = result, [], []
+    if over and kind in ("add", "mul") and result.dtype.accumulator is not result.dtype:
+        wide, target = (Buffer(result.count, result.dtype.accumulator) for _ in range(2))
+        before, after = [_converted(b, start, wide)], [_converted(b, target, result)]
+        start = wide
+    b.starts[target] = start
+    update = b.cast(b.element(op.updates, indices_of(axes)), target.dtype)
+    access = Access((flatten(address, shape_of(op.result)),), valid)
+    symbols = (each.check for each in access.variables if isinstance(each, Symbol))
+    store = b.add(Store(target, access, b.with_checks(update, symbols), kind, over))
+    return [*before, b.nest_around(store, axes), *after]
+
+
+def _converted(b: NestBuilder, source: Buffer, target: Buffer) -> Nest:
+    (axis,) = b.axes([source.count])
+    value = b.cast(b.load(source, axis.index), target.dtype)
+    return b.nest_around(b.store(target, axis.index, value), [axis])
+
+
+def _tells(index: Index, axis: Var) -> bool:
+    """Whether `index` differs for each point of `axis`, whatever the other axes are."""
+    others = index.variables - {axis}
+    fixed = all(isinstance(other, Symbol) and not other.check.axes for other in others)
+    return fixed and bool(index.stride(axis))
+
+
+def _address(
+    flow: Elements, op: Indexing, indices: Sequence[SSAValue], at: Indices, guards: Guards
+) -> tuple[Indices, Guards]:
+    """Where a gather or scatter finds the value at `at`, and whether it is not dropped."""
+    shape, rank = shape_of(op.operands[0]), len(shape_of(indices[0]))
+    address = dict(zip(op.batch_axes, at, strict=False))
+    address |= zip(op.other_axes, at[rank:], strict=True)
+    valid: list[Guard] = []
+    for axis, value in zip(op.axes.data, indices, strict=True):
+        node, extent, mode = flow.element(value, at[:rank], guards), shape[axis], op.mode.data
+        index = flow.as_index(node)
+        if index is not None and index.low >= 0 and index.high < extent:
+            address[axis] = index
+        elif mode == "drop":
+            # Clamped to one past either end, so that a guard can tell.
+            shifted = _clamped_below(flow, node, extent)
+            address[axis] = flow.checked(shifted, extent + 2, "clamp") - 1
+            valid.append(Guard(0, address[axis], extent))
+        else:
+            if guards and mode != "clamp":
+                node = flow.apply("select", flow.within(guards), node, flow.const(0, node.dtype))
+            address[axis] = flow.checked(node, extent, mode)
+    return tuple(address[axis] for axis in range(len(shape))), tuple(valid)
+
+
+def _clamped_below(flow: Elements, node: Node, extent: int) -> Node:
+    """min(node, extent) + 1, in a type that holds it."""
+    if extent < node.dtype.highest:
+        node = flow.apply("min", node, flow.const(extent, node.dtype))
+    wide = flow.cast(node, I32 if node.dtype.bytes <= 4 and extent < I32.highest - 1 else I64)
+    return flow.apply("add", wide, flow.const(1, wide.dtype))

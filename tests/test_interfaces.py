@@ -1,0 +1,167 @@
+"""Every op has its interfaces and its rules, and what its axis maps say is true."""
+
+from functools import cache, reduce
+
+import numpy as np
+import pytest
+from gradient_cases import CASES
+from staging import normal, staged_module
+from window_sum import WindowSumOp, window_sum
+from xdsl.ir import Block
+from xdsl.traits import MemoryEffect
+
+import backlit as bl
+from backlit.dialects import grad, ten
+from backlit.dialects.interfaces import HasAxisMaps, HasCost, HasRegionFlow, ZeroGradient
+from backlit.dialects.types import dtype_of, shape_of, tensor
+from backlit.passes.autodiff import PULLBACKS
+from backlit.passes.fuse.lowerings import LOWERINGS
+from backlit.runtime.interpreter import RULES, evaluate
+
+NO_RESULT = {ten.YieldOp, grad.RuleOp}
+GRAD = set(grad.Grad.operations)  # autodiff removes them
+ON_BITS = {
+    op for op in ten.ELEMENTWISE.values() if "f" not in op.KINDS or op.SIGNATURE == "compare"
+}
+WITH_BODIES = {ten.ScanOp, grad.CheckpointOp, grad.CustomOp}
+# For each thing that an op needs: how to tell that it has it, and the ops that need none.
+NEEDS = {
+    "effects": (lambda op: op.has_trait(MemoryEffect), {grad.RuleOp}),
+    "cost": (lambda op: issubclass(op, HasCost | HasRegionFlow), {*NO_RESULT, grad.OfOp}),
+    "region flow": (
+        lambda op: issubclass(op, HasRegionFlow) or not op.get_irdl_definition().regions,
+        {ten.ComputeOp, ten.ForeachOp},  # their bodies are scalar
+    ),
+    "axis maps": (
+        lambda op: issubclass(op, HasAxisMaps),
+        {
+            *NO_RESULT,
+            *GRAD,
+            *WITH_BODIES,
+            ten.ConstantOp,
+            ten.ForeachOp,
+            ten.FoldOp,
+            ten.ExchangeOp,
+        },
+    ),
+    "interpreter rule": (lambda op: op in RULES, {*NO_RESULT, *GRAD, ten.FoldOp}),
+    "gradient rule": (
+        lambda op: op in PULLBACKS or op.has_trait(ZeroGradient),
+        {*NO_RESULT, *ON_BITS, ten.ConstantOp, ten.IotaOp, ten.FoldOp, ten.ExchangeOp}
+        | {grad.OfOp, grad.AttributeOp},
+    ),
+    "lowering": (
+        lambda op: any(each.when is None for each in LOWERINGS.get(op, ())),
+        {*NO_RESULT, *GRAD, ten.FoldOp},
+    ),
+    "interface's methods": (lambda op: not op.__abstractmethods__, set()),
+}
+OPS = [*ten.Ten.operations, *grad.Grad.operations, WindowSumOp]
+
+
+@pytest.mark.parametrize("need", NEEDS)
+def test_every_op_has(need):
+    has, exempt = NEEDS[need]
+    assert [op.name for op in OPS if op not in exempt and not has(op)] == []
+
+
+@cache
+def samples():
+    """The distinct ops with axis maps in the gradient cases and their gradients."""
+    others = [
+        (lambda x: window_sum(x, 3), [normal(4, 6)]),
+        (bl.nn.attention, [normal(2, 2, 4, 6, seed=n) for n in range(3)]),
+    ]
+    found = {}
+    for fn, inputs in [*((case.ours, case.inputs) for case in CASES.values()), *others]:
+        both = bl.value_and_grad(lambda *xs, fn=fn: bl.sum(fn(*xs) ** 2), tuple(range(len(inputs))))
+        for op in staged_module(both, *inputs).walk():
+            if isinstance(op, HasAxisMaps):
+                is_plain = isinstance(op, ten.Elementwise)
+                key = None if is_plain else str((op.properties, [*map(shape_of, op.operands)]))
+                found.setdefault((type(op), key), op)
+    return list(found.values())
+
+
+def inputs_of(op, seed):
+    """Integers are 0, or 1 where that is an index of every indexed axis."""
+    rng = np.random.default_rng(seed)
+    indexes = isinstance(op, ten.GatherOp | ten.ScatterOp)
+    bound = min(2, *(shape_of(op.input)[axis] for axis in op.axes.data)) if indexes else 2
+    draw = lambda x: (
+        rng.uniform(0.5, 1.5, shape_of(x))
+        if dtype_of(x).is_float
+        else rng.integers(0, bound, shape_of(x))
+    )
+    return [np.asarray(draw(x)).astype(dtype_of(x).numpy) for x in op.operands]
+
+
+def values_like(op, arrays):
+    types = [tensor(array.shape, dtype_of(x)) for array, x in zip(arrays, op.operands)]
+    return Block(arg_types=types).args
+
+
+def assert_same(op, actual, expected):
+    assert actual.shape == expected.shape, op
+    np.testing.assert_allclose(
+        actual.astype(float), expected.astype(float), 1e-5, 1e-9, err_msg=op.name
+    )
+
+
+def test_an_op_on_chunks_gives_the_whole():
+    combiners = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+    seen = set()
+    for op in samples():
+        inputs = inputs_of(op, 0)
+        for cut in op.axis_maps():
+            places = zip((*op.operands, *op.results), cut.operands + cut.results, strict=True)
+            count = np.gcd.reduce([shape_of(x)[axis] for x, axis in places if axis is not None])
+            if count < 2:
+                continue
+            types = [
+                tensor(
+                    [n // count if at == axis else n for at, n in enumerate(shape_of(y))],
+                    dtype_of(y),
+                )
+                for y, axis in zip(op.results, cut.results)
+            ]
+            parts = []
+            for n in range(count):
+                chunks = [
+                    x if axis is None else np.split(x, count, axis)[n]
+                    for x, axis in zip(inputs, cut.operands)
+                ]
+                if is_running := cut.combiner and op.updated_operand is not None:
+                    chunks[op.updated_operand] = parts.pop()[0] if n else chunks[op.updated_operand]
+                (new := op.resized(values_like(op, chunks), types)).verify_()
+                parts.append(evaluate(new, chunks))
+            for whole, axis, pieces in zip(evaluate(op, inputs), cut.results, zip(*parts)):
+                assert not is_running or len(pieces) == 1
+                joined = (
+                    reduce(combiners[cut.combiner], pieces)
+                    if axis is None
+                    else np.concatenate(pieces, axis)
+                )
+                assert_same(op, joined, whole)
+            seen.add(type(op))
+    assert {ten.ComputeOp, ten.ScatterOp, ten.GatherOp, ten.ContractOp, ten.ReshapeOp} <= seen
+
+
+def test_a_batched_op_gives_what_a_loop_does():
+    for op in samples():
+        count = len(op.operands)
+        for varies in [[True] * count, *([at == n for at in range(count)] for n in range(count))]:
+            if (needs := op.needs_batch_axis(varies)) is None:
+                continue
+            fixed = inputs_of(op, 0)
+            examples = [
+                [x if is_own else same for x, same, is_own in zip(inputs_of(op, n), fixed, varies)]
+                for n in (1, 2, 3)
+            ]
+            stacks = [
+                np.stack(xs) if needed else xs[0] for xs, needed in zip(zip(*examples), needs)
+            ]
+            (new := op.batched(values_like(op, stacks), 3)).verify_()
+            each = zip(*(evaluate(op, example) for example in examples))
+            for actual, expected in zip(evaluate(new, stacks), each, strict=True):
+                assert_same(op, actual, np.stack(expected))
