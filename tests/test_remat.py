@@ -15,7 +15,8 @@ from backlit.passes.fuse.stored import MAX_DEPTH
 from backlit.passes.pipelines import PASSES
 from backlit.passes.plan_memory import lay_out
 from backlit.passes.remat import Remat
-from backlit.runtime.interpreter import interpret
+from backlit.passes.remat.tiling import tilings
+from backlit.runtime.interpreter import interpret, run_block
 
 BEFORE_REMAT = "recover-attention,autodiff,decompose-attention,simplify,optimize-loops"
 MIB = 1 << 20
@@ -277,3 +278,21 @@ def test_remat_over_time_runs(compiled_target):
     executable = bl.jit(gradient, target=compiled_target, memory_budget="24KiB").compile(*args)
     assert executable.stats.recomputed_flops > 0
     assert_trees_close(executable(*args), gradient(*args), 1e-5)
+
+
+def test_a_convolution_before_a_loop_runs_in_chunks_with_it():
+    def loss(kernel, u, frames):
+        features = bl.tanh(bl.nn.conv2d(bl.reshape(frames, (128, 2, 6, 6)), kernel))
+        step = lambda h, x: (bl.tanh(x + h @ u), None)
+        return bl.sum(
+            bl.scan(step, bl.zeros((2, 64), dtype=u.dtype), bl.reshape(features, (64, 2, 64)))[0]
+            ** 2
+        )
+
+    gradient = bl.grad(loss, (0, 1))
+    arguments = normal(4, 2, 3, 3) / 4, normal(64, 64) / 8, normal(64, 2, 2, 6, 6)
+    (function,) = (module := staged_module(gradient, *arguments, passes="autodiff,simplify")).ops
+    expected = run_module(module, *arguments)
+    tiled = next(tilings(function.body))
+    assert not [op for op in tiled.block.ops if op.name == "ten.compute"]
+    assert_trees_close(run_block(tiled.block, arguments), expected, 1e-12)
