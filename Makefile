@@ -50,6 +50,7 @@ format: $(VENV)/.dev ## sort imports and format the source
 docs: $(VENV)/.base ## write the API, op and pass references from the source
 	$(VENV)/bin/python scripts/api_reference.py
 	$(VENV)/bin/python scripts/ir_reference.py
+	$(VENV)/bin/python scripts/strategy_reference.py
 
 pytest: $(VENV)/.dev ## the Python tests
 	@rm -rf $(TEST_CACHE)

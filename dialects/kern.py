@@ -18,8 +18,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 from xdsl.dialects.builtin import MemRefType, StringAttr, SymbolRefAttr, TensorType, UnitAttr
@@ -53,28 +53,22 @@ from .types import BOOL, I64, count_of, dtype_of
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A strategy and its numbers. The target's rules and lowering give them their meaning."""
+class NestSchedule:
+    """A schedule as it is written. Its strategy, in `passes/targets/`, types and checks it."""
 
     strategy: str
-    numbers: Mapping[str, int] = field(default_factory=dict[str, int])
-
-    def __getitem__(self, name: str) -> int:
-        return self.numbers[name]
-
-    def __hash__(self) -> int:
-        return hash(str(self))
+    fields: tuple[tuple[str, int], ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.strategy}({', '.join(f'{k} = {n}' for k, n in self.numbers.items())})"
+        return f"{self.strategy}({', '.join(f'{name} = {n}' for name, n in self.fields)})"
 
 
 @irdl_attr_definition
-class ScheduleAttr(Plain[Schedule]):
+class ScheduleAttr(Plain[NestSchedule]):
     name = "kern.schedule"
 
     @classmethod
-    def parse_bare(cls, parser: AttrParser) -> Schedule:
+    def parse_bare(cls, parser: AttrParser) -> NestSchedule:
         def number() -> tuple[str, int]:
             name = parser.parse_identifier()
             parser.parse_punctuation("=")
@@ -82,7 +76,7 @@ class ScheduleAttr(Plain[Schedule]):
 
         strategy = parser.parse_identifier()
         numbers = parser.parse_comma_separated_list(parser.Delimiter.PAREN, number)
-        return Schedule(strategy, dict(numbers))
+        return NestSchedule(strategy, tuple(numbers))
 
 
 @irdl_op_definition
@@ -227,7 +221,11 @@ class NestOp(Op):
     SYNTAX = "$axes{ schedule $schedule}{ scratch $scratch}"
 
     def __init__(
-        self, axes: Sequence[Var], body: Block, schedule: Schedule | None, scratch: SSAValue | None
+        self,
+        axes: Sequence[Var],
+        body: Block,
+        schedule: NestSchedule | None,
+        scratch: SSAValue | None,
     ) -> None:
         self.setup(
             [scratch] if scratch else [],
@@ -420,8 +418,8 @@ class StoreOp(Addressed):
 class Folding(Op):
     """An op that combines a value along the axes `over`.
 
-    With `per`, each point of that axis gets the result of one share of the points, and the
-    schedule deals the shares. `flops` counts the work of the contraction that it came from.
+    With `per`, the schedule splits the reduction (split-K): each point of that axis gets the
+    result of one share. `flops` counts the work of the contraction that it came from.
     """
 
     over = prop_def(Axes)

@@ -76,7 +76,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "bucket-exchanges": _lazy(".bucket_exchanges", "BucketExchanges"),
     "remat": _lazy(".remat", "Remat"),
     "fuse": _lazy(".fuse", "Fuse"),
-    "schedule": _lazy(".schedule", "Schedule"),
+    "schedule": _lazy(".schedule", "ScheduleKernels"),
     "plan-memory": _lazy(".plan_memory", "PlanMemory"),
     "lower-to-simd": _lazy(".lower_to_simd", "LowerToSimd"),
     "lower-to-simt": _lazy(".lower_to_simt", "LowerToSimt"),

@@ -14,8 +14,8 @@ from test_kernels import integers, layer_norm, normal, rows, softmax
 import backlit as bl
 from backlit.dialects.parsing import to_text
 from backlit.dialects.target import target_of
-from backlit.passes.schedule import cuda_product
 from backlit.passes.stages import lower
+from backlit.passes.targets.cuda.matmul import choice
 
 F16, BF16, F64 = np.float16, bl.bfloat16, np.float64
 SCHEDULE = r"schedule (\w+\(.*?\))"
@@ -184,9 +184,9 @@ def operands(layout, m, n, k, dtype):
 
 def force_tile(monkeypatch, tile, tensor):
     if tensor:
-        monkeypatch.setattr(cuda_product, "TENSOR_TILES", {tile: cuda_product.TENSOR_TILES[tile]})
+        monkeypatch.setattr(choice, "TENSOR_TILES", {tile: choice.TENSOR_TILES[tile]})
     else:
-        monkeypatch.setattr(cuda_product, "PLAIN_TILES", [tile])
+        monkeypatch.setattr(choice, "PLAIN_TILES", [tile])
 
 
 KINDS = {"f32": (np.float32, {}), "bf16": (BF16, {}), "tf32": (np.float32, {"precision": "tf32"})}
@@ -195,7 +195,7 @@ LAYOUTS = ("nn", "nt", "tn", "tt")
 
 def tiles_and_kinds():
     for kind in KINDS:
-        tiles = cuda_product.PLAIN_TILES if kind == "f32" else list(cuda_product.TENSOR_TILES)
+        tiles = choice.PLAIN_TILES if kind == "f32" else list(choice.TENSOR_TILES)
         for tile in tiles:
             marks = [] if tile in (tiles[0], tiles[-1]) else [pytest.mark.slow]
             yield pytest.param(tile, kind, marks=marks, id=f"{kind}-{tile[0]}x{tile[1]}")

@@ -6,7 +6,7 @@ from test_cuda_schedules import BF16, F16, LAYOUTS, check, operands, product
 from test_kernels import normal
 
 import backlit as bl
-from backlit.passes.schedule import cuda_product
+from backlit.passes.targets.cuda.matmul import choice
 from backlit.runtime.targets import open_device
 
 
@@ -17,14 +17,14 @@ def hopper(cuda_target, monkeypatch):
         monkeypatch.setattr(driver, "capability", 90)
     elif driver.capability != 90:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(cuda_product, "GROUP_RESULTS", 0)
+    monkeypatch.setattr(choice, "GROUP_RESULTS", 0)
     return cuda_target
 
 
-@pytest.mark.parametrize("tile", cuda_product.GROUP_TILES, ids=str)
+@pytest.mark.parametrize("tile", choice.GROUP_TILES, ids=str)
 def test_every_tile_in_every_layout(hopper, tile, monkeypatch):
     """With more steps than stages, and no whole tiles."""
-    monkeypatch.setattr(cuda_product, "GROUP_TILES", [tile])
+    monkeypatch.setattr(choice, "GROUP_TILES", [tile])
     pattern = f"group_product.*columns = {tile[1]}"
     cases = [
         (pattern, product(layout), *operands(layout, 136, max(tile) + 16, 456, dtype))

@@ -12,6 +12,7 @@ from backlit.dialects import kern, ten
 from backlit.dialects.target import CUDA, Target
 from backlit.passes.nests import Kernel, volume
 from backlit.passes.stages import lower
+from backlit.passes.targets.cpu import BACKEND
 from backlit.runtime.cpu import hardware
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
@@ -47,7 +48,9 @@ def test_each_large_kernel_has_work_for_64_threads(name, slow_l3):
         nests = Kernel.read(op).nests
         points = volume(set(nests[0].axes) - {nests[0].share})
         if op.flops >= 1 << 25 or (not op.flops and points >= 1 << 19):
-            tasks[op.sym_name.data] = sum(nest.schedule["tasks"] for nest in nests)
+            tasks[op.sym_name.data] = sum(
+                each.tasks for each in BACKEND.read(op, Kernel.read(op), target)
+            )
     assert tasks
     assert {name: count for name, count in tasks.items() if count < 64} == {}
 

@@ -9,25 +9,21 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import kern, shared
 from ...dialects.diagnostics import CompileError
-from ..nests import Buffer, Kernel, Nest
-from ..nests.foreach import Member, scheduled_members
+from ..nests import Buffer, Kernel
 from .code import Code
 
 
 def lower_kernels(
     module: ModuleOp,
     lower: Callable[[kern.KernelOp, Kernel], Operation],
-    lower_foreach: Callable[[kern.ForeachOp, list[Member]], Operation],
+    lower_foreach: Callable[[kern.ForeachOp], Operation],
 ) -> None:
     """Replaces each `kern.kernel` and each `kern.foreach` by what its function makes of it."""
     for op in list(module.ops):
         if isinstance(op, kern.ForeachOp):
-            lowered = lower_foreach(op, scheduled_members(op))
+            lowered = lower_foreach(op)
         elif isinstance(op, kern.KernelOp):
-            kernel = Kernel.read(op)
-            if not all(nest.schedule for nest in kernel.nests):
-                raise CompileError(op, "the kernel has no schedule", hint="run 'schedule' first")
-            lowered = lower(op, kernel)
+            lowered = lower(op, Kernel.read(op))
         else:
             continue
         lowered.location = op.location
@@ -36,16 +32,6 @@ def lower_kernels(
     if call := next((op for op in module.walk() if isinstance(op, kern.CallOp)), None):
         raise CompileError(call, "this call has no buffers yet", hint="run 'plan-memory' first")
     shared.number_failures(module)
-
-
-def check_schedules(
-    op: kern.KernelOp, kernel: Kernel, kind: str, problem_with: Callable[[Nest], str | None]
-) -> None:
-    """Refuses a schedule that was written by hand, or for another `kind` of target."""
-    for nest in kernel.nests:
-        if problem := problem_with(nest):
-            hint = f"mend it, or remove it and run 'schedule' with the target {kind}"
-            raise CompileError(op, f"the schedule {nest.schedule} is wrong: {problem}", hint=hint)
 
 
 def memory_of(code: Code, op: kern.KernelOp, kernel: Kernel) -> dict[Buffer, SSAValue]:

@@ -6,7 +6,7 @@ They mirror the `kern` dialect one to one. A pass reads them from the IR and wri
 # ruff: noqa: F401 (re-exports)
 
 from .attention import Attention, is_attention
-from .form import Form, Product, contiguous_axis, crossing_loads, form_of, rows_form
+from .form import Form, Product, contiguous_axis, form_of, rows_form
 from .kernel import Kernel
 from .nest import Dataflow, Nest
 from .nodes import (

@@ -1,10 +1,9 @@
-"""The members of a `kern.foreach`, the passes that they make over a row, and their tables."""
+"""The members of a `kern.foreach`, and the passes that they make over a row."""
 
 from __future__ import annotations
 
 import itertools
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +11,6 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from ...dialects import kern
 from ...dialects.base import Ints
-from ...dialects.diagnostics import CompileError
 from ...dialects.index import Var
 from ...dialects.kern_foreach import ELEMENT, LISTS, PIECE, ROW, SIZES, numbers_of
 from .kernel import Kernel
@@ -127,81 +125,13 @@ class Member:
             stored |= {store.value: store for store in walk.stores}
         return walks
 
-    @property
-    def chunk(self) -> int:
-        """The elements of a piece, once it is scheduled."""
-        assert self.nest.schedule is not None
-        return self.nest.schedule["chunk"]
-
-    @property
-    def tasks(self) -> int:
-        assert self.nest.schedule is not None
-        return self.nest.schedule["tasks"]
-
-    @cached_property
-    def work(self) -> Work:
-        """The longest rows come first, so that short ones even out the end."""
-        rows, firsts, costs = list[int](), [0] * len(self.sizes), list[int]()
-        for row in sorted(range(len(self.sizes)), key=lambda row: -self.sizes[row]):
-            firsts[row] = len(rows)
-            for start in range(0, self.sizes[row], self.chunk):
-                rows.append(row)
-                costs.append(min(self.chunk, self.sizes[row] - start) + _PIECE_COST)
-        starts = [] if self.tasks >= len(rows) else list(_even_cuts(costs, self.tasks))
-        return Work(list(self.sizes), firsts, rows, starts)
-
-
-_PIECE_COST = 128
-"""What it takes to start on a piece, in elements."""
-
-
-def _even_cuts(costs: Sequence[int], tasks: int) -> Iterator[int]:
-    """Where each task starts, and the last one ends. Each takes its share of what is left."""
-    position, left = 0, sum(costs)
-    for later in reversed(range(tasks)):
-        yield position
-        goal = left * later // (later + 1)
-        while left > goal and position < len(costs) - later:
-            left, position = left - costs[position], position + 1
-    yield len(costs)
-
 
 def _bytes(walk: Walk) -> int:
     return sum(node.dtype.bytes for node in (*walk.loads, *walk.reloads, *walk.stores))
 
 
-@dataclass(frozen=True)
-class Work:
-    """How a member's rows are cut. Its lists follow one another in the launch's second table."""
-
-    sizes: list[int]
-    firsts: list[int]
-    """For each row, its first piece."""
-    rows: list[int]
-    """For each piece, its row."""
-    starts: list[int]
-    """For each task and one more, its first piece. Empty if each task takes one."""
-
-    @property
-    def words(self) -> list[int]:
-        return self.sizes + self.firsts + self.rows + self.starts
-
-
 def members_of(op: kern.ForeachOp) -> list[Member]:
     return [Member.read(each) for each in op.members]
-
-
-def scheduled_members(op: kern.ForeachOp) -> list[Member]:
-    members = members_of(op)
-    for each in members:
-        numbers = each.nest.schedule.numbers if each.nest.schedule else {}
-        if any(numbers.get(name, 0) < 1 for name in ("chunk", "lanes", "tasks")):
-            raise CompileError(op, "the kernel has no schedule", hint="run 'schedule' first")
-    return members
-
-
-def work_of(op: kern.ForeachOp) -> array[int]:
-    return array("q", (word for each in scheduled_members(op) for word in each.work.words))
 
 
 def add_foreach(module: ModuleOp, members: Sequence[Member]) -> str:

@@ -19,7 +19,7 @@ from typing import Literal
 from ...dialects.index import Var
 from .attention import Attention, attention_of, is_attention
 from .nest import Nest
-from .nodes import Cumulate, Dot, Load, Node, Reduce, volume
+from .nodes import Cumulate, Dot, Node, Reduce, volume
 
 FEW_ROWS = 48
 """Fewer rows than this are summed column by column, with no partial sums."""
@@ -61,17 +61,6 @@ def contiguous_axis(nest: Nest, among: Iterable[Var] | None = None) -> Var | Non
                 weight = 3 if node in nest.stores else 2
                 weights[axis] += touched * weight // (1 if stride == 1 else 4)
     return max(reversed(axes), key=lambda axis: weights[axis], default=None)
-
-
-def crossing_loads(nest: Nest, down: Var, along: Var) -> list[Load]:
-    """The loads that are contiguous along `down`, and jump along `along`."""
-    return [
-        load
-        for load in nest.loads
-        if not load.symbols
-        and load.offset.stride(down) == 1
-        and abs(load.offset.stride(along) or 0) > 2
-    ]
 
 
 def form_of(nest: Nest) -> Form | str:

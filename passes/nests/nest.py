@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import LocationAttr
 from ...dialects import ten
 from ...dialects.index import ZERO, FloorDiv, Guard, Index, Mod, Var
 from ...dialects.index_syntax import Access
-from ...dialects.kern import Schedule
+from ...dialects.kern import NestSchedule
 from ...dialects.ten.constants import Number, encode
 from ...dialects.types import BOOL, DType
 from .nodes import (
@@ -119,7 +119,7 @@ class Nest:
 
     axes: tuple[Var, ...]
     stores: tuple[Store, ...]
-    schedule: Schedule | None = None
+    schedule: NestSchedule | None = None
     scratch: Buffer | None = None
 
     @cached_property
@@ -152,12 +152,8 @@ class Nest:
 
     @property
     def share(self) -> Var | None:
-        """The axis of shares into which `schedule` has cut some reductions."""
+        """The axis of shares into which `schedule` has split some reductions."""
         return next((node.per for node in self.foldings if node.per), None)
-
-    def scheduled(self, axes: Iterable[Var], strategy: str, **numbers: int) -> Nest:
-        """The nest with its axes in another order, and with a schedule."""
-        return Nest(tuple(axes), self.stores, Schedule(strategy, numbers), self.scratch)
 
     def indices(self) -> Iterator[Index]:
         for node in self.of_type(Addressed):

@@ -11,7 +11,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ...dialects import host, kern, ten
 from ...dialects.types import I64, DType, Shape, buffer, layout_of
-from ..nests.foreach import work_of
+from ..targets.registry import work_table
 from .layout import Layout
 from .places import Alternate, Copy, Launch, Loop, Part, Place, Result, Same, Send, Step, Wait
 
@@ -65,7 +65,7 @@ class _Emitter:
         match step:
             case Launch(call, inputs, outputs) if call.kernel_name in self.foreach:
                 table = host.TableOp([*map(at, inputs)], [*map(at, outputs)])
-                words = work_of(self.foreach[call.kernel_name])
+                words = work_table(self.foreach[call.kernel_name])
                 work = host.ConstantOp(words.tobytes(), buffer(len(words), I64))
                 tables = [self.add(each, call).results[0] for each in (table, work)]
                 return host.LaunchOp(call.kernel_name, tables, [])

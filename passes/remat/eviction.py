@@ -30,7 +30,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RunOrder:
     runs: list[Run]
     peak: int
 
@@ -39,18 +39,18 @@ class Schedule:
         return sum(run.task.cost for run in self.runs)
 
 
-def schedule_within(tasks: Tasks, limit: float) -> Schedule | None:
+def schedule_within(tasks: Tasks, limit: float) -> RunOrder | None:
     try:
         return _Memory(tasks, limit).play()
     except _DoesNotFit:
         return None
 
 
-def unlimited(tasks: Tasks) -> Schedule:
+def unlimited(tasks: Tasks) -> RunOrder:
     return _Memory(tasks, math.inf).play()
 
 
-def leanest(tasks: Tasks) -> Schedule:
+def leanest(tasks: Tasks) -> RunOrder:
     """A schedule within 2% of the lowest limit that bisection finds."""
     failed, best = 0, unlimited(tasks)
     while best.peak - failed > best.peak // 50 + 1:
@@ -80,11 +80,11 @@ class _Memory:
         self.runs: list[Run] = []
         self.now = self.used = self.peak = 0
 
-    def play(self) -> Schedule:
+    def play(self) -> RunOrder:
         for step in self.tasks.steps:
             self._run_with_inputs(step)
             self.now += 1
-        return Schedule(self.runs, self.peak)
+        return RunOrder(self.runs, self.peak)
 
     def _has(self, value: SSAValue) -> bool:
         return value in self.held or value in self.permanent

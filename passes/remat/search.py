@@ -21,9 +21,9 @@ from ..editing import barrier_ids, terminator
 from ..fuse import Fuse
 from ..loops.prune import prune
 from ..plan_memory import Layout, lay_out
-from ..schedule import Schedule as SchedulePass
+from ..schedule import ScheduleKernels
 from .cheap import recompute_cheap
-from .eviction import Schedule, leanest, schedule_within, unlimited
+from .eviction import RunOrder, leanest, schedule_within, unlimited
 from .rewrite import write
 from .tasks import Tasks
 from .tiling import tilings
@@ -96,7 +96,7 @@ def _is_cpu(function: FuncOp) -> bool:
     return (target := _target(function)) is None or not target.is_cuda
 
 
-def _written(tasks: Tasks, schedule: Schedule) -> Region:
+def _written(tasks: Tasks, schedule: RunOrder) -> Region:
     block = write(tasks.block, schedule.runs)
     prune(block)
     return Region(block)
@@ -128,7 +128,7 @@ class _Variant:
             if (target := _target(self.function)) is not None:
                 target.attach(module)
             Fuse().apply(self.ctx, module)
-            SchedulePass().apply(self.ctx, module)
+            ScheduleKernels().apply(self.ctx, module)
             self.layouts[body] = lay_out(function)
         return self.layouts[body]
 
@@ -140,7 +140,7 @@ class _Variant:
         if self.unlimited.peak <= 1.25 * budget and self.plan(self.body).arena_bytes <= budget:
             return self.body
         limit, too_high = budget * (1 - MARGIN), 0
-        best: tuple[Schedule, Region] | None = None
+        best: tuple[RunOrder, Region] | None = None
         for attempt in range(1, MAX_TRIES + 1):
             if (schedule := schedule_within(self.tasks, limit)) is None:
                 break

@@ -1,12 +1,12 @@
-"""The `schedule` pass: gives every nest a strategy, by the target's rules and never by timing.
+"""The `schedule` pass: gives every nest a strategy, by rule and never by timing.
 
-A rule takes a nest to stages: lists of scheduled nests, each list one launch. The first stage
-does the work, and later ones finish the reductions that it cut into shares.
+The strategies are in `passes/targets/`. One that splits a reduction turns a kernel into two
+launches, so this pass rewrites the calls as well.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
@@ -19,19 +19,18 @@ from ...dialects import kern, ten
 from ...dialects.diagnostics import CompileError
 from ...dialects.target import DEFAULTS, Target, target_of
 from ...dialects.types import tensor
-from ..nests import Buffer, Form, Kernel, KernelTable, Nest, form_of
+from ..nests import Buffer, Kernel, KernelTable, Nest, form_of
+from ..targets.backend import Stages
+from ..targets.registry import backend_for
 from .foreach import schedule_foreach
 from .reuse import reusable
-from .splitting import Stages
-
-Rule = Callable[[Nest, Form, Target], Stages]
 
 
 @dataclass(frozen=True)
-class Schedule(ModulePass):
-    """Picks each kernel's strategy, cuts long reductions in two, and declares scratch memory.
+class ScheduleKernels(ModulePass):
+    """Picks each kernel's strategy, splits long reductions, and declares scratch memory.
 
-    A module that has no `host.target` gets the default CPU.
+    A module that has no `host.target` gets the default CPU. [Strategies](strategies.md) lists them.
     """
 
     name = "schedule"
@@ -44,13 +43,8 @@ class Schedule(ModulePass):
         nests = (nest for kernel in kernels for nest in kernel.body.ops)
         if all(isinstance(nest, kern.NestOp) and nest.schedule for nest in nests):
             return
-        if target.is_cuda:
-            from .cuda import schedule as rule
-        else:
-            from .cpu import schedule as rule
-            from .packing import pack_before_loops
-
-            pack_before_loops(op, target)
+        if prepare := backend_for(target.kind).prepare:
+            prepare(op, target)
             kernels = [each for each in op.ops if isinstance(each, kern.KernelOp)]
         for kernel in kernels:
             kernel.detach()
@@ -61,7 +55,7 @@ class Schedule(ModulePass):
             if (name := call.kernel_name) not in by_name:  # a `kern.foreach`
                 continue
             if name not in plans:
-                plans[name] = _Plan.of(by_name[name], rule, target, table)
+                plans[name] = _Plan.of(by_name[name], target, table)
             plans[name].replace(call)
 
 
@@ -73,7 +67,7 @@ class _Plan:
     stages: Sequence[tuple[str, Kernel]]
 
     @staticmethod
-    def of(op: kern.KernelOp, rule: Rule, target: Target, table: KernelTable) -> _Plan:
+    def of(op: kern.KernelOp, target: Target, table: KernelTable) -> _Plan:
         original = Kernel.read(op)
         each_nest: list[Stages] = []
         for nest in original.nests:
@@ -82,7 +76,7 @@ class _Plan:
             elif isinstance(form := form_of(nest), str):
                 raise CompileError(op, f"a nest has no schedule: {form}", hint="cut it in two")
             else:
-                each_nest.append(rule(nest, form, target))
+                each_nest.append(backend_for(target.kind).choose(nest, form, target))
         stages: list[tuple[str, Kernel]] = []
         written = list(original.updated)
         for lists in zip_longest(*each_nest, fillvalue=list[Nest]()):

@@ -1,13 +1,13 @@
-"""Finds the inputs of a kernel that a result may overwrite.
+"""In-place results: finds the inputs of a kernel that a result may overwrite.
 
-Every lowering keeps two promises. At one point of a nest, all loads of a pass over the points
+Every strategy keeps two promises. At one point of a nest, all loads of a pass over the points
 come before its stores. And a store happens in the first pass that can compute its value.
 """
 
 from __future__ import annotations
 
 from ..nests import Buffer, Dot, Kernel, Nest, ancestors, is_attention
-from ..nests.passes import depths
+from ..targets.row_passes import depths
 
 
 def reusable(kernel: Kernel) -> list[tuple[Buffer, Buffer]]:

@@ -40,7 +40,7 @@ kern.kernel @k(%x: memref<2048xf32>) -> (%y: memref<2048xf32>) {
 
 // -----
 
-// expected-error @+1 {{its strategy does not suit the nest}}
+// expected-error @+1 {{it needs two axes}}
 kern.kernel @k(%x: memref<2048xf32>) -> (%y: memref<2048xf32>) {
   kern.nest (i: 2048) schedule squares(lanes = 8, side = 8, tasks = 1) {
     %v = kern.load %x[i] : f32

@@ -40,7 +40,7 @@ kern.kernel @k(%x: memref<2048xf32>) -> (%y: memref<2048xf32>) {
 
 // -----
 
-// expected-error @+1 {{do not suit the nest}}
+// expected-error @+1 {{it needs two axes}}
 kern.kernel @k(%x: memref<2048xf32>) -> (%y: memref<2048xf32>) {
   kern.nest (i: 2048) schedule transpose(blocks = 2) {
     %v = kern.load %x[i] : f32

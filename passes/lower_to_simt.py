@@ -1,0 +1,109 @@
+"""The `lower-to-simt` pass: scheduled nests as the code of one GPU thread, by `targets/cuda/`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import partial
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ..dialects import host, kern, simt
+from ..dialects.base import Int
+from ..dialects.diagnostics import CompileError
+from ..dialects.index import Var
+from ..dialects.target import CUDA, Target, target_of
+from ..dialects.types import I8, I32, bytes_of
+from .lowering.kernels import lower_kernels, memory_of
+from .lowering.points import Point
+from .nests import Buffer, Dataflow, Kernel, KernelTable, Nest
+from .targets.cuda import BACKEND
+from .targets.cuda.cells import Cells
+from .targets.cuda.sizing import BLOCK
+from .targets.cuda.threads import Threads
+
+
+@dataclass(frozen=True)
+class LowerToSimt(ModulePass):
+    """Turns each scheduled kernel into blocks of threads, for CUDA.
+
+    Copies become kernels too, since only a kernel can find its addresses in the call's table.
+    """
+
+    name = "lower-to-simt"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = target_of(op) or CUDA
+        _launch_copies(op)
+        sliced = {
+            (launch.kernel.root_reference.data, position)
+            for program in op.ops
+            if isinstance(program, host.ProgramOp)
+            for launch in program.walk()
+            if isinstance(launch, host.LaunchOp)
+            for position, buffer in enumerate(launch.buffers)
+            if isinstance(buffer.owner, host.SliceOp)
+        }
+        lower_kernels(op, partial(_lower, target, sliced), partial(_lower_foreach, target))
+        kernels = (each for each in op.ops if isinstance(each, simt.KernelOp))
+        for number, kernel in enumerate(kernels, 1):
+            if isinstance(first := kernel.body.block.first_op, simt.AnnounceOp):
+                first.number = Int(number)
+
+
+def _lower(
+    target: Target, sliced: Container[tuple[str, int]], op: kern.KernelOp, kernel: Kernel
+) -> simt.KernelOp:
+    name, arguments = op.sym_name.data, op.body.block.args
+    strategies = BACKEND.read(op, kernel, target)
+    slices = [(name, position) in sliced for position in range(len(arguments))]
+    code = Threads(op.body.block.arg_types, BLOCK, slices, op.location)
+    memory = memory_of(code, op, kernel)
+
+    # Nests side by side take consecutive ranges of the grid.
+    ends = list(itertools.accumulate((each.blocks for each in strategies), initial=0))
+    block = code.identifier(simt.BlockOp, ends[-1], I32)
+    for nest, strategy, (first, last) in zip(kernel.nests, strategies, itertools.pairwise(ends)):
+        with code.portion(block, first, last - first) as own, code.shared_scope():
+            strategy.lower(code, Point(code, memory), nest, own)
+    if code.shared_bytes > target.shared_bytes:
+        problem = f"the schedule needs {code.shared_bytes} bytes of shared memory"
+        raise CompileError(op, problem, hint=f"a block has {target.shared_bytes}")
+    resident = min(code.resident, target.shared_bytes // max(code.shared_bytes, 1))
+    if ends[-1] <= target.threads and any(each.wants_registers for each in strategies):
+        resident = 1  # no two blocks share a multiprocessor, so each may use all its registers
+    return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, resident)
+
+
+def _lower_foreach(target: Target, op: kern.ForeachOp) -> simt.KernelOp:
+    launch = BACKEND.read_foreach(op, target)
+    code = Threads(launch.parameter_types, BLOCK, [False, False], op.location)
+    launch.lower(code, code.identifier(simt.BlockOp, launch.grid, I32))
+    return simt.KernelOp(op.sym_name.data, code.finish(), launch.grid, BLOCK, code.shared_bytes)
+
+
+def _launch_copies(module: ModuleOp) -> None:
+    programs = [op for op in module.ops if isinstance(op, host.ProgramOp)]
+    table = KernelTable(module)
+    names: dict[int, str] = {}
+    for copy in [op for each in programs for op in each.walk() if isinstance(op, host.CopyOp)]:
+        if nbytes := bytes_of(copy.source):
+            if nbytes not in names:
+                names[nbytes] = table.name_of(_copy_kernel(nbytes))
+            launch = host.LaunchOp(names[nbytes], [copy.source], [copy.destination])
+            launch.location = copy.location
+            assert copy.parent is not None
+            copy.parent.insert_op_before(launch, copy)
+        copy.detach()
+        copy.erase()
+
+
+def _copy_kernel(nbytes: int) -> Kernel:
+    dtype, flow = I8 if nbytes % 4 else I32, Dataflow()
+    i = Var("i", nbytes // dtype.bytes)
+    source, destination = Buffer(i.extent, dtype), Buffer(i.extent, dtype)
+    store = flow.store(destination, i.index, flow.load(source, i.index))
+    return Kernel.around([Cells.for_nest(Nest((i,) if i.extent > 1 else (), (store,)))])

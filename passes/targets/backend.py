@@ -1,0 +1,89 @@
+"""A target's strategies, as the `schedule` pass and the lowering passes use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.utils.exceptions import VerifyException
+
+from ...dialects import kern
+from ...dialects.diagnostics import CompileError
+from ...dialects.target import Target
+from ..nests import Form, Kernel, Nest
+from ..nests.foreach import members_of
+from .pieces.launch import ForeachLaunch
+from .pieces.strategy import Pieces
+from .strategy import NestStrategy, Strategy
+
+NestStrategyT = TypeVar("NestStrategyT", bound=NestStrategy[Any])
+StrategyT = TypeVar("StrategyT", bound=Strategy)
+
+Stages = list[list[Nest]]
+"""Scheduled nests, launch by launch."""
+
+
+@dataclass
+class Backend(Generic[NestStrategyT]):
+    kind: str
+    title: str
+    """How a message names the target."""
+    strategies: Sequence[type[NestStrategyT]]
+    """In the order in which they are offered a nest. The first that takes it gets it."""
+    foreach: type[Pieces]
+    """The strategy for the members of a `kern.foreach`."""
+    finish: Callable[[Nest, Target], Nest]
+    """Schedules a nest that adds the shares of a split reduction, which are its last axis."""
+    prepare: Callable[[ModuleOp, Target], None] | None = None
+    """A rewrite of the whole module that comes before any choice."""
+
+    def choose(self, nest: Nest, form: Form, target: Target) -> Stages:
+        for strategy in self.strategies:
+            if (choice := strategy.choose(nest, form, target)) is not None:
+                second = [self.finish(each, target) for each in choice.finishing]
+                return [list(choice.nests), second] if second else [list(choice.nests)]
+        raise AssertionError(f"{self.title} has no strategy for the form '{form.kind}'")
+
+    def read(self, op: kern.KernelOp, kernel: Kernel, target: Target) -> list[NestStrategyT]:
+        """The verified strategy of each nest of a kernel."""
+        found: list[NestStrategyT] = []
+        for nest in kernel.nests:
+            with self._reading(op, nest, self.strategies) as strategy:
+                strategy.verify(nest, target)
+                strategy.verify_grid(nest)
+                found.append(strategy)
+        return found
+
+    def read_foreach(self, op: kern.ForeachOp, target: Target) -> ForeachLaunch:
+        members, found = members_of(op), list[Pieces]()
+        for member in members:
+            with self._reading(op, member.nest, [self.foreach]) as strategy:
+                strategy.verify(member, target)
+                found.append(strategy)
+        return ForeachLaunch(members, found)
+
+    @contextmanager
+    def _reading(
+        self, op: Operation, nest: Nest, kinds: Sequence[type[StrategyT]]
+    ) -> Iterator[StrategyT]:
+        """Gives the nest's strategy. A fault in it, or one raised later, is reported at `op`."""
+        if (schedule := nest.schedule) is None:
+            raise CompileError(op, "the kernel has no schedule", hint="run 'schedule' first")
+        by_name = {each.name: each for each in kinds}
+        try:
+            if schedule.strategy not in by_name:
+                problem = f"{self.title} has no strategy '{schedule.strategy}' for this kernel"
+                raise VerifyException(f"{problem}; choose from {', '.join(by_name)}")
+            yield by_name[schedule.strategy].read(schedule)
+        except VerifyException as fault:
+            hint = (
+                "mend it (see docs/strategies.md), "
+                f"or remove it and run 'schedule' with the target {self.kind}"
+            )
+            raise CompileError(
+                op, f"the schedule {schedule} is wrong: {fault}", hint=hint
+            ) from None

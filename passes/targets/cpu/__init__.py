@@ -1,0 +1,35 @@
+"""The CPU's strategies. The thread pool runs a kernel's tasks, and each task is vector code."""
+
+from __future__ import annotations
+
+from ....dialects.target import Target
+from ...nests import Nest
+from ..backend import Backend
+from .attention import FlashAttention
+from .base import CpuStrategy
+from .columns import Columns
+from .matmul import Matmul, pack_before_loops
+from .pieces import CpuPieces
+from .rows import Rows
+from .squares import Squares
+
+
+def _finish(nest: Nest, target: Target) -> Nest:
+    strategy = Columns if len(nest.axes) > 1 else Rows
+    return strategy.along(nest, nest.axes[-1:], target)
+
+
+BACKEND = Backend[CpuStrategy](
+    kind="cpu",
+    title="a CPU",
+    strategies=[
+        Matmul,
+        FlashAttention,
+        Squares,
+        Columns,
+        Rows,
+    ],
+    foreach=CpuPieces,
+    finish=_finish,
+    prepare=pack_before_loops,
+)

@@ -1,0 +1,67 @@
+"""The fields of the CPU's `attention` strategy, and the layout of its scratch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .....dialects.index import Var
+from ....nests import Node
+from ....nests.attention import Attention
+from ....rounding import ceil_div, round_up
+from ..base import Lanes
+
+Area = tuple[str, Node | int]
+"""A part of a thread's scratch: its kind, and the node or the number that it is for."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    lanes: Lanes
+    """Elements of a vector."""
+    tile_rows: int
+    """Rows of a register tile."""
+    tile_vectors: int
+    """The most vectors across a register tile of results. A tile of scores has two."""
+    rows: int
+    """Queries in a block, whose scores against all keys are held at once."""
+    parts: int
+    """Parts of one matrix of the batch that go to different tasks."""
+
+    @property
+    def panel(self) -> int:
+        """The keys of a tile of scores."""
+        return 2 * self.lanes
+
+    def vectors(self, axis: Var) -> int:
+        """Of each of the equal tiles that cover a head."""
+        count = ceil_div(axis.extent, self.lanes)
+        return ceil_div(count, ceil_div(count, self.tile_vectors))
+
+    def head(self, axis: Var) -> int:
+        """A head's size in whole tiles."""
+        width = self.vectors(axis) * self.lanes
+        return round_up(axis.extent, width)
+
+    def keys(self, view: Attention) -> int:
+        """The number of keys in whole panels."""
+        return round_up(view.j.extent, self.panel)
+
+    def line(self, view: Attention) -> int:
+        """The distance between two rows of scores: odd in vectors, against cache set conflicts."""
+        return self.keys(view) + self.lanes
+
+    def scratch_sizes(self, view: Attention) -> dict[Area, int]:
+        """The areas of one thread's scratch, in order."""
+        rows, keys = round_up(self.rows, self.lanes), self.keys(view)
+        sizes: dict[Area, int] = {}
+        for inner in view.inner:
+            sizes["panels", inner.j_side] = keys * self.head(inner.axis)
+            sizes["rows", inner.i_side] = rows * self.head(inner.axis)
+        for outer in view.outer:
+            head = self.head(outer.axis)
+            sizes["rows", outer.operand] = (keys if outer.summed == view.j else rows) * head
+            if outer.summed == view.i:
+                sizes["sums", outer.dot] = keys * head
+        for number in range(max(len(view.inner), len({each.weights for each in view.outer}))):
+            sizes["scores", number] = self.rows * self.line(view)
+        return sizes

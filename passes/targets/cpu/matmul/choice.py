@@ -1,0 +1,219 @@
+"""Picks a matmul's register tile, its cache blocks and its split of K, from rough cycle counts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .....dialects.target import Target
+from ....rounding import ceil_div, round_up
+from ...matrices import Matrices
+from ..sizing import lanes_for
+from .operands import has_panels, has_plain_rows, is_shallow, stride_of
+from .tiling import Tiling
+
+MAX_TILE_ROWS, MAX_TILE_VECTORS = 8, 6
+"""The shapes that are tried. Each row of the left operand takes an address register."""
+MIN_STEP_SLOTS = 12
+"""A core starts two FMAs a cycle, and each takes four cycles. Eight sums would just keep it busy,
+but then every late load would stall it. So a step of the microkernel costs at least this many.
+"""
+BROADCAST_SLOTS, LOAD_SLOTS = 0.2, 0.8
+"""What a row's broadcast and a vector's load add to a step that is bound by its FMAs."""
+LOAD_BOUND_SLOTS = 1.5
+"""What each of them costs in a step that is bound by its loads."""
+
+MAX_TERMS = 512
+"""The longest K that is summed in registers alone. A longer sum would lose accuracy."""
+MAX_DEPTH = 1280
+"""The longest K that is taken in one step, which saves passing partial sums through L2."""
+DEPTH_UNIT = 16
+"""A step along K is whole vectors of any width, so that packing needs no masks."""
+STRIP = 144
+"""Rows that are packed at once. A transposed operand is read in runs of this length."""
+SHORT_STRIP = 48
+"""Rows that are prefetched at once, of a transposed operand that is read where it is."""
+REREADS = 8
+"""Tiles across a block, from which it pays to copy rows that take a cache line for each k."""
+OWN_CACHE = 1 << 20
+"""Bytes of packed weights that a core's L2 holds from one step of a loop to the next."""
+TILES_PER_THREAD = range(2, 9)
+"""Rows of tiles for which a thread keeps its own rows: a batch as small as a recurrent layer's."""
+
+TASK_WORK = 200_000
+"""Multiplications that are worth a task."""
+TASK_CYCLES = 1500
+"""The cost of handing out tasks at all."""
+BLOCK_CYCLES = 60
+"""The cost of starting a block."""
+ROW_CYCLES = 20
+"""The cost of starting a row of stores, which shows only where K is short."""
+PACK_CYCLES = 12
+"""The cost of packing one vector of an operand."""
+READ_LEFT_CYCLES, READ_RIGHT_CYCLES = 3, 1
+"""The cost of reading one where it is. The right operand is then in panels already."""
+STRAGGLER = 0.05
+"""The part of a block by which the last thread finishes late. It breaks ties for small blocks."""
+
+MIN_SHARE = 512
+"""The shortest share of K that pays for storing and adding its partial sums."""
+RESULTS_PER_THREAD = 64 * 64
+"""With fewer results than this for each thread, blocks alone cannot keep the threads busy."""
+
+
+class _CacheBudget(NamedTuple):
+    depth: int
+    """The length of a step along K."""
+    panels: int
+    """Bytes of L2 for the packed right operand."""
+    sums: int
+    """Bytes of L2 for a block's partial sums."""
+
+
+BUDGET = _CacheBudget(256, 256 << 10, 530 << 10)
+"""Together they fit an L2 of 1 MiB. The sums get a little over 512 KiB, to round up to tiles."""
+SLOW_L3_BUDGET = _CacheBudget(128, 64 << 10, 265 << 10)
+"""Where an L2 miss is costly, blocks are smaller, so that what they prefetch stays in L2 too."""
+SLOW_L3_PACKING_BUDGET = _CacheBudget(128, 128 << 10, 530 << 10)
+"""The same with a packed left operand, whose packing needs wider blocks to pay for it."""
+
+
+def _budget(length: int, packs_left: bool, target: Target) -> _CacheBudget:
+    if not target.slow_l3 or length <= MAX_TERMS:
+        return BUDGET
+    return SLOW_L3_PACKING_BUDGET if packs_left else SLOW_L3_BUDGET
+
+
+def choose_shares(results: int, length: int, target: Target) -> int:
+    """Split-K, for a small result and a long K, as in the weight gradient of a small layer."""
+    return min(target.threads * RESULTS_PER_THREAD // results, length // MIN_SHARE, target.threads)
+
+
+def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]:
+    """The lanes, and the rows, vectors and rounds of the tile that covers the result soonest."""
+    axes = (*matrices.rows, *matrices.columns, *matrices.summed)
+    lanes = min(lanes_for(matrices.nest, axis, target) for axis in axes)
+    dots, height, width = len(matrices.rights), matrices.height, matrices.width
+
+    def cost(tile: tuple[int, int, int]) -> float:
+        rows, vectors, rounds = tile
+        covered = ceil_div(height, rows) * ceil_div(width, vectors // dots * lanes) * rounds
+        vectors = ceil_div(vectors, rounds)
+        busy = rows * vectors + BROADCAST_SLOTS * rows + LOAD_SLOTS * vectors
+        return covered * max(busy, LOAD_BOUND_SLOTS * (rows + vectors), MIN_STEP_SLOTS)
+
+    tiles = [
+        (rows, vectors, rounds)
+        for vectors in range(dots, max(dots, MAX_TILE_VECTORS) + 1, dots)
+        for rounds in range(1, dots + 1)
+        for rows in range(1, min(height, MAX_TILE_ROWS) + 1)
+        if (rows + 1) * ceil_div(vectors, rounds) + 1 <= target.registers
+    ]
+    return lanes, *min(tiles, key=cost)
+
+
+def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
+    """The tiling, and the number of tasks."""
+    lanes, tile_rows, tile_vectors, rounds = choose_tile(matrices, target)
+    panel = tile_vectors // len(matrices.rights) * lanes
+    packs_left = not has_plain_rows(matrices)
+    is_strided = not packs_left and stride_of(matrices, matrices.left, matrices.summed) != 1
+    if is_strided and target.slow_l3 and matrices.width > panel:
+        # Lines that are whole pages apart share a few sets of L2, and push each other out of it.
+        packs_left, is_strided = True, False
+    packs_right = not has_panels(matrices, panel)
+    # The order of a sum depends on K alone, so that a recomputed product has the same bits.
+    length = depth = terms = matrices.length
+    budget = _budget(length, packs_left, target)
+    if length > MAX_TERMS:
+        depth = terms = round_up(ceil_div(length, ceil_div(length, budget.depth)), DEPTH_UNIT)
+    if length <= MAX_DEPTH and packs_right and not (packs_left or is_strided):
+        depth, budget = length, BUDGET
+    each = len(matrices.rights) * matrices.dtype.bytes
+    best = min(
+        (
+            _Blocks(rows, columns, matrices)
+            for columns in _sizes(matrices.width, panel)
+            if columns == panel or columns * depth * each <= budget.panels
+            for rows in _sizes(matrices.height, tile_rows)
+            if rows == tile_rows or depth == length or rows * columns * each <= budget.sums
+        ),
+        key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target.threads),
+    )
+    by_rows = ceil_div(matrices.height, best.rows) >= ceil_div(matrices.width, best.columns)
+    if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target.threads):
+        best, by_rows = _Blocks(matrices.height // target.threads, panel, matrices), True
+    strip = tile_rows
+    if packs_left or is_strided:
+        strip = round_up(STRIP if packs_left else SHORT_STRIP, math.lcm(tile_rows, lanes))
+    tiling = Tiling(
+        swap=matrices.swapped,
+        lanes=lanes,
+        tile_rows=tile_rows,
+        tile_vectors=tile_vectors,
+        rounds=rounds,
+        rows=best.rows,
+        columns=best.columns,
+        strip=min(best.rows, strip),
+        depth=depth,
+        terms=terms,
+        packs_left=packs_left,
+        packs_right=packs_right,
+        copies_left=is_strided and best.columns >= REREADS * panel,
+        by_rows=by_rows,
+    )
+    return tiling, best.tasks
+
+
+def _splits_by_rows(matrices: Matrices, tile_rows: int, threads: int) -> bool:
+    """Whether each thread can have whole rows, against packed weights that its own cache holds.
+
+    In a recurrent layer a thread then reads only what it wrote itself in the step before.
+    """
+    tiles, rest = divmod(matrices.height, tile_rows * threads)
+    weights = matrices.length * matrices.width * len(matrices.rights) * matrices.dtype.bytes
+    return matrices.count == 1 and tiles in TILES_PER_THREAD and not rest and weights <= OWN_CACHE
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """A candidate for the size of a block."""
+
+    rows: int
+    columns: int
+    matrices: Matrices
+
+    @property
+    def count(self) -> int:
+        each = ceil_div(self.matrices.height, self.rows) * ceil_div(
+            self.matrices.width, self.columns
+        )
+        return self.matrices.count * each
+
+    @property
+    def tasks(self) -> int:
+        """Small blocks go several to a task."""
+        work = self.rows * self.columns * self.matrices.length * len(self.matrices.rights)
+        return max(1, self.count // max(1, TASK_WORK // work))
+
+    def cycles(self, lanes: int, packs_left: bool, packs_right: bool, threads: int) -> float:
+        """A rough time for the whole launch."""
+        columns = self.columns * len(self.matrices.rights)
+        moved = self.rows * (PACK_CYCLES if packs_left else READ_LEFT_CYCLES)
+        moved += columns * (PACK_CYCLES if packs_right else READ_RIGHT_CYCLES)
+        block = self.matrices.length * (self.rows * columns / 2 + moved) / lanes + BLOCK_CYCLES
+        if is_shallow(self.matrices):
+            block += ROW_CYCLES * self.rows
+        rounds = ceil_div(self.tasks, threads) * self.count / self.tasks
+        return (rounds + STRAGGLER * (threads > 1)) * block + TASK_CYCLES * (self.tasks > 1)
+
+
+def _sizes(extent: int, unit: int) -> Iterator[int]:
+    """Multiples of `unit` that cut `extent` into nearly equal parts: four sizes an octave."""
+    units, parts = ceil_div(extent, unit), 1
+    while parts <= units:
+        yield ceil_div(units, parts) * unit
+        parts += 1 if parts < 8 else 1 << parts.bit_length() - 3
+    yield unit

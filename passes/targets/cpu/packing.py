@@ -1,0 +1,94 @@
+"""Packing: copies a block of an operand into the layout that a microkernel reads.
+
+It evaluates whatever computes the operand, widens 16-bit floats and transposes in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from ....dialects.index import Guard, Index, Var
+from ...lowering import Code
+from ...lowering.points import Point
+from ...nests import Load, Node, ancestors, volume
+from ..ordering import spread
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` positions of some axes from `start`, of which those past the axes' end read as 0."""
+
+    axes: Sequence[Var]
+    start: Index
+    count: Index | int
+
+    @property
+    def longest(self) -> int:
+        """The most that `count` can be."""
+        return Index.of(self.count).high
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Copies blocks of the values of `node` in vectors. A block's rows must all exist."""
+
+    point: Point
+    node: Node
+    lanes: int
+
+    def copy(
+        self, rows: Span, columns: Span, put: Callable[[Index, Index, SSAValue], None]
+    ) -> None:
+        """Calls `put(row, column, vector)`, maybe for rows up to a multiple of the lanes."""
+        code, lanes = self.point.code, self.lanes
+        if runs_along(self.node, rows.axes) <= runs_along(self.node, columns.axes):
+            # The lanes' indices along several axes are costly, and belong in the outer loop.
+            down, across = code.loop(rows.count), code.loop(columns.count, step=lanes)
+            columns_first = len(columns.axes) > 1
+            first, second = (across, down) if columns_first else (down, across)
+            with first as outer, second as inner:
+                row, column = (
+                    (inner.index, outer.index) if columns_first else (outer.index, inner.index)
+                )
+                put(row, column, self._vector(rows, row, columns, column))
+            return
+        last = volume(columns.axes) - 1 - columns.start
+        with (
+            code.loop(columns.count, step=lanes) as column,
+            code.loop(rows.count, step=lanes) as row,
+        ):
+            # A column past the end repeats the last one. No result that is kept depends on it.
+            picks = [code.minimum(column.index + lane, last) for lane in range(lanes)]
+            square = [self._vector(columns, pick, rows, row.index) for pick in picks]
+            for lane, vector in enumerate(transposed(code, square)):
+                put(row.index + lane, column.index, vector)
+
+    def _vector(self, fixed: Span, at: Index, along: Span, first: Index) -> SSAValue:
+        code = self.point.code
+        position = along.start + first + code.lane(self.lanes)
+        mask = code.holds([Guard(0, position, volume(along.axes))])
+        indices = spread(fixed.axes, fixed.start + at) | spread(along.axes, position)
+        return code.splat(self.point.at(indices, mask).value(self.node), self.lanes)
+
+
+def transposed(code: Code, vectors: Sequence[SSAValue]) -> list[SSAValue]:
+    """A square of vectors with rows and lanes exchanged, by swapping ever smaller blocks."""
+    lanes, rows = len(vectors), list(vectors)
+    half = lanes // 2
+    while half:
+        low = [n - half + lanes if n & half else n for n in range(lanes)]
+        high = [n + lanes if n & half else n + half for n in range(lanes)]
+        for top in (n for n in range(lanes) if not n & half):
+            pair = rows[top], rows[top + half]
+            rows[top], rows[top + half] = code.shuffle(*pair, low), code.shuffle(*pair, high)
+        half //= 2
+    return rows
+
+
+def runs_along(node: Node, axes: Sequence[Var]) -> int:
+    """How many of the loads behind `node` are contiguous along the last of `axes`."""
+    loads = (each for each in ancestors([node]) if isinstance(each, Load))
+    return sum(load.offset.stride(axes[-1]) in (1, -1) for load in loads)

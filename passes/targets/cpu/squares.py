@@ -1,0 +1,113 @@
+"""The `squares` strategy: a blocked transpose, fused with elementwise work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from ....dialects.base import require
+from ....dialects.index import Guard, Index, Var
+from ....dialects.target import Target
+from ...lowering import Code
+from ...lowering.points import Point
+from ...nests import Form, Load, Nest, Node, volume
+from ...rounding import ceil_div
+from ..ordering import spread
+from ..strategy import Choice
+from .base import CpuStrategy, Lanes
+from .loops import task_loop
+from .packing import Packer, Span
+from .sizing import lanes_for, tasks_for, vector_order
+
+SIDE = 64
+"""A square of f32 then takes 16 KiB, and stays in L1."""
+MAX_SQUARES = 4
+"""With more transposed loads, squares shrink to one vector a side to stay in the cache."""
+
+
+@dataclass(frozen=True)
+class Squares(CpuStrategy):
+    """Elementwise work in squares of the last two axes.
+
+    A load that is contiguous along the wrong one is transposed in registers, into a square on the
+    stack. All else goes row by row.
+    """
+
+    name = "squares"
+    example = "f32[512, 256].T + f32[256, 512]"
+
+    lanes: Lanes
+    """Elements of a vector, along the last axis."""
+    side: int
+    """Elements along each side of a square: a multiple of `lanes`."""
+
+    @classmethod
+    def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
+        """For elementwise work that loads along another axis than it stores along."""
+        if form.kind != "cells" or len(nest.axes) < 2:
+            return None
+        along = next(
+            (a for a in nest.axes if all(s.offset.stride(a) == 1 for s in nest.stores)), None
+        )
+        if along is None or not any(_crossing_loads(nest, axis, along) for axis in nest.axes):
+            return None
+        axes, lanes = vector_order(nest.axes, nest, target), lanes_for(nest, along, target)
+        for down in axes:
+            loads = _crossing_loads(nest, down, along)
+            if loads and min(down.extent, along.extent) > lanes // 2:
+                outer = [axis for axis in axes if axis not in (down, along)]
+                side = SIDE if len(loads) <= MAX_SQUARES else lanes
+                squares = volume(outer) * ceil_div(down.extent, side) * ceil_div(along.extent, side)
+                strategy = cls(lanes, side, tasks=min(tasks_for(nest, lanes, target), squares))
+                return Choice([strategy.apply(nest, [*outer, down, along])])
+        return None
+
+    def verify(self, nest: Nest, target: Target) -> None:
+        require(not nest.foldings and not nest.is_ordered, "it does only elementwise work")
+        require(len(nest.axes) >= 2, "it needs two axes")
+        require(self.side % self.lanes == 0, "side must be a multiple of lanes")
+
+    def lower(self, code: Code, start: Point, nest: Nest, task: Index) -> None:
+        lanes, side = self.lanes, self.side
+        *outer, down, along = nest.axes
+        blocks = ceil_div(down.extent, side), ceil_div(along.extent, side)
+        held = {
+            load: code.local(side * side, load.dtype) for load in _crossing_loads(nest, down, along)
+        }
+        start.hoist(nest.stores)
+        with task_loop(code, volume(outer) * blocks[0] * blocks[1], task, self.tasks) as unit:
+            point = start.at(spread(outer, unit // (blocks[0] * blocks[1])))
+            top, left = unit // blocks[1] % blocks[0] * side, unit % blocks[1] * side
+            rows = Span([down], top, code.minimum(side, down.extent - top))
+            columns = Span([along], left, code.minimum(side, along.extent - left))
+            for load, memory in held.items():
+
+                def put(
+                    row: Index, column: Index, vector: SSAValue, memory: SSAValue = memory
+                ) -> None:
+                    code.store(vector, memory, row * side + column)
+
+                Packer(point, load, lanes).copy(rows, columns, put)
+            with code.loop(rows.count) as row:
+                point = point.at({down: top + row.index})
+                point.hoist(nest.stores)
+                with code.loop(columns.count, step=lanes) as column:
+                    position = left + column.index + code.lane(lanes)
+                    mask = code.holds(
+                        [Guard(0, position, along.extent)] if along.extent % lanes else []
+                    )
+                    at = row.index * side + column.index
+                    known: dict[Node, SSAValue] = {x: code.load(held[x], at, lanes) for x in held}
+                    point.at({along: position}, mask, known).store(nest.stores)
+
+
+def _crossing_loads(nest: Nest, down: Var, along: Var) -> list[Load]:
+    """The loads that are contiguous along `down`, and jump along `along`."""
+    return [
+        load
+        for load in nest.loads
+        if not load.symbols
+        and load.offset.stride(down) == 1
+        and abs(load.offset.stride(along) or 0) > 2
+    ]

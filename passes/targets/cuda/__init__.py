@@ -1,0 +1,32 @@
+"""CUDA's strategies. All have blocks of `BLOCK` threads, so any nests can share a launch."""
+
+from __future__ import annotations
+
+from ..backend import Backend
+from .attention import FlashAttention
+from .base import CudaStrategy
+from .cells import Cells
+from .cumulate import Cumulation
+from .matmul import Matmul, WarpgroupMatmul
+from .pieces import CudaPieces
+from .rows import Rows
+from .scatter import OwnedScatter, SerialScatter
+from .transpose import Transpose
+
+BACKEND = Backend[CudaStrategy](
+    kind="cuda",
+    title="CUDA",
+    strategies=[
+        FlashAttention,
+        WarpgroupMatmul,
+        Matmul,
+        Rows,
+        Cumulation,
+        OwnedScatter,
+        SerialScatter,
+        Transpose,
+        Cells,
+    ],
+    foreach=CudaPieces,
+    finish=Rows.finish,
+)

@@ -1,0 +1,17 @@
+"""CUDA's matmul and convolution: a tiled GEMM with a multistage pipeline and a fused epilogue.
+
+strategy.py   the strategies `product` and `group_product`: their fields, and `choose`, `verify`,
+              `grid` and `lower`. Start there.
+choice.py     picks the tile, its depth and its stages
+split_k.py    decides whether to split K
+lowering.py   a block's main loop and its epilogue
+engines.py    the instructions that multiply two tiles: FMA, `mma.sync` and `wgmma`
+tiles.py      swizzled tiles in shared memory
+pipeline.py   the loaders that fill them with `cp.async`, and the loop that overlaps them with work
+
+Attention is built from the last three as well.
+"""
+
+from .strategy import Matmul, WarpgroupMatmul
+
+__all__ = ["Matmul", "WarpgroupMatmul"]

@@ -1,0 +1,88 @@
+"""CUDA's `rows` strategy. Its fields are in `layout.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .....dialects.base import require
+from .....dialects.index import Index, Var
+from .....dialects.target import Target
+from ....lowering.points import Point
+from ....nests import Folding, Form, Nest, Reduce, rows_form, volume
+from ...strategy import Choice
+from ..base import CudaStrategy
+from ..sizing import BLOCK, MAX_UNROLL
+from ..threads import Threads
+from .choice import choose_layout, finishing_layout
+from .layout import RowLayout
+from .lowering import RowBlock
+
+
+@dataclass(frozen=True)
+class Rows(RowLayout, CudaStrategy):
+    """A team of threads reduces a row: from part of a warp up to a block, by the row's length.
+
+    A row that fits stays in registers through all its dependent reductions. Sums across rows
+    accumulate in registers beside it, and the next row is loaded meanwhile.
+    """
+
+    name = "rows"
+    example = "bl.nn.softmax(f32[512, 1000])"
+
+    @classmethod
+    def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
+        """For every reduction. A few long rows, and sums across rows, are split into shares."""
+        if form.kind != "rows":
+            return None
+        nest, layout, finishing = choose_layout(nest, form, target)
+        return Choice([cls(**vars(layout)).apply(nest)], finishing)
+
+    @classmethod
+    def finish(cls, nest: Nest, target: Target) -> Nest:
+        """Schedules the second launch of any strategy's split reduction."""
+        nest, layout, _ = finishing_layout(nest, target)
+        return cls(**vars(layout)).apply(nest)
+
+    def verify(self, nest: Nest, target: Target) -> None:
+        others, row = self.axes_of(nest)
+        require(nest.foldings and nest.foldings == nest.of_type(Reduce), "it does only reductions")
+        require(nest.share or rows_form(nest, row), "the last 'inner' axes are not the nest's rows")
+        may_be_ragged = self.along and len(row) == 1
+        divides = volume(row if self.along else others) % self.lanes == 0
+        require(divides or may_be_ragged, "lanes must divide the axes that they run along")
+        covered = self.chunks * self.pieces * self.team * (self.lanes if self.along else 1)
+        require(covered >= volume(row), f"it covers {covered} of a row's {volume(row)} elements")
+        fits = self.chunks <= MAX_UNROLL or not self.resident
+        require(fits, f"a resident row has at most {MAX_UNROLL} chunks")
+        self._verify_shares(nest, others, row)
+
+    def _verify_shares(self, nest: Nest, others: Sequence[Var], row: Sequence[Var]) -> None:
+        across, shares = _across_rows(nest, row), nest.share.extent if nest.share else 1
+        if self.pieces > 1 or any(node.per for node in nest.foldings if node not in across):
+            require(all(node.per for node in nest.foldings), "pieces need reductions with 'per'")
+            require(across or shares == self.pieces, f"its reductions need pieces = {shares}")
+        if not across:
+            return
+        require(self.along, "a sum across rows needs along = 1")
+        require(all(node.per for node in across), "a sum across rows needs 'per'")
+        groups = self.groups(volume(others))
+        require(groups <= shares, f"its rows take {groups} blocks, but there are {shares} shares")
+        has_columns = any(node.axes - {nest.share} for node in across)
+        require(
+            self.resident or self.team == BLOCK or not has_columns,
+            f"sums of columns need resident = 1 or team = {BLOCK}",
+        )
+
+    def grid(self, nest: Nest) -> int:
+        others, row = self.axes_of(nest)
+        if nest.share and _across_rows(nest, row):
+            return nest.share.extent * self.pieces
+        return self.groups(volume(others)) * self.pieces
+
+    def lower(self, code: Threads, start: Point, nest: Nest, block: Index) -> None:
+        RowBlock(code, nest, self, block).lower(start)
+
+
+def _across_rows(nest: Nest, row: Sequence[Var]) -> list[Folding]:
+    return [node for node in nest.foldings if set(node.over) != set(row)]

@@ -1,0 +1,172 @@
+"""The code builder for a GPU thread: shared memory, warp ops, and what a vector access needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.dialects.math import Exp2Op
+from xdsl.ir import Attribute, SSAValue
+
+from ....dialects import shared, simt
+from ....dialects.base import Int, Word
+from ....dialects.index import Guard, Index, Var
+from ....dialects.registers import lanes_of, register, stored
+from ....dialects.types import F32, I32, DType, buffer, bytes_of, count_of, dtype_of
+from ...lowering import Code
+from ...lowering.points import Point
+from ...nests import volume
+from ...rounding import round_up
+from ..ordering import spread
+from .sizing import VECTOR_BYTES
+
+BANK_ROW = 128
+"""Bytes that span the 32 banks of shared memory once."""
+
+
+def is_multiple(index: Index, of: int) -> bool:
+    return index.constant % of == 0 and all(factor % of == 0 for _, factor in index.terms)
+
+
+class Threads(Code):
+    """Builds the code that each of a block's `size` threads runs.
+
+    `slices` says which buffers may be a loop's slices, and so aligned only to their size.
+    """
+
+    def __init__(
+        self,
+        buffer_types: Sequence[Attribute],
+        size: int,
+        slices: Sequence[bool],
+        location: LocationAttr,
+    ) -> None:
+        super().__init__(simt.SHARED, buffer_types, narrow=True)
+        self.location = location
+        self.effect(simt.AnnounceOp, number=Int(1))
+        self.size = size
+        self.thread = self.identifier(simt.ThreadOp, size, I32)
+        self.shared_bytes = 0
+        self.resident = 0  # the blocks that should share a multiprocessor, if a strategy cares
+        self._shared_top = 0
+        self._approximates = False
+        self._alignments = {
+            id(each): math.gcd(bytes_of(each), VECTOR_BYTES)
+            for each, is_slice in zip(self.buffers, slices, strict=True)
+            if is_slice
+        }
+
+    @contextmanager
+    def unrolled(self, count: int) -> Iterator[Index]:
+        """A loop that the CUDA compiler unrolls, so that arrays it indexes stay in registers."""
+        with self.loop(count, unroll=count) as loop:
+            yield loop.index
+
+    @contextmanager
+    def approximating(self, allowed: bool) -> Iterator[None]:
+        """Inside, an f32 `exp` may err by a few parts in a million, and flush tiny results."""
+        self._approximates = allowed
+        yield
+        self._approximates = False
+
+    def apply(
+        self, mnemonic: str, dtype: DType, *operands: SSAValue, to: DType | None = None
+    ) -> SSAValue:
+        if self._approximates and mnemonic == "exp" and dtype is F32:
+            scaled = super().apply("mul", F32, *operands, self.constant(math.log2(math.e), F32))
+            return self.op(Exp2Op, scaled)
+        return super().apply(mnemonic, dtype, *operands, to=to)
+
+    # Shared memory.
+
+    def shared(self, count: int, dtype: DType, alignment: int = BANK_ROW) -> SSAValue:
+        """A buffer that starts at the first bank."""
+        offset = round_up(self._shared_top, alignment)
+        self._shared_top = offset + round_up(count * dtype.bytes, BANK_ROW)
+        self.shared_bytes = max(self.shared_bytes, self._shared_top)
+        return self.pure(simt.SharedOp, (), buffer(count, dtype), True, offset=Int(offset))
+
+    @contextmanager
+    def shared_scope(self) -> Iterator[None]:
+        """Later buffers take the memory of those made inside. That needs a barrier between."""
+        top = self._shared_top
+        yield
+        self._shared_top = top
+
+    def barrier(self) -> None:
+        self.effect(simt.BarrierOp)
+
+    def exchange(self, value: SSAValue, mode: str, amount: Index | int) -> SSAValue:
+        """`simt.exchange` of each element of a scalar or a vector."""
+        by = self.index(amount, I32)
+        parts = [self.extract(value, lane) for lane in range(lanes_of(value))]
+        moved = [self.effect(simt.ExchangeOp, (x, by), (x.type,), mode=Word(mode)) for x in parts]
+        return self.pack([each[0] for each in moved])
+
+    # Vectors are accessed whole only where they are aligned, and under one mask for all lanes.
+
+    def holds(self, guards: Iterable[Guard]) -> SSAValue | None:
+        return super().holds([self._for_whole_vector(guard) for guard in guards])
+
+    def tells_lanes_apart(self, guard: Guard) -> bool:
+        return self.lanes_in(self._for_whole_vector(guard).index) > 1
+
+    def _for_whole_vector(self, guard: Guard) -> Guard:
+        """The same guard without the lane, if no vector can straddle one of its ends."""
+        base, offsets, lanes = self._place(guard.index, 1)
+        if offsets is not None or lanes == 1 or not is_multiple(base - base.constant, lanes):
+            return guard
+        low, high = guard.low - base.constant, guard.high - base.constant
+        cuts_low = guard.index.low < guard.low and low % lanes
+        cuts_high = guard.index.high >= guard.high and high % lanes
+        return guard if cuts_low or cuts_high else Guard(guard.low, base, guard.high)
+
+    def whole(self, memory: SSAValue, index: Index) -> Index | None:
+        """Where a vector index starts, if its lanes are one aligned access."""
+        base, offsets, lanes = self._place(index, 1)
+        if offsets is not None or isinstance(memory.owner, shared.LocalOp):
+            return base if offsets is None else None
+        size = dtype_of(memory).bytes
+        nbytes = min(lanes * size, VECTOR_BYTES)
+        fits = self._alignments.get(id(memory), VECTOR_BYTES) >= nbytes
+        return base if fits and is_multiple(base, nbytes // size) else None
+
+    def _is_misaligned(self, memory: SSAValue, index: Index) -> bool:
+        return self._place(index, 1)[1] is None and self.whole(memory, index) is None
+
+    def _by_lane(self, index: Index, mask: SSAValue | None) -> list[SSAValue]:
+        """The operands of a gather or a scatter at consecutive elements."""
+        base, _, lanes = self._place(index, 1)
+        masks = [] if mask is None else [self.splat(mask, lanes)]
+        return [self.index(base), self.iota(lanes), *masks]
+
+    def load_stored(
+        self, buffer: SSAValue, index: Index | int, lanes: int = 1, mask: SSAValue | None = None
+    ) -> SSAValue:
+        index, dtype = Index.of(index), dtype_of(buffer)
+        if self.lanes_in(index) == 1:
+            index += self.lane(lanes)
+        fits = index.low >= 0 and index.high < count_of(buffer)
+        if mask and lanes_of(mask) > 1 and fits and self.whole(buffer, index) is not None:
+            # One access, of which some lanes are dropped, costs less than one for each lane.
+            value = super().load_stored(buffer, index, lanes, self.any(mask))
+            return self.select(mask, value, self.to_stored(self.constant(0, dtype), dtype))
+        if not self._is_misaligned(buffer, index):
+            return super().load_stored(buffer, index, lanes, mask)
+        type = register(stored(dtype), self.lanes_in(index))
+        return self.effect(shared.GatherOp, (buffer, *self._by_lane(index, mask)), (type,))[0]
+
+    def store_stored(
+        self, value: SSAValue, buffer: SSAValue, index: Index | int, mask: SSAValue | None = None
+    ) -> None:
+        if not self._is_misaligned(buffer, index := Index.of(index)):
+            return super().store_stored(value, buffer, index, mask)
+        value = self.splat(value, self.lanes_in(index))
+        self.effect(shared.ScatterOp, (value, buffer, *self._by_lane(index, mask)))
+
+
+def at_position(point: Point, axes: Sequence[Var], position: Index) -> Point:
+    """The point at a row-major position along `axes`, masked off if that is past their end."""
+    return point.at(spread(axes, position), point.code.below(position, volume(axes)))
