@@ -15,7 +15,7 @@ from ...dialects.types import dtype_of, shape_of
 from ..nests import Apply, Buffer, Dataflow, Dot, Nest, Node, Reduce, Store, volume
 from ..nests.attention import attention_of
 from .elements import Elements
-from .operands import home_of
+from .operands import output_permute
 
 
 def attention_nest(flow: Elements, op: ten.Attending) -> Nest:
@@ -128,8 +128,8 @@ class _Writer:
         """Into the result's own memory, or into that of the permute that stands for it."""
         flow, at = self.flow, [axis.index for axis in (*self.batch, *axes)]
         if flow.chosen[result] is not None:
-            home = cast(ten.PermuteOp, home_of(result))
-            result, at = home.result, [at[axis] for axis in home.order.data]
+            permute = cast(ten.PermuteOp, output_permute(result))
+            result, at = permute.result, [at[axis] for axis in permute.order.data]
         offset = flatten(at, shape_of(result))
         return flow.store(flow.buffer_of(result), offset, flow.cast(node, dtype_of(result)))
 

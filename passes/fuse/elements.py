@@ -12,7 +12,7 @@ from ...dialects.index import Guard, Index, flatten
 from ...dialects.types import I32, I64, DType, dtype_of, shape_of
 from ..nests import Apply, Buffer, Check, Const, Dataflow, Load, Node, Position, ancestors
 from .lowerings import lowering_of
-from .operands import home_of
+from .operands import output_permute
 from .stored import Expression
 
 Indices = tuple[Index, ...]
@@ -62,10 +62,10 @@ class Elements(Dataflow):
 
     def _computed(self, op: Operation, element: Element) -> Node:
         if isinstance(op, ten.Attending):  # it wrote a permute of its result
-            home = home_of(element.result)
-            assert home is not None
-            at = tuple(element.at[axis] for axis in home.order.data)
-            return self.element(home.result, at, element.guards)
+            permute = output_permute(element.result)
+            assert permute is not None
+            at = tuple(element.at[axis] for axis in permute.order.data)
+            return self.element(permute.result, at, element.guards)
         rule = lowering_of(op).element
         assert rule is not None, f"the result of '{op.name}' is stored"
         return rule(self, op, element)

@@ -27,7 +27,7 @@ def source_of(operand: SSAValue) -> SSAValue:
         value = op.input
 
 
-def home_of(result: SSAValue) -> ten.PermuteOp | None:
+def output_permute(result: SSAValue) -> ten.PermuteOp | None:
     """A permute of a result of attention that keeps its rows whole, such as one that joins heads.
 
     The result is written in that order, so that the next matmul reads a plain matrix.

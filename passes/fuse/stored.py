@@ -21,7 +21,7 @@ from ...dialects.types import bytes_of, count_of, dtype_of, shape_of
 from ..editing import before_barrier
 from ..virtual import virtual_values
 from .lowerings import lowering_of
-from .operands import home_of
+from .operands import output_permute
 
 CHEAP = 10
 """Instructions that may be repeated for each use, to save a trip through memory."""
@@ -111,9 +111,9 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
         chosen |= dict.fromkeys(op.results)
         if isinstance(op, ten.Attending):
             for result in op.results:
-                if result not in needed and (home := home_of(result)) is not None:
-                    chosen[result] = Expression(frozenset([home.result]))
-                    needed.add(home.result)
+                if result not in needed and (permute := output_permute(result)) is not None:
+                    chosen[result] = Expression(frozenset([permute.result]))
+                    needed.add(permute.result)
         for position, result in enumerate(op.results if lowering.element else ()):
             if result in needed:
                 continue

@@ -17,7 +17,7 @@ from ...dialects.types import bytes_of, dtype_of
 from ..costs import is_heavy, is_view, viewed, work_of
 from ..editing import ancestors, sources_of, splat_of, terminator
 from ..fuse import Partition
-from ..fuse.operands import home_of
+from ..fuse.operands import output_permute
 
 BYTE_COST = 8
 LAUNCH_COST = 200_000
@@ -176,9 +176,11 @@ def _takes_extremum(op: object) -> bool:
 def _read_from_homes(block: Block) -> None:
     """Where attention writes a permute of its result, makes the other users read that too."""
     for result in [x for op in block.ops if isinstance(op, ten.Attending) for x in op.results]:
-        if (home := home_of(result)) is not None and not result.has_one_use():
-            back = ten.PermuteOp(home.result, ten.inverse_order(home.order.data))
+        if (permute := output_permute(result)) is not None and not result.has_one_use():
+            back = ten.PermuteOp(permute.result, ten.inverse_order(permute.order.data))
             assert isinstance(result.owner, Operation)
-            block.insert_ops_after([block.detach_op(home), back], result.owner)
-            back.location = home.location
-            result.replace_uses_with_if(back.result, lambda use, op=home: use.operation is not op)
+            block.insert_ops_after([block.detach_op(permute), back], result.owner)
+            back.location = permute.location
+            result.replace_uses_with_if(
+                back.result, lambda use, op=permute: use.operation is not op
+            )
