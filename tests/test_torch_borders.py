@@ -104,6 +104,18 @@ def test_the_caller_may_write_what_eager_does_not_save(budget):
     torch.testing.assert_close(*gradients)
 
 
+def test_the_caller_may_write_a_parameter_that_eager_does_not_save():
+    weight, q, gradients = nn.Parameter(torch.randn(3, 4)), torch.randn(3, 4), []
+    function = lambda q, weight: sdpa(q, weight.tanh().exp(), weight.tanh())
+    for each in (function, compiled(function)):
+        inputs = copy.deepcopy((q, weight))
+        y = each(*inputs)
+        with torch.no_grad():
+            torch._foreach_mul_(inputs, 2)
+        gradients += torch.autograd.grad(y.sin().sum(), inputs[1])
+    torch.testing.assert_close(*gradients)
+
+
 @falls_back
 def test_an_input_is_written_only_after_its_last_reader():
     class Counting(torch.autograd.Function):

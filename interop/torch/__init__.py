@@ -41,16 +41,18 @@ def backend(
     options = options or {}
     if unknown := [name for name in options if name not in ("memory_budget", "target")]:
         raise Error(f"backlit takes the options memory_budget and target, not {', '.join(unknown)}")
+    constant: set[int] = set()
     if (budget := options.get("memory_budget")) is not None:
+        # To compute again from a weight must not cost a copy of it.
+        constant = {at for at, x in enumerate(example_inputs) if isinstance(x, torch.nn.Parameter)}
         budget = parse_size(budget)
         history.warn_of_breaks(module, options)
     settings = Settings(options.get("target"), budget, *history.traced_function(module))
-    parameters = {at for at, x in enumerate(example_inputs) if isinstance(x, torch.nn.Parameter)}
     replace_calls(module)
     compiled = aot_autograd(
         fw_compiler=lambda graph, _: Graph(graph, settings, "forward"),
         bw_compiler=lambda graph, _: Graph(graph, settings, "backward"),
-        partition_fn=partial(partition, settings=settings, parameters=parameters),
+        partition_fn=partial(partition, settings=settings, constant=constant),
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=replaces_storage(module),
     )(module, example_inputs)

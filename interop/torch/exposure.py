@@ -13,15 +13,16 @@ from torch._functorch import partitioners
 from torch.fx import Graph, GraphModule, Node
 
 from .nodes import aten, base_of, fake, is_number, is_view, tensors_of, writes
+from .operators import ours
 
 
-def exposed(joint: Graph, output_count: int, parameters: Collection[int]) -> set[Node]:
-    """`parameters` are the positions of the inputs that change only after the backward pass."""
+def exposed(joint: Graph, output_count: int, constant: Collection[int]) -> set[Node]:
+    """`constant` has the positions of the inputs that the caller is trusted not to write."""
     *nodes, output = joint.nodes
     results = [x for x in output.args[0][:output_count] if isinstance(x, Node)]
     inputs = {node.meta.get("desc"): node for node in joint.find_nodes(op="placeholder")}
     held = {base_of(x) for x in results}
-    held.update(x for kind, x in inputs.items() if _position(kind) not in parameters)
+    held.update(x for kind, x in inputs.items() if _position(kind) not in constant)
     for node in nodes:
         if _is_eager_backward(node) and not (is_view(node) or is_number(node)):
             held.difference_update(map(base_of, node.all_input_nodes))
@@ -44,6 +45,9 @@ def _position(kind: Any) -> int | None:
 
 def _is_eager_backward(node: Node) -> bool:
     """Whether eager autograd keeps what the node reads until the backward pass."""
+    if node.target is ours.attention_backward:  # only eager's fused kernel saves its operands
+        grad, rate = node.all_input_nodes[0], node.args[6]
+        return fake(grad).dim() == 4 and not rate
     return partitioners._has_tag_is_backward(node) or partitioners.must_recompute(node)
 
 

@@ -45,11 +45,11 @@ def partition(
     *,
     num_fwd_outputs: int,
     settings: Settings,
-    parameters: Collection[int],
+    constant: Collection[int],
     **_: Any,
 ) -> tuple[GraphModule, GraphModule]:
     joint.graph.eliminate_dead_code()
-    cut = _Cut(joint, num_fwd_outputs, parameters)
+    cut = _Cut(joint, num_fwd_outputs, constant)
     if settings.budget is None:
         return cut.split(cut.saved(1))
     Sizes(joint.graph).guard()  # what is saved depends on them
@@ -133,9 +133,9 @@ def _is_stored(node: Node) -> bool:
 
 
 class _Cut:
-    def __init__(self, joint: GraphModule, output_count: int, parameters: Collection[int]) -> None:
+    def __init__(self, joint: GraphModule, output_count: int, constant: Collection[int]) -> None:
         self.joint, self.output_count = joint, output_count
-        self.exposed = exposed(joint.graph, output_count, parameters)
+        self.exposed = exposed(joint.graph, output_count, constant)
         self.nodes: list[Node] = list(joint.graph.nodes)
         backward = mark_zero_gradients(joint.graph, output_count)
         for node in self.nodes[:-1]:

@@ -27,7 +27,7 @@ VIEWS = """
     {a}.transpose(0, -1); {a}[1:]; {a}[..., :{n}]; {a}[{n}]; {a}[..., ::2]; {a}.unsqueeze({d})
     {a}.view(-1); {a}.reshape(-1, 2); {a}.flatten(); {a}.diagonal(); {a}.expand(2, *{a}.shape)
     {a}.chunk(2, {d})[-1]; {a}.unbind({d})[0]; {a}.detach(); {a}.contiguous(); {a}[step % 2]
-    {a}.unfold({d}, 2, 1); {a}.view_as({a}); {a}.as_strided((2, 2), (1, 2))
+    {a}.unfold({d}, 2, 2); {a}.view_as({a}); {a}.as_strided((2, 2), (1, 2))
 """
 RESULTS = """
     {a} + {b}; {a} * {b}; {a} - {c} * {b}; {a} / ({b}.abs() + 1); {a}.tanh(); {a}.sigmoid()
