@@ -45,7 +45,7 @@ def _position(kind: Any) -> int | None:
 
 def _is_eager_backward(node: Node) -> bool:
     """Whether eager autograd keeps what the node reads until the backward pass."""
-    if node.target is ours.attention_backward:  # only eager's fused kernel saves its operands
+    if node.target is ours.attention_backward.default:  # only a fused kernel saves its operands
         grad, rate = node.all_input_nodes[0], node.args[6]
         return fake(grad).dim() == 4 and not rate
     return partitioners._has_tag_is_backward(node) or partitioners.must_recompute(node)
