@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
-.PHONY: torch-ops torch-programs
+.PHONY: bench-against torch-ops torch-programs
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -77,6 +77,9 @@ torch-programs: $(VENV)/.dev ## 2,000 random PyTorch programs, against eager; TO
 
 bench: $(VENV)/.bench ## time backlit beside PyTorch, torch.compile and JAX
 	$(VENV)/bin/python benchmarks/run.py --chart docs/speed.svg $(BENCH_FLAGS)
+
+bench-against: $(VENV)/.base ## the workloads beside another commit: make bench-against REV=main
+	$(VENV)/bin/python benchmarks/against.py $(or $(REV),$(error name the commit with REV=...)) $(BENCH_FLAGS)
 
 bench-odd: $(VENV)/.bench ## the same at odd sizes
 	$(VENV)/bin/python benchmarks/run.py --sizes odd $(BENCH_FLAGS)

@@ -88,11 +88,11 @@ class Harness:
                     workers.append((runner, process))
             for name in names:
                 for _ in range(1 + TURNS):  # the first is to build the workload
-                    records = [(runner, _turn(runner, process)) for runner, process in workers]
+                    records = [(runner, turn(runner, process)) for runner, process in workers]
                 yield name, dict(sorted(records, key=lambda each: -each[1]["median"]))
 
 
-def _turn(runner, process):
+def turn(runner, process):
     """Lets a worker run until it reports. Then it is stopped, lest its idle threads spin."""
     process.send_signal(signal.SIGCONT)
     print(file=process.stdin, flush=True)

@@ -17,8 +17,6 @@ from rich.table import Table
 PEERS = {"torch:eager": "PyTorch", "torch:compile": "torch.compile", "jax:plain": "JAX"}
 OURS = {"backlit:nn": "backlit, nn", "backlit:plain": "backlit, plain"}
 MULTIPLIERS = ["torch:eager", "jax:plain", "backlit:nn"]
-GOALS = {"mlp": 1.15, "gpt": 2.0, "lstm": 1.25, "gru": 2.5, "rows": 2.0, "lamb": 1.5}
-"""How many times as fast as the best peer backlit aims to be, but never below 1.3 floors."""
 
 console = Console(width=None if sys.stdout.isatty() else 160)
 
@@ -55,19 +53,16 @@ def time_workload(harness, name, workload, in_turns):
 
 
 def show_steps(results, limits, harness):
-    has_goals, rows = harness.device == "cpu", []
+    rows = []
     for name, records in results.items():
         floor = limits.floor(workloads.find(name, harness.sizes))
         best, ours = best_peer(records), [records[runner]["median"] for runner in OURS]
         row = [name, *(milliseconds(records[runner]["median"]) for runner in PEERS | OURS)]
         row += [" / ".join(f"{best / time:.2f}" for time in ours), milliseconds(floor)]
         row += [" / ".join(f"{floor / time:.0%}" for time in ours)]
-        if has_goals and name in GOALS:
-            share = 0.8 if harness.sizes == "odd" else 1
-            row.append(milliseconds(max(best / GOALS[name], 1.3 * floor) / share))
         rows.append(row)
     header = ["ms a step", *(PEERS | OURS).values(), "times the best peer", "floor", "of the limit"]
-    show(str(limits), header + ["goal"] * has_goals, rows)
+    show(str(limits), header, rows)
 
 
 def show_first_calls(results):
