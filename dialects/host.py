@@ -50,7 +50,7 @@ from xdsl.utils.exceptions import VerifyException
 from . import kern, shared
 from .base import Int, Op, Text, flag, parse_operands, require
 from .diagnostics import CompileError
-from .kern_foreach import ForeachOp
+from .kern import ForeachOp
 from .target import TargetAttr
 from .ten.constants import Literal
 from .types import bytes_of

@@ -75,7 +75,7 @@ def _verify_kernel_calls(module: ModuleOp, calls: list[Operation], locate: Locat
         if call.kernel_name not in kernels:
             raise CompileError(locate(call), f"there is no 'kern.kernel' @{call.kernel_name}")
         try:
-            call.verify_against(kernels[call.kernel_name])
+            kernels[call.kernel_name].verify_call(call)
         except VerifyException as error:
             raise CompileError(locate(call), named(call.name, str(error))) from None
 

@@ -31,12 +31,6 @@ LAYERS = [
 ]
 HEIGHT = {name: -level for level, names in enumerate(LAYERS) for name in names}
 FOLDERS = {name for name in HEIGHT if "." not in name}
-# Imports under `TYPE_CHECKING`, by which a part names the class of its owner in an annotation.
-FOR_TYPES = {
-    ("dialects.kern_foreach", "dialects.kern"),
-    ("passes.autodiff.sweep", "passes.autodiff.program"),
-    ("passes.remat.phase", "passes.remat.tiling"),
-}
 RELATIVE = re.compile(r"(\.+)([a-z_][\w.]*)")
 
 
@@ -112,8 +106,7 @@ def test_imports_point_down():
 
 
 def test_imports_form_no_cycle():
-    graph = graph_of_the_package()
-    assert cycle({a: {b for b in graph[a] if (a, b) not in FOR_TYPES} for a in graph}) is None
+    assert cycle(graph_of_the_package()) is None
 
 
 @pytest.mark.parametrize(

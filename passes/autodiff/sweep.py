@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
+from xdsl.dialects.func import CallOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError
-from ...dialects.grad import VariableOp
+from ...dialects.grad import RuleOp, VariableOp
 from ...dialects.interfaces import (
     ZeroGradient,
     has_trait,
@@ -24,9 +25,6 @@ from ...dialects.types import dtype_of, layout_of, shape_of
 from ..editing import copy_body, mark_recomputed, splat_of
 from .activity import active_values
 from .sums import Sum
-
-if TYPE_CHECKING:
-    from .program import Program
 
 Cotangents = Sequence[SSAValue | None]  # None means zero
 Rule = TypeVar("Rule", bound=Callable[..., Cotangents])
@@ -51,11 +49,24 @@ def pullback(*op_types: type[Operation]) -> Callable[[Rule], Rule]:
     return register
 
 
+class Functions(Protocol):
+    """What a rule may ask of the module around it. `program.Program` implements it."""
+
+    barrier_ids: Iterator[int]
+    """Numbers that no barrier has yet."""
+    rules: dict[str, RuleOp]
+    """The custom rules, by the name of their function."""
+
+    def copy_function(
+        self, b: ten.Builder, name: str, arguments: Sequence[SSAValue], call: CallOp
+    ) -> tuple[list[Operation], list[SSAValue]]: ...
+
+
 class Backward(ten.Builder):
     """The builder that rules write with."""
 
     def __init__(
-        self, program: Program, where: Block | Operation, location: LocationAttr | None = None
+        self, program: Functions, where: Block | Operation, location: LocationAttr | None = None
     ) -> None:
         super().__init__(where, location)
         self.program = program

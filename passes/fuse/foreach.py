@@ -10,7 +10,7 @@ from xdsl.ir import Block, SSAValue
 from ...dialects import kern, ten
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import ZERO, Var
-from ...dialects.kern_foreach import ELEMENT, ROW
+from ...dialects.kern.foreach import ELEMENT, ROW
 from ...dialects.types import count_of, dtype_of, shape_of
 from ..editing import body_ops, erase, replace_uses
 from ..expand_foreach import must_expand

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from ...dialects import kern
 from ...dialects.base import Ints
 from ...dialects.index import Var
-from ...dialects.kern_foreach import ELEMENT, LISTS, PIECE, ROW, SIZES, numbers_of
+from ...dialects.kern.foreach import ELEMENT, LISTS, PIECE, ROW, SIZES, numbers_of
 from .kernel import Kernel
 from .nest import Nest
 from .nodes import Buffer, Load, Node, Reduce, Store, ancestors

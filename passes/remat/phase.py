@@ -1,9 +1,8 @@
-"""Writes one phase of a tiling: a loop over chunks, and beside it a last, shorter chunk."""
+"""Writes one phase of a chunked loop: a loop over chunks, and beside it a last, shorter chunk."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -15,33 +14,31 @@ from ...dialects.interfaces import (
 )
 from ...dialects.types import I64, DType, dtype_of, layout_of, shape_of, tensor
 from ..editing import mark_recomputed, rewire, splat_of
+from .chunking import Chunking
 from .time_axes import chunk_shape
-
-if TYPE_CHECKING:
-    from .tiling import Tiling
 
 State = dict[SSAValue, SSAValue]
 """For each result that is built up from chunk to chunk, its value so far."""
 
 
 class Phase:
-    def __init__(self, tiling: Tiling, number: int, wanted: Sequence[SSAValue]) -> None:
-        self.tiling, self.is_reversed, self.wanted = tiling, number % 2 == 1, wanted
+    def __init__(self, chunking: Chunking, number: int, wanted: Sequence[SSAValue]) -> None:
+        self.chunking, self.is_reversed, self.wanted = chunking, number % 2 == 1, wanted
         needed = {y.owner for y in wanted}
-        for op in reversed(tiling.phases):
+        for op in reversed(chunking.phases):
             if op in needed:
                 needed.update(
-                    x.owner for at, x in enumerate(op.operands) if tiling.is_streamed(op, at)
+                    x.owner for at, x in enumerate(op.operands) if chunking.is_streamed(op, at)
                 )
-        self.ops = [op for op in tiling.phases if op in needed]
-        self.stacked = [y for y in wanted if tiling.axes.get(y) == 0 and not tiling.rest]
+        self.ops = [op for op in chunking.phases if op in needed]
+        self.stacked = [y for y in wanted if chunking.axes.get(y) == 0 and not chunking.rest]
         self.carries = [
-            y for y in wanted if y not in tiling.axes and isinstance(y.owner, ten.ScanOp)
+            y for y in wanted if y not in chunking.axes and isinstance(y.owner, ten.ScanOp)
         ]
 
     def build(self, b: ten.Builder) -> dict[SSAValue, SSAValue]:
         """Returns the new value of each wanted result."""
-        tiling = self.tiling
+        chunking = self.chunking
         b.location = next(filter(bodies_of, self.ops), self.ops[0]).location
         state = {y: self._start(b, y) for y in self.wanted if y not in self.stacked}
         if self.is_reversed:
@@ -49,12 +46,12 @@ class Phase:
         state, stacks = self._loop(b, state)
         if not self.is_reversed:
             state = self._last_chunk(b, state)
-        tiling.done.update(self.ops)
+        chunking.done.update(self.ops)
         return stacks | {y: b.cast(value, dtype_of(y)) for y, value in state.items()}
 
     def _start(self, b: ten.Builder, y: SSAValue) -> SSAValue:
         op, (shape, dtype) = y.owner, layout_of(y)
-        if y in self.tiling.axes:
+        if y in self.chunking.axes:
             return b.full(shape, 0, dtype)
         if isinstance(op, ten.ScanOp):
             return op.inputs[op.results.index(y)]  # pyright: ignore[reportArgumentType]
@@ -64,21 +61,21 @@ class Phase:
         return b.full(shape, ten.identity(self.combiner(op), dtype), dtype.accumulator)
 
     def combiner(self, op: Operation) -> str:
-        combiner = self.tiling.cuts[op].combiner
+        combiner = self.chunking.cuts[op].combiner
         assert combiner is not None, f"an axis map of '{op.name}' lacks its combiner"
         return combiner
 
     def _last_chunk(self, b: ten.Builder, state: State) -> State:
-        tiling = self.tiling
-        if not tiling.rest:
+        chunking = self.chunking
+        if not chunking.rest:
             return state
-        tiling.last_checkpoints |= {y: state[y] for y in self.carries}
-        start = b.full((), tiling.count * tiling.steps, I64)
-        chunk = _Chunk(self, b, tiling.rest, start, state, tiling.last_checkpoints.__getitem__)
+        chunking.last_checkpoints |= {y: state[y] for y in self.carries}
+        start = b.full((), chunking.count * chunking.steps, I64)
+        chunk = _Chunk(self, b, chunking.rest, start, state, chunking.last_checkpoints.__getitem__)
         return chunk.run()
 
     def _loop(self, b: ten.Builder, state: State) -> tuple[State, dict[SSAValue, SSAValue]]:
-        tiling, body = self.tiling, Block(arg_types=[value.type for value in state.values()])
+        chunking, body = self.chunking, Block(arg_types=[value.type for value in state.values()])
         inner, sequences = ten.Builder(body, b.location), list[SSAValue]()
 
         def slice_of(sequence: SSAValue) -> SSAValue:
@@ -87,14 +84,14 @@ class Phase:
 
         def rows_of(x: SSAValue) -> SSAValue:
             first, *rest = shape_of(x)
-            return slice_of(b.reshape(x, [tiling.count, first // tiling.count, *rest]))
+            return slice_of(b.reshape(x, [chunking.count, first // chunking.count, *rest]))
 
         before: State = dict(zip(state, body.args))
-        start = slice_of(b.mul(b.iota([tiling.count], 0, I64), tiling.steps))
+        start = slice_of(b.mul(b.iota([chunking.count], 0, I64), chunking.steps))
         chunk = _Chunk(
-            self, inner, tiling.steps, start, before, lambda y: slice_of(tiling.checkpoints[y])
+            self, inner, chunking.steps, start, before, lambda y: slice_of(chunking.checkpoints[y])
         )
-        chunk.rows_of = None if tiling.rest else rows_of
+        chunk.rows_of = None if chunking.rest else rows_of
         after = chunk.run()
         outputs = [*(before[y] for y in self.carries), *(chunk.values[y] for y in self.stacked)]
         inner.insert(ten.YieldOp(*after.values(), *outputs))
@@ -104,10 +101,12 @@ class Phase:
         arguments: State = {x: body.insert_arg(x.type, len(body.args)) for x in outer}
         for op in body.ops:
             rewire(op, arguments)
-        loop = ten.ScanOp(tiling.count, [*state.values()], sequences, outer, body, self.is_reversed)
+        loop = ten.ScanOp(
+            chunking.count, [*state.values()], sequences, outer, body, self.is_reversed
+        )
         results = iter(b.insert(loop).results)
         state = {y: next(results) for y in state}
-        tiling.checkpoints |= {y: next(results) for y in self.carries}
+        chunking.checkpoints |= {y: next(results) for y in self.carries}
         return state, {y: b.reshape(next(results), shape_of(y)) for y in self.stacked}
 
 
@@ -123,34 +122,34 @@ class _Chunk:
         state: State,
         checkpoint: Callable[[SSAValue], SSAValue],
     ) -> None:
-        self.phase, self.tiling, self.b = phase, phase.tiling, b
+        self.phase, self.chunking, self.b = phase, phase.chunking, b
         self.steps, self.start, self.state, self.checkpoint = steps, start, dict(state), checkpoint
         self.rows_of: Callable[[SSAValue], SSAValue] | None = None
         """Gives the chunk of a tensor whose first axis is time, without a copy."""
         self.values: dict[SSAValue, SSAValue] = {}
 
     def run(self) -> State:
-        b, tiling = self.b, self.tiling
+        b, chunking = self.b, self.chunking
         for op in self.phase.ops:
             b.location = op.location
             operands = [self._operand(op, at) for at in range(len(op.operands))]
             if isinstance(op, ten.ScanOp):
                 new = self._scan(op, operands)
-            elif op.results[0] in tiling.axes:
+            elif op.results[0] in chunking.axes:
                 new = self._map(op, operands)
             else:
                 new = self._fold(op, operands)
-            if op in tiling.done:
+            if op in chunking.done:
                 mark_recomputed([new])
         for y, whole in self.state.items():
-            if (axis := tiling.axes.get(y)) is not None:
+            if (axis := chunking.axes.get(y)) is not None:
                 part = b.permute(self.values[y], _to_front(y, axis))
                 where = [self._positions(y, axis)], [axis], (), "clamp"
                 self.state[y] = b.value(ten.ScatterOp("set", whole, part, *where))
         return self.state
 
     def _shape(self, value: SSAValue, axis: int) -> list[int]:
-        return chunk_shape(value, axis, self.steps, self.tiling.length)
+        return chunk_shape(value, axis, self.steps, self.chunking.length)
 
     def _positions(self, value: SSAValue, axis: int) -> SSAValue:
         b, extent = self.b, self._shape(value, axis)[axis]
@@ -158,10 +157,10 @@ class _Chunk:
         return b.add(b.iota([extent], 0, I64), first)
 
     def _operand(self, op: Operation, position: int) -> SSAValue:
-        b, x, axis = self.b, op.operands[position], self.tiling.cuts[op].operands[position]
+        b, x, axis = self.b, op.operands[position], self.chunking.cuts[op].operands[position]
         if axis is None:
             return x
-        if self.tiling.is_streamed(op, position):
+        if self.chunking.is_streamed(op, position):
             return self.values[x]
         if (number := splat_of(x)) is not None:
             return b.full(self._shape(x, axis), number, dtype_of(x))
@@ -188,7 +187,7 @@ class _Chunk:
 
     def _map(self, op: Operation, operands: Sequence[SSAValue]) -> Operation:
         b, (y,) = self.b, op.results
-        shape, axis = self._shape(y, self.tiling.axes[y]), self.tiling.axes[y]
+        shape, axis = self._shape(y, self.chunking.axes[y]), self.chunking.axes[y]
         new = self._resized(op, operands, shape, dtype_of(y))
         self.values[y] = new.results[0]
         if isinstance(op, ten.IotaOp) and op.axis.data == axis:

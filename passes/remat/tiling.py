@@ -15,19 +15,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Region, SSAValue
 
 from ...dialects import ten
-from ...dialects.interfaces import (
-    AxisMap,
-)
 from ...dialects.types import bytes_of
 from ..editing import ancestors, body_ops, erase, rewire
 from ..loops.prune import prune
 from ..rounding import ceil_div
 from ..simplify import simplify
+from .chunking import Chunking
 from .phase import Phase
-from .time_axes import cuts_of
 
 SHORTEST = 4
 
@@ -44,7 +41,7 @@ def tilings(body: Region) -> Iterator[Region]:
     for plan in dict.fromkeys(map(tuple, plans)) if lengths else ():
         tiled = body.clone()
         for length, steps in zip(lengths, plan, strict=True):
-            Tiling(tiled.block, length, steps).apply()
+            _rewrite(Chunking(tiled.block, length, steps))
         prune(tiled.block)
         simplify(tiled.block)
         yield tiled
@@ -57,79 +54,25 @@ def _steps(length: int, wanted: float) -> int:
     return min(divisors, key=lambda n: abs(n - wanted), default=nearest)
 
 
-class Tiling:
-    def __init__(self, block: Block, length: int, steps: int) -> None:
-        self.block, self.length, self.steps = block, length, steps
-        self.count, self.rest = divmod(length, steps)
-        self.ops = body_ops(block)
-        self.cuts: dict[Operation, AxisMap] = {}
-        self.axes: dict[SSAValue, int] = {}
-        """The values that exist one chunk at a time."""
-        self._follow_time()
-        self.phases = self._phases()
-        self.checkpoints: dict[SSAValue, SSAValue] = {}
-        """For a loop's last carry, its value before each chunk; and before the shorter last one."""
-        self.last_checkpoints: dict[SSAValue, SSAValue] = {}
-        self.done: set[Operation] = set()
-
-    def _follow_time(self) -> None:
-        loops = (op for op in self.ops if isinstance(op, ten.ScanOp))
-        pending: list[tuple[Operation, AxisMap]] = []
-        pending += ((op, cut) for op in loops for cut in cuts_of(op, self.length))
-        while pending:
-            op, cut = pending.pop()
-            if op in self.cuts:
-                continue
-            self.cuts[op] = cut
-            for x, axis in zip(op.operands, cut.operands, strict=True):
-                if axis is not None and isinstance(maker := x.owner, Operation):
-                    pending += (
-                        (maker, c) for c in cuts_of(maker, self.length) if c.results == (axis,)
-                    )
-            for y, axis in zip(op.results, cut.results, strict=True):
-                if axis is not None:
-                    self.axes[y] = axis
-                    for use in y.uses:
-                        cuts = cuts_of(use.operation, self.length)
-                        pending += (
-                            (use.operation, c) for c in cuts if c.operands[use.index] == axis
-                        )
-
-    def is_streamed(self, op: Operation, position: int) -> bool:
-        """Whether an operand reaches `op` chunk by chunk, and not as a whole tensor."""
-        axis = self.axes.get(op.operands[position])
-        return axis is not None and op in self.cuts and self.cuts[op].operands[position] == axis
-
-    def _phases(self) -> dict[Operation, int]:
-        phases: dict[Operation | Block, int] = {self.block: 0}
-        for op in self.ops:
-            waits = (
-                phases[x.owner] + (x.owner in self.cuts and not self.is_streamed(op, at))
-                for at, x in enumerate(op.operands)
-            )
-            phase = max(waits, default=0)
-            if isinstance(op, ten.ScanOp) and op in self.cuts:
-                phase += phase % 2 != (op.reverse is not None)
-            phases[op] = phase
-        return {op: phases[op] for op in self.ops if op in self.cuts}
-
-    def apply(self) -> None:
-        untouched = [op for op in self.block.ops if op not in self.cuts]
-        wanted: dict[int, list[SSAValue]] = {}
-        for op, number in self.phases.items():
-            for y in op.results:  # a carry is always wanted, for its checkpoints
-                is_read = any(not self.is_streamed(use.operation, use.index) for use in y.uses)
-                if is_read or y not in self.axes:
-                    wanted.setdefault(number, []).append(y)
-        wholes: dict[SSAValue, SSAValue] = {}
-        for number in sorted(wanted):
-            wholes |= Phase(self, number, wanted[number]).build(ten.Builder(untouched[-1]))
-        for op in self.block.ops:
-            rewire(op, wholes)
-        # The new ops stand last: move each to before its first user.
-        values = [*(y for op in untouched for y in op.results), *untouched[-1].operands]
-        order = ancestors(values, lambda x: x.owner is self.block)
-        for op in {*body_ops(self.block)} - {*order}:
-            erase(op)
-        for op in order:
-            self.block.insert_op_before(self.block.detach_op(op), untouched[-1])
+def _rewrite(chunking: Chunking) -> None:
+    """Replaces the ops that are cut by one loop for each phase."""
+    block = chunking.block
+    untouched = [op for op in block.ops if op not in chunking.cuts]
+    wanted: dict[int, list[SSAValue]] = {}
+    for op, number in chunking.phases.items():
+        for y in op.results:  # a carry is always wanted, for its checkpoints
+            is_read = any(not chunking.is_streamed(use.operation, use.index) for use in y.uses)
+            if is_read or y not in chunking.axes:
+                wanted.setdefault(number, []).append(y)
+    wholes: dict[SSAValue, SSAValue] = {}
+    for number in sorted(wanted):
+        wholes |= Phase(chunking, number, wanted[number]).build(ten.Builder(untouched[-1]))
+    for op in block.ops:
+        rewire(op, wholes)
+    # The new ops stand last: move each to before its first user.
+    values = [*(y for op in untouched for y in op.results), *untouched[-1].operands]
+    order = ancestors(values, lambda x: x.owner is block)
+    for op in {*body_ops(block)} - {*order}:
+        erase(op)
+    for op in order:
+        block.insert_op_before(block.detach_op(op), untouched[-1])

@@ -16,7 +16,7 @@ from typing import Annotated, Any, ClassVar, Self, cast
 
 from ....dialects.base import require
 from ....dialects.index import Index, Var
-from ....dialects.kern_foreach import PIECE
+from ....dialects.kern.foreach import PIECE
 from ....dialects.target import Target
 from ...nests import Buffer, Dataflow, Nest, Node, Reduce, Store, ancestors
 from ...nests.foreach import Member, Walk

@@ -1,18 +1,4 @@
-"""The `kern` dialect: fused kernels, and the calls that use them.
-
-A kernel holds independent nests. A nest names its axes, and its body is a dataflow graph of
-scalars without loops: a value varies along the axes that its indices name, and a reduction
-removes some. Which axes become loops, lanes or threads is left to the nest's schedule.
-
-    kern.kernel @center(%x: memref<128xf32>) -> (%y: memref<128xf32>) {
-      kern.nest (i: 8, j: 16) {
-        %v = kern.load %x[16 * i + j] : f32
-        %m = kern.reduce max %v over (j: 16) : f32
-        %d = ten.sub %v, %m : f32
-        kern.store %d into %y[16 * i + j]
-      }
-    }
-"""
+"""Kernels, their calls, their nests, and the ops inside a nest."""
 
 from __future__ import annotations
 
@@ -23,7 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from xdsl.dialects.builtin import MemRefType, StringAttr, SymbolRefAttr, TensorType, UnitAttr
-from xdsl.ir import Attribute, Block, Dialect, Region, SSAValue
+from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
@@ -42,14 +28,13 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsolatedFromAbove, NoTerminator, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from .base import Int, Ints, Op, Plain, Word, listed, parse_operand, require, require_word
-from .index import Var
-from .index_syntax import AccessAttr, Axes, IndexParser
-from .kern_foreach import ForeachOp
-from .ten.constants import Literal
-from .ten.elementwise import Elementwise
-from .ten.reductions import check_combiner
-from .types import BOOL, I64, count_of, dtype_of
+from ..base import Int, Ints, Op, Plain, Word, listed, parse_operand, require, require_word
+from ..index import Var
+from ..index_syntax import AccessAttr, Axes, IndexParser
+from ..ten.constants import Literal
+from ..ten.elementwise import Elementwise
+from ..ten.reductions import check_combiner
+from ..types import BOOL, I64, count_of, dtype_of
 
 
 @dataclass(frozen=True)
@@ -152,6 +137,15 @@ class KernelOp(Op):
         require(all(each in results for each in (*self.tied, *pairs[::2])), "no such result")
         require(all(each in inputs for each in pairs[1::2]), "no such input")
 
+    def verify_call(self, call: CallOp) -> None:
+        """Apart from the call's own verifier, because looking up a symbol takes linear time."""
+        wanted = [*self.inputs, *(self.outputs[n] for n in self.tied), *self.outputs]
+        given = [*call.inputs, *call.outputs]
+        flat = [[(count_of(each), dtype_of(each)) for each in side] for side in (wanted, given)]
+        if flat[0] != flat[1] or len(call.outputs) != len(self.outputs):
+            types = [listed(each.type for each in side) for side in (wanted, given)]
+            raise VerifyException(f"@{call.kernel_name} needs {types[0]}, but has {types[1]}")
+
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_symbol_name(self.sym_name.data)
@@ -195,17 +189,6 @@ class CallOp(Op):
     @property
     def kernel_name(self) -> str:
         return self.callee.root_reference.data
-
-    def verify_against(self, kernel: KernelOp | ForeachOp) -> None:
-        """Apart from `verify_`, because looking up a symbol takes linear time."""
-        if isinstance(kernel, ForeachOp):
-            return kernel.verify_call(self)
-        wanted = [*kernel.inputs, *(kernel.outputs[n] for n in kernel.tied), *kernel.outputs]
-        given = [*self.inputs, *self.outputs]
-        flat = [[(count_of(each), dtype_of(each)) for each in side] for side in (wanted, given)]
-        if flat[0] != flat[1] or len(self.outputs) != len(kernel.outputs):
-            types = [listed(each.type for each in side) for side in (wanted, given)]
-            raise VerifyException(f"@{self.kernel_name} needs {types[0]}, but has {types[1]}")
 
 
 @irdl_op_definition
@@ -469,23 +452,3 @@ class DotOp(Folding):
     rhs = operand_def()
     tf32 = opt_prop_def(UnitAttr)
     SYNTAX = "$lhs, $rhs over $over{ per $per}{ $tf32}{ flops $flops}"
-
-
-Kern = Dialect(
-    "kern",
-    [
-        KernelOp,
-        ForeachOp,
-        CallOp,
-        NestOp,
-        ConstantOp,
-        IndexOp,
-        CheckOp,
-        LoadOp,
-        StoreOp,
-        ReduceOp,
-        CumulateOp,
-        DotOp,
-    ],
-    [ScheduleAttr],
-)

@@ -17,7 +17,7 @@ The members are independent, and their operands and their results follow one ano
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self, cast
+from typing import Self, cast
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, Region
@@ -27,11 +27,9 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from .base import Ints, Op, require
-from .types import DType, count_of, dtype_of
-
-if TYPE_CHECKING:
-    from .kern import CallOp, KernelOp
+from ..base import Ints, Op, require
+from ..types import DType, count_of, dtype_of
+from .ops import CallOp, KernelOp
 
 SIZES, LISTS = "kern.sizes", "kern.lists"
 ROW, PIECE, ELEMENT = "row", "piece", "i"
@@ -98,8 +96,8 @@ class ForeachOp(Op):
 
     def verify_(self) -> None:
         require(self.body.block.first_op and not self.body.block.args, "it needs a member")
-        for member in self.members:
-            is_one_nest = member.name == "kern.kernel" and len(member.body.ops) == 1
+        for op, member in zip(self.body.ops, self.members):
+            is_one_nest = isinstance(op, KernelOp) and len(op.body.ops) == 1
             require(is_one_nest and not member.updates, "each member is a kernel of one nest")
             sizes, parameters = numbers_of(member, SIZES), member.body.block.args
             require(min(sizes, default=0) > 0, "a member needs rows, and none can be empty")
