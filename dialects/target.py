@@ -1,7 +1,11 @@
-"""The machine that a module is compiled for, as the module's `host.target` attribute."""
+"""The machine that a module is compiled for, as the module's `host.target` attribute.
+
+It holds facts alone. What they mean for the time that some work takes is in `passes/costs/`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -11,10 +15,17 @@ from xdsl.printer import Printer
 
 from .base import Int, Plain
 
+MAX_THREADS = 4096
+MAX_AMOUNT = 1 << 40
+"""Of a size or a rate. It only keeps the cost model's arithmetic in range."""
+
 
 @dataclass(frozen=True)
 class Target:
-    """What the schedules need to know. `cuda-sim` has the kind `cuda`."""
+    """A machine of equal cores. On CUDA, a core is a multiprocessor.
+
+    The defaults are an AVX2 core with the caches of Zen 4. `cuda-sim` has the kind `cuda`.
+    """
 
     kind: str = "cpu"
     vector_bytes: int = 32
@@ -22,11 +33,21 @@ class Target:
     registers: int = 16
     """Vector registers of a core; on CUDA, registers of a thread."""
     threads: int = 1
-    """Threads of the pool; on CUDA, multiprocessors."""
+    """Threads of the pool, each with a core; on CUDA, multiprocessors."""
     sm: int = 80
     """On CUDA, the compute capability. Code for 90 runs on that alone; any other, from 80 on."""
-    slow_l3: int = 0
-    """On a CPU, 1 if a miss in L2 costs nearly as much as memory does, as on a Xeon."""
+    vector_units: int = 2
+    """Vector instructions that a core starts in a cycle; on CUDA, instructions of a warp."""
+    fma: int = 1
+    """On a CPU, 1 if one instruction multiplies and adds."""
+    l2_bytes: int = 1 << 20
+    """A core's own L2; on CUDA, the L2 that all share."""
+    l3_bytes: int = 32 << 20
+    """On a CPU, the L3 that a core shares with its neighbours."""
+    cache_bandwidth: int = 32
+    """Bytes that a core reads in a cycle from the shared cache: L3, or on CUDA L2."""
+    memory_bandwidth: int = 8
+    """Bytes that each core reads from memory in a cycle, while all of them do."""
 
     @property
     def is_cuda(self) -> bool:
@@ -41,49 +62,91 @@ class Target:
         """The most shared memory of a block: Hopper's, or the least of any GPU from sm_80 on."""
         return (227 if self.has_warpgroups else 99) << 10
 
+    @property
+    def lanes(self) -> int:
+        """The f32 that one instruction works on: a vector, or on CUDA a warp."""
+        return 32 if self.is_cuda else self.vector_bytes // 4
+
+    @property
+    def line_bytes(self) -> int:
+        """The least that moves between caches: a line, or on CUDA a sector."""
+        return 32 if self.is_cuda else 64
+
+    def with_fields(self, fields: Mapping[str, int]) -> Target:
+        """A copy with other values. `slow_l3` is short for a `cache_bandwidth`, in stored IR."""
+        values = dict(fields)
+        if (is_slow := values.pop("slow_l3", None)) is not None and not self.is_cuda:
+            memory = values.get("memory_bandwidth", self.memory_bandwidth)
+            values.setdefault("cache_bandwidth", memory if is_slow else Target.cache_bandwidth)
+        target = replace(self, **values)
+        fault = target.fault() if is_slow in (None, 0, 1) else "a target's slow_l3 is 0 or 1"
+        if fault:
+            raise ValueError(fault)
+        return target
+
     def fault(self) -> str | None:
         """Why no schedule can be made for this target, if so."""
         if self.vector_bytes not in (16, 32, 64) or self.registers < 16:
             return "a target has vectors of 16, 32 or 64 bytes, and 16 or more of them"
-        if not 1 <= self.threads <= 4096:
-            return "a target has 1 to 4096 threads"
+        if not 1 <= self.threads <= MAX_THREADS:
+            return f"a target has 1 to {MAX_THREADS} threads"
         if self.is_cuda and self.sm < 80:
             return "a CUDA target has an sm of 80 or more, such as 90 for compute capability 9.0"
-        return None if self.slow_l3 in (0, 1) else "a target's slow_l3 is 0 or 1"
+        for name in ("vector_units", "l2_bytes", "l3_bytes", "cache_bandwidth", "memory_bandwidth"):
+            if not 1 <= getattr(self, name) <= MAX_AMOUNT:
+                return f"a target's {name} is from 1 to {MAX_AMOUNT}"
+        return None if self.fma in (0, 1) else "a target's fma is 0 or 1"
 
     def attach(self, module: ModuleOp) -> None:
         module.attributes[TargetAttr.name] = TargetAttr(self)
 
 
-CUDA = Target("cuda", vector_bytes=16, registers=255, threads=132)
+CUDA = Target(
+    "cuda",
+    vector_bytes=16,
+    registers=255,
+    threads=132,
+    vector_units=4,
+    l2_bytes=50 << 20,
+    memory_bandwidth=13,
+)
+"""An H100, with only the instructions that every GPU has."""
 HOPPER = replace(CUDA, sm=90)
 DEFAULTS = {"cpu": Target(), "cuda": CUDA}
+OWN_FIELDS = {"cpu": ("fma", "l3_bytes", "slow_l3"), "cuda": ("sm",)}
+"""The fields that mean nothing for the other kind."""
 
 
 @irdl_attr_definition
 class TargetAttr(Plain[Target]):
-    """`#host.target<cpu, vector_bytes = 64, registers = 32, threads = 2>`"""
+    """`#host.target<cpu, vector_bytes = 64, registers = 32, threads = 2, l2_bytes = 2097152>`
+
+    A field that is left out has the default of the kind.
+    """
 
     name = "host.target"
 
     @classmethod
     def parse_bare(cls, parser: AttrParser) -> Target:
-        kind = parser.parse_keyword_in(set(DEFAULTS))
-        values = vars(DEFAULTS[kind]).copy()
+        default, values = DEFAULTS[parser.parse_keyword_in(set(DEFAULTS))], dict[str, int]()
         while parser.parse_optional_punctuation(","):
-            name = parser.parse_keyword_in(set(values) - {"kind"})
+            name = parser.parse_keyword_in({*vars(default), "slow_l3"} - {"kind"})
             parser.parse_punctuation("=")
             values[name] = Int.parse_bare(parser)
-        target = Target(**values)
-        if fault := target.fault():
-            parser.raise_error(fault)
-        return target
+        try:
+            return default.with_fields(values)
+        except ValueError as error:
+            parser.raise_error(str(error))
 
     def print_bare(self, printer: Printer) -> None:
-        names = ["vector_bytes", "registers", "threads"]
-        names += ["sm"] * self.data.is_cuda + ["slow_l3"] * bool(self.data.slow_l3)
-        numbers = (f"{name} = {getattr(self.data, name)}" for name in names)
-        printer.print_string(", ".join((self.data.kind, *numbers)))
+        target = self.data
+        always = ["vector_bytes", "registers", "threads", *["sm"] * target.is_cuda]
+        numbers = (
+            f"{name} = {value}"
+            for name, value in vars(target).items()
+            if name in always or value != getattr(DEFAULTS[target.kind], name)
+        )
+        printer.print_string(", ".join((target.kind, *numbers)))
 
 
 def target_of(module: ModuleOp) -> Target | None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects.diagnostics import CompileError
-from ..dialects.target import DEFAULTS, Target, target_of
+from ..dialects.target import DEFAULTS, OWN_FIELDS, Target, target_of
 from .levels import is_scheduled, level_of
 
 
@@ -20,6 +20,9 @@ class SetTarget(ModulePass):
     A module that has no target, or one of another `kind` (cpu or cuda), starts from the default of
     the kind. The default CPU has AVX2 and one thread, so that the output is the same on every
     machine. The kind is fixed once the module is fused, and the other fields once it is scheduled.
+
+    [The cost model](cost-model.md) describes the fields. `slow_l3=1` is short for a
+    `cache_bandwidth` that equals the `memory_bandwidth`, and `slow_l3=0` for the default one.
     """
 
     name = "set-target"
@@ -28,6 +31,12 @@ class SetTarget(ModulePass):
     registers: int | None = None
     threads: int | None = None
     sm: int | None = None
+    vector_units: int | None = None
+    fma: int | None = None
+    l2_bytes: int | None = None
+    l3_bytes: int | None = None
+    cache_bandwidth: int | None = None
+    memory_bandwidth: int | None = None
     slow_l3: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
@@ -49,12 +58,13 @@ class SetTarget(ModulePass):
         if kind not in DEFAULTS:
             hint = f"use {' or '.join(DEFAULTS)}"
             raise CompileError(None, f"'{kind}' is no kind of target", hint=hint)
-        foreign, its_kind = ("slow_l3", "cpu") if kind == "cuda" else ("sm", "cuda")
-        if given.get(foreign, default := getattr(DEFAULTS[kind], foreign)) != default:
-            problem = f"a target of the kind {kind} has no {foreign}"
-            raise CompileError(None, problem, hint=f"leave it out, or give kind={its_kind}")
+        other = "cpu" if kind == "cuda" else "cuda"
+        for name in OWN_FIELDS[other]:
+            if given.get(name, default := getattr(DEFAULTS[kind], name, 0)) != default:
+                problem = f"a target of the kind {kind} has no {name}"
+                raise CompileError(None, problem, hint=f"leave it out, or give kind={other}")
         start = stated if stated and stated.kind == kind else DEFAULTS[kind]
-        target = replace(start, **{name: int(value) for name, value in given.items()})
-        if fault := target.fault():
-            raise CompileError(None, fault, hint="change the options of set-target")
-        return target
+        try:
+            return start.with_fields({name: int(value) for name, value in given.items()})
+        except ValueError as error:
+            raise CompileError(None, str(error), hint="change the options of set-target") from None

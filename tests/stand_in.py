@@ -39,6 +39,8 @@ INVALID_DEVICE, INVALID_HANDLE = 101, 400
 LEGACY = 1
 # A block's threads and shared memory, a warp's lanes, a block's registers, the multiprocessors.
 DEVICE_ATTRIBUTES = {1: 1024, 8: 48 * 1024, 10: 32, 12: 65536, 16: 108}
+# An A100's clock and its memory's in kHz, the bits of its bus, and its L2.
+DEVICE_ATTRIBUTES |= {13: 1_410_000, 36: 1_215_000, 37: 5120, 38: 40 << 20}
 NEED_NO_CONTEXT = re.compile(
     r"cu(Init|Get|Driver|Device|Pointer|Ctx(Push|Create|[GS]etCurrent)|Graph(Exec)?Destroy)"
 )

@@ -1,7 +1,6 @@
 """What `fuse` and `schedule` make of whole workloads, counted in their plans."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +40,8 @@ def test_plain_code_takes_few_launches_on_cuda():
 @pytest.mark.parametrize("slow_l3", [0, 1])
 @pytest.mark.parametrize("name", ["mlp", "gpt", "rows", "lstm"])
 def test_each_large_kernel_has_work_for_64_threads(name, slow_l3):
-    target = Target("cpu", vector_bytes=64, registers=32, threads=64, slow_l3=slow_l3)
+    target = Target("cpu", vector_bytes=64, registers=32, threads=64)
+    target = target.with_fields({"slow_l3": slow_l3})
     module = scheduled(name, "nn", target)
     tasks = {}
     for op in (op for op in module.ops if isinstance(op, kern.KernelOp)):
@@ -57,7 +57,7 @@ def test_each_large_kernel_has_work_for_64_threads(name, slow_l3):
 
 @pytest.mark.parametrize("slow_l3", [0, 1])
 def test_products_are_exact_with_the_blocks_for_either_kind_of_cache(slow_l3, monkeypatch):
-    target = replace(hardware.host_target(), slow_l3=slow_l3)
+    target = hardware.host_target().with_fields({"slow_l3": slow_l3})
     monkeypatch.setattr(hardware, "host_target", lambda: target)
 
     def products(a, b, c):

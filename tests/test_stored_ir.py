@@ -14,7 +14,7 @@ from backlit.runtime.cpu import hardware
 from backlit.runtime.world import World
 from backlit.tools import opt, run
 
-WIDE = Target("cpu", vector_bytes=64, registers=32, threads=64, slow_l3=1)
+WIDE = Target("cpu", vector_bytes=64, registers=32, threads=64, cache_bandwidth=8)
 RANDOM = np.random.default_rng(0)
 ARGUMENTS = RANDOM.normal(0, 0.2, (37, 37)).astype("f4"), RANDOM.normal(size=(301, 37)).astype("f4")
 

@@ -1,7 +1,7 @@
 """The `fuse` pass: from `ten` ops to calls of fused kernels.
 
 1. `stored` picks the tensors that get a nest; the table of `lowerings` builds those nests.
-2. `merging` joins nests where that saves memory traffic and `form_of` still accepts the result.
+2. `merging` joins nests where `form_of` accepts the result, and `profit` predicts no loss.
 3. `partition` orders the nests, and lets small ones share a launch.
 
 For a CPU, `rotation` first turns loops so that their steps fuse better.
@@ -20,7 +20,7 @@ from xdsl.passes import ModulePass
 from ...dialects import kern, ten
 from ...dialects.diagnostics import describe
 from ...dialects.interfaces import bodies_of
-from ...dialects.target import target_of
+from ...dialects.target import Target, target_of
 from ...dialects.types import count_of, shape_of, tensor
 from ..editing import defined_functions
 from ..levels import level_of
@@ -65,12 +65,11 @@ class Fuse(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if level_of(op) != "grad":
             return
-        target, table = target_of(op), KernelTable(op)
-        is_cpu = target is None or not target.is_cuda
-        rewriter = _Rewriter(table, self.explain, is_cpu)
+        target, table = target_of(op) or Target(), KernelTable(op)
+        rewriter = _Rewriter(table, self.explain, target)
         for function in defined_functions(op):
             block = function.body.block
-            if is_cpu:
+            if not target.is_cuda:
                 rotate_loops(block)
             assert block.last_op is not None
             results = block.last_op.operands
@@ -83,11 +82,11 @@ class Fuse(ModulePass):
 class _Rewriter:
     table: KernelTable
     explain: bool
-    slices_products: bool
+    target: Target
 
     def rewrite(self, block: Block, replaced: Mapping[SSAValue, SSAValue]) -> None:
         old = list(block.ops)
-        partition = Partition(block, replaced, self.slices_products)
+        partition = Partition(block, replaced, self.target)
         for op in old:
             op.detach()
         b = ten.Builder(block)

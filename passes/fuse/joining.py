@@ -1,6 +1,6 @@
 """The ways to make one nest of two. Each gives the new nest, or the reason why there is none.
 
-They decide only what is legal. `merging.py` decides what is worth it.
+They decide only what is legal. `profit.py` decides what is worth it.
 """
 
 from __future__ import annotations

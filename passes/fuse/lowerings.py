@@ -34,6 +34,8 @@ class Lowering:
     """The ops of the class that it is for, if not all."""
     in_memory: Values = lambda op: ()
     """The tensors that its nests cannot compute, and must load."""
+    in_order: bool = False
+    """Whether its points go one after another, so that costly operands may be better made apart."""
 
     @property
     def is_kept(self) -> bool:
@@ -58,12 +60,15 @@ def element_rule(
 
 
 def nest_rule(
-    *op_types: type[Operation], when: Condition | None = None, in_memory: Values = lambda op: ()
+    *op_types: type[Operation],
+    when: Condition | None = None,
+    in_memory: Values = lambda op: (),
+    in_order: bool = False,
 ) -> Callable[[NestRule], NestRule]:
     """Registers `rule(b: NestBuilder, op)`, which gives the nests that store the op's results."""
 
     def register(rule: NestRule) -> NestRule:
-        _register(op_types, Lowering(nests=rule, when=when, in_memory=in_memory))
+        _register(op_types, Lowering(nests=rule, when=when, in_memory=in_memory, in_order=in_order))
         return rule
 
     return register

@@ -1,44 +1,41 @@
-"""Merges groups greedily, the pair that saves the most bytes first."""
+"""Merges groups greedily, the pair that saves the most bytes first.
+
+`joining.py` and `form_of` say whether a merge is legal, and `profit.py` whether it is worth it.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from itertools import islice
 
-from ..nests import (
-    Apply,
-    Buffer,
-    Dot,
-    Form,
-    Nest,
-    Reduce,
-    ancestors,
-    contiguous_axis,
-    form_of,
-    is_attention,
-    volume,
-)
-from ..nests.form import LONG_ROW, MANY_ROWS
+from ...dialects.target import Target
+from ..nests import Buffer, Dot, Nest, Reduce, form_of, is_attention
 from .attention import with_epilogue
 from .groups import Graph, Group
 from .joining import NewAxis, align, in_slices, inlined, overlaid
-from .stored import CHEAP
+from .profit import Scales, why_not_inline, why_not_overlay
 
-MAX_NODES = 400
-MAX_STORES = 12
-NEAR = 160
-"""How many ops earlier work may move, if that keeps its results alive for longer."""
+MAX_NODES, MAX_STORES = 400, 12
+"""They bound the time that a kernel takes to compile, and the registers that it needs."""
 MAX_SLICES = 6
-SHORT_ROW = 10
+"""Gates into which a matmul is cut. Each takes at least a vector of the register tile."""
+NEAR = 160
+"""How many ops earlier work may move, if that keeps its results alive for longer. Tuned."""
+MAX_GROWTH = 4
+"""It may move further if its results are at most this many times the bytes that it frees. Tuned."""
+KEPT_WEIGHT, VANISHED_WEIGHT = 2, 3
+"""Partners are ranked by bytes. An input that both read counts once; a tensor that is passed on
+counts more, and most if its store goes away too.
+"""
+MAX_READERS, MAX_SIBLINGS = 64, 6
+"""Of an input's other readers, only the nearest few are tried. This keeps the pass linear."""
 
 
-@dataclass
 class Merger:
-    graph: Graph
-    new_axis: NewAxis
-    slices_products: bool
-    """Whether the target can compute several dots in one nest."""
-    refused: dict[tuple[Nest, Nest], str] = field(default_factory=lambda: {})
+    def __init__(self, graph: Graph, new_axis: NewAxis, target: Target) -> None:
+        self.graph, self.new_axis, self.scales = graph, new_axis, Scales(target)
+        self.slices_products = not target.is_cuda
+        """Whether the target can compute several dots in one nest."""
+        self.refused: dict[tuple[Nest, Nest], str] = {}
 
     def run(self) -> None:
         for start in list(self.graph.groups):
@@ -52,15 +49,16 @@ class Merger:
         saved: dict[Group, int] = {}
         for buffer in group.reads:
             for writer in graph.writers[buffer]:
-                vanishes = self._dies(buffer, group)
-                saved[writer] = saved.get(writer, 0) + buffer.bytes * (3 if vanishes else 2)
+                weight = VANISHED_WEIGHT if self._dies(buffer, group) else KEPT_WEIGHT
+                saved[writer] = saved.get(writer, 0) + buffer.bytes * weight
         size = max(buffer.count for buffer in group.reads + group.writes)
         for buffer in group.reads:
-            if 2 * buffer.count >= size and len(graph.readers[buffer]) <= 64:
+            is_major = 2 * buffer.count >= size  # a bias is too small to be worth sharing
+            if is_major and len(graph.readers[buffer]) <= MAX_READERS:
                 earlier = (
                     g for g in graph.readers[buffer] if 0 < group.position - g.position < NEAR
                 )
-                for sibling in islice(sorted(earlier, key=lambda g: -g.position), 6):
+                for sibling in islice(sorted(earlier, key=lambda g: -g.position), MAX_SIBLINGS):
                     saved[sibling] = saved.get(sibling, 0) + buffer.bytes
         for partner in sorted(saved, key=lambda each: (-saved[each], -each.position)):
             if partner.nest is None:
@@ -82,7 +80,7 @@ class Merger:
         passed = [buffer for buffer in first.writes if buffer in second.reads]
         dead = [buffer for buffer in passed if self._dies(buffer, second)]
         added = sum(buffer.bytes for buffer in second.writes)
-        frees = bool(dead) and (added <= 4 * sum(buffer.bytes for buffer in dead))
+        frees = bool(dead) and (added <= MAX_GROWTH * sum(buffer.bytes for buffer in dead))
         places = self.graph.place(first, second, frees or second.position - first.position < NEAR)
         if isinstance(places, str):
             return places
@@ -110,10 +108,12 @@ class Merger:
         if not second.is_ordered:
             nest = self._side_by_side(first, second, passed, dead)
         if isinstance(nest, str) and not first.foldings and dead and len(first.stores) == 1:
-            nest = _not_worth_inlining(first, second) or inlined(first, second)
+            nest = why_not_inline(first, second) or inlined(first, second)
             if not isinstance(nest, str):
                 nest = nest.normalized()
-                return form if isinstance(form := form_of(nest), str) else nest
+                if isinstance(form := form_of(nest), str):
+                    return form
+                return self.scales.why_slower(nest, first, second) or nest
         return nest
 
     def _side_by_side(
@@ -138,49 +138,7 @@ class Merger:
         if isinstance(form := form_of(nest), str):
             return form
         shared = frozenset(alignment.sides[0]) & frozenset(alignment.sides[1])
-        return _unprofitable(nest, form, shared) or nest.normalized()
-
-
-def _unprofitable(nest: Nest, form: Form, shared: frozenset[object]) -> str | None:
-    """Why a legal nest would be slower than its two parts, which have the axes `shared`."""
-    own = {axis for axis in nest.axes if axis not in shared}
-    if form.product is not None:
-        dots = form.product.dots
-        if own != {axis for dot in dots for axis in dot.over}:
-            return "it would be computed again for each tile of the matmul"
-        if len({dot.args[0] for dot in dots}) > 1 and len({dot.args[1] for dot in dots}) > 1:
-            return "the slices of the matmul share no operand"
-        return None
-    reduced = [frozenset(node.over) for node in nest.foldings]
-    if own and own not in reduced:
-        return "it would be computed again for each element of a broadcast"
-    along = [node for node in nest.foldings if node not in form.across]
-    feeding = ancestors(
-        arg for node in nest.nodes if node.axes & set(form.row) for arg in node.args
-    )
-    rereads = any(node in feeding for node in along) or (along and form.across)
-    if rereads and volume(form.row) > LONG_ROW and volume(nest.axes) < MANY_ROWS * volume(form.row):
-        return "its few long rows must be split among threads"
-    if along and form.across and volume(form.row) < SHORT_ROW and volume(nest.axes) > LONG_ROW:
-        return "its rows are too short to be the lanes of a sum across them"
-    if form.across and contiguous_axis(nest) not in form.row:
-        return "its reductions run along different axes"
-    return None
-
-
-def _not_worth_inlining(producer: Nest, consumer: Nest) -> str | None:
-    buffer = producer.stores[0].buffer
-    loads = [load for load in consumer.loads if load.buffer is buffer]
-    operands = ancestors(arg for dot in consumer.of_type(Dot) for arg in dot.args)
-    if not any(load in operands for load in loads):
-        points = max(volume(store.axes) for store in consumer.stores)
-        points = points if operands else volume(consumer.axes)
-        if points * len(loads) > buffer.count:
-            return "it would be computed more than once"
-        return None
-    cost = sum(node.op.COST for node in producer.of_type(Apply))
-    read = sum(each.bytes for each in {load.buffer for load in producer.loads})
-    windowed = sum(volume(load.axes) for load in loads) > buffer.count
-    if cost > CHEAP or read > 1.3 * buffer.bytes or windowed or buffer.dtype.bytes == 2:
-        return "it would be computed again for each tile of the matmul"
-    return None
+        if reason := why_not_overlay(nest, form, shared):
+            return reason
+        nest = nest.normalized()
+        return self.scales.why_slower(nest, first, second) or nest

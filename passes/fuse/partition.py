@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.index import Var
+from ...dialects.target import Target
 from ...dialects.types import count_of, dtype_of
 from ..nests import Buffer, Dot, Nest, volume
 from .groups import Graph, Group, reads_of, writes_of
@@ -45,10 +46,10 @@ class Partition:
     def __init__(
         self,
         block: Block,
-        replaced: Mapping[SSAValue, SSAValue] | None = None,
-        slices_products: bool = True,
+        replaced: Mapping[SSAValue, SSAValue],
+        target: Target,
     ) -> None:
-        self.chosen = choose_stored(block)
+        self.chosen = choose_stored(block, target)
         self.buffers: dict[SSAValue, Buffer] = {}
         self.values: dict[Buffer, SSAValue] = {}
         self.graph, self._axis_numbers = Graph(), itertools.count()
@@ -57,9 +58,9 @@ class Partition:
         self._waits: dict[ten.BarrierOp, list[Buffer]] = {}
         for position, op in enumerate(block.ops):
             self._add(position, op)
-        for argument, result in (replaced or {}).items():
+        for argument, result in replaced.items():
             self._keep_in_place(argument, result)
-        Merger(self.graph, self._new_axis, slices_products).run()
+        Merger(self.graph, self._new_axis, target).run()
         self.launches = _side_by_side(self.graph.in_order())
 
     def buffer_of(self, value: SSAValue) -> Buffer:

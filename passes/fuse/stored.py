@@ -17,20 +17,14 @@ from ...dialects.interfaces import (
     HasCost,
     Rearranging,
 )
-from ...dialects.types import bytes_of, count_of, dtype_of, shape_of
+from ...dialects.target import Target
+from ...dialects.types import bytes_of, shape_of
+from ..costs.storing import CHEAP, is_worth_storing
 from ..editing import before_barrier
 from ..virtual import virtual_values
 from .lowerings import lowering_of
 from .operands import output_permute
 
-CHEAP = 10
-"""Instructions that may be repeated for each use, to save a trip through memory."""
-NEARLY_FREE = 2
-"""Instructions that may be repeated for each element of a broadcast."""
-LARGE = 1 << 20
-"""Bytes that no longer stay in a fast cache."""
-HUGE = 1 << 26
-"""Bytes that stay in no cache, so that halving them is worth twice as many instructions."""
 MAX_DEPTH = 48
 MAX_SIZE = 96
 """Bounds on an expression, which keep long chains linear in time and off Python's stack."""
@@ -69,11 +63,12 @@ def _pads_rows(value: SSAValue) -> bool:
     return isinstance(op := value.owner, ten.PadOp) and op.high.data[-1:] > (0,)
 
 
-def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
+def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | None]:
     """For each tensor in `block`, None if it is stored, or else its expression."""
     uses: Counter[SSAValue] = Counter()
     repeated: set[SSAValue] = set()
     wanted: set[SSAValue] = set()  # stored unless that would be a mere copy
+    serial: set[SSAValue] = set()  # read in order, which may be without vectors or threads
     needed: set[SSAValue] = set()
     virtual = virtual_values(block.ops)
     lowerings = {op: lowering_of(op) for op in block.ops}
@@ -86,6 +81,8 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
         needed.update(lowering.in_memory(op))
         if lowering.element and isinstance(op, Rearranging | Forwarding):
             moves.add(op)
+        if lowering.in_order or (op in moves and not serial.isdisjoint(op.results)):
+            serial.update(op.operands)
         is_pad, is_barrier = isinstance(op, ten.PadOp), isinstance(op, ten.BarrierOp)
         for position, operand in enumerate(op.operands):
             if is_pad and op.results[0] in needed:
@@ -131,20 +128,11 @@ def choose_stored(block: Block) -> dict[SSAValue, Expression | None]:
             if op in moves or not expression.cost or result in virtual:
                 chosen[result] = expression
                 continue
-            if result in wanted or (
-                result in repeated and _too_dear(result, expression, NEARLY_FREE)
-            ):
+            if result in wanted or (result in serial and expression.cost > CHEAP):
                 continue
-            if uses[result] <= 1 or not _too_dear(result, expression, CHEAP):
-                chosen[result] = expression
+            if result in repeated or uses[result] > 1:
+                read, is_broadcast = sum(map(bytes_of, expression.reads)), result in repeated
+                if is_worth_storing(result, expression.cost, read, is_broadcast, target):
+                    continue
+            chosen[result] = expression
     return chosen
-
-
-def _too_dear(value: SSAValue, expression: Expression, cost: int) -> bool:
-    """Whether computing `value` again takes more work, or more bytes, than reading it."""
-    own = count_of(value) * max(dtype_of(value).bytes, 4 * (dtype_of(value).kind == "b"))
-    read = sum(map(bytes_of, expression.reads))
-    is_much_smaller = 0 < 4 * read <= own and bytes_of(value) > LARGE
-    if cost == CHEAP and 1.9 * read <= own and bytes_of(value) > HUGE:
-        cost *= 2
-    return expression.cost > max(cost, CHEAP * is_much_smaller) or read > 1.3 * own

@@ -35,7 +35,7 @@ class RunOrder:
     peak: int
 
     @property
-    def cost(self) -> int:
+    def cost(self) -> float:
         return sum(run.task.cost for run in self.runs)
 
 
@@ -197,7 +197,7 @@ class _Memory:
                 return 2 * cost
         return cost
 
-    def _cost_of_dependents(self, value: SSAValue) -> int:
+    def _cost_of_dependents(self, value: SSAValue) -> float:
         """The cost of the dropped values that are to be made from `value`."""
         cost, seen, pending = 0, {value}, [value]
         while pending and len(seen) < MAX_NEIGHBOURS:

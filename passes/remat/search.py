@@ -74,7 +74,7 @@ def _bodies(function: FuncOp) -> Iterator[Region]:
             region = block.parent
             assert region is not None
             recompute_cheap(block, barrier_ids(region))
-            tasks = Tasks(block, {}, _is_cpu(function))
+            tasks = Tasks(block, {}, _target(function))
             peak = unlimited(tasks).peak
             if 4 * peak > sum(sizes):
                 schedule = schedule_within(tasks, share * peak) or leanest(tasks)
@@ -87,13 +87,9 @@ def _bodies(function: FuncOp) -> Iterator[Region]:
     yield from tilings(body)
 
 
-def _target(function: FuncOp) -> Target | None:
+def _target(function: FuncOp) -> Target:
     module = function.parent_op()
-    return target_of(module) if isinstance(module, ModuleOp) else None
-
-
-def _is_cpu(function: FuncOp) -> bool:
-    return (target := _target(function)) is None or not target.is_cuda
+    return (target_of(module) if isinstance(module, ModuleOp) else None) or Target()
 
 
 def _written(tasks: Tasks, schedule: RunOrder) -> Region:
@@ -115,7 +111,7 @@ class _Variant:
         recompute_cheap(block, barrier_ids(body))
         arguments, results = list[SSAValue](block.args), terminator(block).operands
         replaced = {arguments[a]: results[r] for a, r in ten.replaced_by(function).items()}
-        self.tasks = Tasks(block, replaced, _is_cpu(function))
+        self.tasks = Tasks(block, replaced, _target(function))
         self.unlimited = unlimited(self.tasks)
         self.layouts: dict[Region, Layout] = {}
 
@@ -125,8 +121,7 @@ class _Variant:
             function = self.function.clone_without_regions()
             body.clone_into(function.body)
             module = ModuleOp([function])
-            if (target := _target(self.function)) is not None:
-                target.attach(module)
+            self.tasks.target.attach(module)
             Fuse().apply(self.ctx, module)
             ScheduleKernels().apply(self.ctx, module)
             self.layouts[body] = lay_out(function)

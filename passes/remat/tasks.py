@@ -13,15 +13,15 @@ from ...dialects.interfaces import (
     bodies_of,
     is_pure,
 )
+from ...dialects.target import Target
 from ...dialects.types import bytes_of, dtype_of
-from ..costs import is_heavy, is_view, viewed, work_of
+from ..costs import cycles, is_heavy, is_view, viewed, work_of
 from ..editing import ancestors, sources_of, splat_of, terminator
 from ..fuse import Partition
 from ..fuse.operands import output_permute
 
-BYTE_COST = 8
-LAUNCH_COST = 200_000
-"""In floating-point operations that take as long."""
+NEXT_TO_NOTHING = 64
+"""A step whose results are this many times smaller than its inputs may run early. Tuned."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,8 @@ class Task:
     ops: list[Operation]
     inputs: list[SSAValue]
     outputs: list[SSAValue]
-    cost: int
+    cost: float
+    """In cycles."""
     streamed: list[SSAValue]
     """The inputs that an output can probably overwrite."""
 
@@ -39,10 +40,10 @@ class Task:
 class Tasks:
     """`steps` are the launches in order, and the terminator. A recipe makes one value again."""
 
-    def __init__(self, block: Block, replaced: Mapping[SSAValue, SSAValue], is_cpu: bool) -> None:
+    def __init__(self, block: Block, replaced: Mapping[SSAValue, SSAValue], target: Target) -> None:
         _read_from_homes(block)
-        partition = Partition(block, replaced, is_cpu)
-        self.block = block
+        partition = Partition(block, replaced, target)
+        self.block, self.target = block, target
         launches = [
             (launch, [partition.values[each] for each in launch.writes if each in partition.values])
             for launch in partition.launches
@@ -136,7 +137,7 @@ class Tasks:
 
         ops, inputs = ancestors([*outputs, *wanted], is_input, sources_of), list(read)
         traffic = sum(map(bytes_of, (*inputs, *outputs)))
-        cost = LAUNCH_COST + BYTE_COST * traffic + sum(map(work_of, ops))
+        cost = cycles(work_of(ops)._replace(bytes=traffic, launches=1), self.target)
         reread: set[SSAValue] = set()
         for op in reversed(ops):
             if is_heavy(op) or not reread.isdisjoint(op.results):
@@ -160,7 +161,7 @@ class Tasks:
             freed, taken, read = (
                 sum(self.size[x] for x in values) for values in (dying, step.outputs, step.inputs)
             )
-            if (taken < freed or 64 * taken < read) and all(map(is_pure, step.ops)):
+            if (taken < freed or NEXT_TO_NOTHING * taken < read) and all(map(is_pure, step.ops)):
                 overwritten = [*dying, *(donor[x] for x in step.outputs if x in donor)]
                 earlier = [writer[x] for x in step.inputs if x in writer]
                 earlier += (each for x in overwritten for each in readers[x] if each is not step)

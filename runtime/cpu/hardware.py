@@ -1,8 +1,12 @@
-"""Finds out what the schedules need to know about this machine."""
+"""Describes this machine as a target: vectors from the C compiler, and caches from Linux."""
 
 from __future__ import annotations
 
+import functools
 import os
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
 
 from ...dialects.diagnostics import Error
 from ...dialects.target import Target
@@ -10,6 +14,18 @@ from ..cores import usable_cores
 from .toolchain import find_compiler
 
 _MAX_THREADS = 1024
+_CPU, _CPUINFO = Path("/sys/devices/system/cpu/cpu0"), Path("/proc/cpuinfo")
+# CPUID's family and model.
+_MESH_XEONS = {
+    (6, 0x55): "Skylake, Cascade Lake and Cooper Lake",
+    (6, 0x6A): "Ice Lake",
+    (6, 0x6C): "Ice Lake D",
+    (6, 0x8F): "Sapphire Rapids",
+    (6, 0xCF): "Emerald Rapids",
+    (6, 0xAD): "Granite Rapids",
+    (6, 0xAE): "Granite Rapids D",
+    (19, 0x01): "Diamond Rapids",
+}
 
 
 def host_target() -> Target:
@@ -21,8 +37,39 @@ def host_target() -> Target:
         vector_bytes, registers = 32, 16
     else:
         vector_bytes, registers = 16, 32 if compiler.defines("__aarch64__") else 16
-    is_xeon = vector_bytes == 64 and not compiler.defines("__SSE4A__")  # only AMD has SSE4a
-    return Target("cpu", vector_bytes, registers, thread_count(), slow_l3=int(is_xeon))
+    has_fma = compiler.defines("__FMA__") or compiler.defines("__ARM_FEATURE_FMA")
+    target = Target("cpu", vector_bytes, registers, thread_count(), fma=int(has_fma))
+    return target.with_fields(cache_fields(_CPU, _CPUINFO))
+
+
+@functools.cache
+def cache_fields(cpu: Path, cpuinfo: Path) -> dict[str, int]:
+    """What Linux tells of the first core's caches. What it does not tell keeps its default."""
+    sizes, sharers = dict[int, int](), dict[int, int]()
+    for folder in cpu.glob("cache/index*"):
+        with suppress(OSError, ValueError):
+            names = ("level", "size", "shared_cpu_map")
+            level, size, mask = ((folder / name).read_text().strip() for name in names)
+            sharers[int(level)] = max(1, int(mask.replace(",", ""), 16).bit_count())
+            sizes[int(level)] = int(size.removesuffix("K")) << 10
+    fields: dict[str, int] = {}
+    if sizes.get(2):  # the threads that share an L1 are one core, and a cluster may share an L2
+        fields["l2_bytes"] = sizes[2] // max(1, sharers[2] // sharers.get(1, 1))
+    if sizes.get(3):
+        fields["l3_bytes"] = sizes[3]
+    if _has_mesh(cpuinfo):
+        fields["cache_bandwidth"] = Target.memory_bandwidth
+    return fields
+
+
+def _has_mesh(cpuinfo: Path) -> bool:
+    """Whether L3 is spread over a mesh as large as the socket. Linux tells no cache's speed."""
+    with suppress(OSError, KeyError, ValueError), cpuinfo.open() as lines:
+        pairs = (line.partition(":") for line in takewhile(str.strip, lines))
+        first = {key.strip(): value.strip() for key, _, value in pairs}
+        model = int(first["cpu family"]), int(first["model"])
+        return first["vendor_id"] == "GenuineIntel" and model in _MESH_XEONS
+    return False
 
 
 def thread_count() -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -35,9 +34,9 @@ class CudaDevice(CudaMemory):
     def target(self) -> Target:
         from ...dialects.target import CUDA
 
-        return dataclasses.replace(
-            CUDA, threads=self.driver.multiprocessors, sm=self.driver.capability
-        )
+        driver = self.driver
+        fields = {"threads": driver.multiprocessors, "sm": driver.capability}
+        return CUDA.with_fields({**fields, **driver.memory_system})
 
     def fingerprint(self) -> str:
         return self.driver.fingerprint()

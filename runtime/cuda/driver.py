@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -65,6 +65,7 @@ class Driver(ABC):
     stream: int | None = None  # None when all work is done by the time that it is queued
     multiprocessors: int
     capability: int
+    memory_system: Mapping[str, int] = {}  # the fields of a target that differ from an H100's
 
     @abstractmethod
     def current(self) -> AbstractContextManager[object]:

@@ -54,6 +54,21 @@ def _import_apis() -> tuple[Any, Any]:
     return pycuda.driver, driver
 
 
+def _memory_system(cuda: Any, device: Any, multiprocessors: int) -> dict[str, int]:
+    """The fields of a target that describe L2 and memory, as far as the GPU reports them."""
+    names = ("L2_CACHE_SIZE", "CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
+    try:
+        l2_bytes, clock, memory_clock, bus_bits = (
+            device.get_attribute(getattr(cuda.device_attribute, name)) for name in names
+        )
+    except cuda.Error:
+        return {}
+    # The bus moves its width twice in each of its cycles.
+    bandwidth = 2 * memory_clock * bus_bits / 8 / (clock * multiprocessors) if clock else 0
+    fields = {"l2_bytes": l2_bytes, "memory_bandwidth": round(bandwidth)}
+    return {name: value for name, value in fields.items() if value > 0}
+
+
 class _Event:
     def __init__(self, event: Any, stream: Any) -> None:
         self._event, self._stream = event, stream
@@ -100,6 +115,7 @@ class HardwareDriver(Driver):
                 f'(Ampere) or later; use target="cpu"'
             )
         self.multiprocessors = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        self.memory_system = _memory_system(cuda, device, self.multiprocessors)
         version = cuda.get_driver_version()
         self._compiler = choose_compiler((version // 1000, version % 1000 // 10), self.capability)
 

@@ -48,7 +48,7 @@ def one_hot_element(flow: Elements, op: ten.ScatterOp, element: Element) -> Node
     return flow.apply("select", hit, flow.apply(op.combiner, old, new) if op.combiner else new, old)
 
 
-@nest_rule(ten.ScatterOp, in_memory=lambda op: [underlying(op.input)])
+@nest_rule(ten.ScatterOp, in_memory=lambda op: [underlying(op.input)], in_order=True)
 def scatter_nests(b: NestBuilder, op: ten.ScatterOp) -> list[Nest]:
     """y = x, and then y[index[i], j] is combined with u[i, j], in place"""
     start, result = b.buffer_of(op.input), b.buffer_of(op.result)

@@ -35,7 +35,7 @@ def _first_extremum(b: NestBuilder, kind: str, node: Node, over: Sequence[Var]) 
     return b.fold("min", b.apply("select", wins, position, last), over)
 
 
-@nest_rule(ten.CumulateOp)
+@nest_rule(ten.CumulateOp, in_order=True)
 def cumulate_nests(b: NestBuilder, op: ten.CumulateOp) -> list[Nest]:
     """y[i] = fold(k <= i) x[k]"""
     axes = b.axes(shape_of(op.result))

@@ -9,6 +9,7 @@ from typing import Annotated
 from ....dialects.base import require
 from ....dialects.index import Index, Var
 from ....dialects.target import Target
+from ...costs.nests import MIN_SHARE_ROWS
 from ...lowering import Code
 from ...lowering.points import Point
 from ...nests import Dot, Form, Nest, Store, volume
@@ -26,7 +27,7 @@ from .sizing import TASKS_PER_THREAD, lanes_for, tasks_for, vector_order
 
 STACK_BYTES = 192 << 10
 """Room for the values that one pass keeps for the next. It fits a thread's stack, and L2."""
-ROWS_PER_SHARE = range(16, 513)
+ROWS_PER_SHARE = range(MIN_SHARE_ROWS, 513)
 """In a sum across rows. Fewer would waste memory on partial sums, and more would lose accuracy."""
 POINTS_PER_SHARE = range(1 << 13, (1 << 20) + 1)
 """The same for a long row. Fewer would not pay for the second launch."""
@@ -89,7 +90,7 @@ class Rows(CpuStrategy):
         elif not nest.foldings and tasks > 1 and has_few_rows:
             pieces = max(1, min(tasks, volume(row) // (VECTORS_PER_PIECE * lanes)))
         # A step covers as many elements as a register of f32, whatever types are fused with a sum.
-        unroll = target.vector_bytes // 4 // lanes if nest.foldings else 1
+        unroll = target.lanes // lanes if nest.foldings else 1
         strategy = cls(len(row), lanes, unroll, pieces, tasks=min(tasks, volume(outer) * pieces))
         return strategy.apply(nest, [*([share] if share else []), *outer, *row])
 

@@ -13,16 +13,18 @@ from xdsl.rewriter import Rewriter
 from ....dialects import shared, simd
 from ....dialects.registers import lanes_of
 from ....dialects.target import Target
+from ...costs.roofline import shared_cache_bytes
 from ...nests import Buffer, Kernel, Nest, Store
 from .base import CACHE_LINE, CpuStrategy
 
-SHARED_CACHE, CACHE_PER_THREAD = 16 << 20, 4 << 20
-"""A result that fits either of these may still be in a cache when the next kernel reads it."""
+CACHE_PER_THREAD = 4 << 20
+"""Many threads span several L3s. This is a core's part of one on Zen, where 8 share 32 MiB."""
 
 
 def streamed(kernel: Kernel, strategies: Sequence[CpuStrategy], target: Target) -> list[Buffer]:
     """The large results that are written in whole lines, and not over one of the inputs."""
-    smallest = max(SHARED_CACHE, CACHE_PER_THREAD * target.threads)
+    # A smaller result may still be in a cache, beside its inputs, when the next kernel reads it.
+    smallest = max(shared_cache_bytes(target) // 2, CACHE_PER_THREAD * target.threads)
     large = [each for each in kernel.outputs if each.bytes >= smallest]
     refused = {*kernel.updated, *(result for result, _ in kernel.reuses)}
     for nest, strategy in zip(kernel.nests, strategies, strict=True):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .....dialects.target import Target
+from ....costs.roofline import LAUNCH_CYCLES, flops_per_cycle, has_slow_l3
 from ....rounding import ceil_div, round_up
 from ...matrices import Matrices
 from ..sizing import lanes_for
@@ -37,15 +38,12 @@ SHORT_STRIP = 48
 """Rows that are prefetched at once, of a transposed operand that is read where it is."""
 REREADS = 8
 """Tiles across a block, from which it pays to copy rows that take a cache line for each k."""
-OWN_CACHE = 1 << 20
-"""Bytes of packed weights that a core's L2 holds from one step of a loop to the next."""
 TILES_PER_THREAD = range(2, 9)
 """Rows of tiles for which a thread keeps its own rows: a batch as small as a recurrent layer's."""
 
+# These were all tuned by timing matmuls.
 TASK_WORK = 200_000
 """Multiplications that are worth a task."""
-TASK_CYCLES = 1500
-"""The cost of handing out tasks at all."""
 BLOCK_CYCLES = 60
 """The cost of starting a block."""
 ROW_CYCLES = 20
@@ -62,28 +60,45 @@ MIN_SHARE = 512
 RESULTS_PER_THREAD = 64 * 64
 """With fewer results than this for each thread, blocks alone cannot keep the threads busy."""
 
+SIZES_PER_OCTAVE = 4
+"""Block sizes that are tried. More would only take longer to compile."""
+
+TUNED_L2 = 1 << 20
+"""The L2 with which the blocks were tuned."""
+TILE_SLACK = 1.036
+"""Partial sums may pass their part of L2 by this much, so that a block rounds up to whole tiles."""
+
 
 class _CacheBudget(NamedTuple):
     depth: int
     """The length of a step along K."""
-    panels: int
-    """Bytes of L2 for the packed right operand."""
-    sums: int
-    """Bytes of L2 for a block's partial sums."""
+    panels: float
+    """The part of L2 for the packed right operand."""
+    sums: float
+    """The part of L2 for a block's partial sums."""
 
 
-BUDGET = _CacheBudget(256, 256 << 10, 530 << 10)
-"""Together they fit an L2 of 1 MiB. The sums get a little over 512 KiB, to round up to tiles."""
-SLOW_L3_BUDGET = _CacheBudget(128, 64 << 10, 265 << 10)
+BUDGET = _CacheBudget(256, 1 / 4, 1 / 2)
+"""Tuned, as are the next two. The rest of L2 is for the left operand and the epilogue's tensors."""
+SLOW_L3_BUDGET = _CacheBudget(128, 1 / 16, 1 / 4)
 """Where an L2 miss is costly, blocks are smaller, so that what they prefetch stays in L2 too."""
-SLOW_L3_PACKING_BUDGET = _CacheBudget(128, 128 << 10, 530 << 10)
+SLOW_L3_PACKING_BUDGET = _CacheBudget(128, 1 / 8, 1 / 2)
 """The same with a packed left operand, whose packing needs wider blocks to pay for it."""
 
 
 def _budget(length: int, packs_left: bool, target: Target) -> _CacheBudget:
-    if not target.slow_l3 or length <= MAX_TERMS:
+    if not has_slow_l3(target) or length <= MAX_TERMS:
         return BUDGET
     return SLOW_L3_PACKING_BUDGET if packs_left else SLOW_L3_BUDGET
+
+
+def _blocking_bytes(target: Target) -> int:
+    """The L2 that blocks are sized for, rounded down to a power of two.
+
+    A fast L3 catches what spills from a small L2, and smaller blocks would pack more often.
+    """
+    size = 1 << target.l2_bytes.bit_length() - 1
+    return size if has_slow_l3(target) else max(size, TUNED_L2)
 
 
 def choose_shares(results: int, length: int, target: Target) -> int:
@@ -120,7 +135,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
     panel = tile_vectors // len(matrices.rights) * lanes
     packs_left = not has_plain_rows(matrices)
     is_strided = not packs_left and stride_of(matrices, matrices.left, matrices.summed) != 1
-    if is_strided and target.slow_l3 and matrices.width > panel:
+    if is_strided and has_slow_l3(target) and matrices.width > panel:
         # Lines that are whole pages apart share a few sets of L2, and push each other out of it.
         packs_left, is_strided = True, False
     packs_right = not has_panels(matrices, panel)
@@ -131,19 +146,20 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
         depth = terms = round_up(ceil_div(length, ceil_div(length, budget.depth)), DEPTH_UNIT)
     if length <= MAX_DEPTH and packs_right and not (packs_left or is_strided):
         depth, budget = length, BUDGET
-    each = len(matrices.rights) * matrices.dtype.bytes
+    each, cache = len(matrices.rights) * matrices.dtype.bytes, _blocking_bytes(target)
+    most_sums = TILE_SLACK * budget.sums * cache
     best = min(
         (
             _Blocks(rows, columns, matrices)
             for columns in _sizes(matrices.width, panel)
-            if columns == panel or columns * depth * each <= budget.panels
+            if columns == panel or columns * depth * each <= budget.panels * cache
             for rows in _sizes(matrices.height, tile_rows)
-            if rows == tile_rows or depth == length or rows * columns * each <= budget.sums
+            if rows == tile_rows or depth == length or rows * columns * each <= most_sums
         ),
-        key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target.threads),
+        key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target),
     )
     by_rows = ceil_div(matrices.height, best.rows) >= ceil_div(matrices.width, best.columns)
-    if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target.threads):
+    if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target):
         best, by_rows = _Blocks(matrices.height // target.threads, panel, matrices), True
     strip = tile_rows
     if packs_left or is_strided:
@@ -167,14 +183,15 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
     return tiling, best.tasks
 
 
-def _splits_by_rows(matrices: Matrices, tile_rows: int, threads: int) -> bool:
+def _splits_by_rows(matrices: Matrices, tile_rows: int, target: Target) -> bool:
     """Whether each thread can have whole rows, against packed weights that its own cache holds.
 
     In a recurrent layer a thread then reads only what it wrote itself in the step before.
     """
-    tiles, rest = divmod(matrices.height, tile_rows * threads)
+    tiles, rest = divmod(matrices.height, tile_rows * target.threads)
     weights = matrices.length * matrices.width * len(matrices.rights) * matrices.dtype.bytes
-    return matrices.count == 1 and tiles in TILES_PER_THREAD and not rest and weights <= OWN_CACHE
+    is_small_batch = matrices.count == 1 and tiles in TILES_PER_THREAD and not rest
+    return is_small_batch and weights <= _blocking_bytes(target)
 
 
 @dataclass(frozen=True)
@@ -198,22 +215,24 @@ class _Blocks:
         work = self.rows * self.columns * self.matrices.length * len(self.matrices.rights)
         return max(1, self.count // max(1, TASK_WORK // work))
 
-    def cycles(self, lanes: int, packs_left: bool, packs_right: bool, threads: int) -> float:
+    def cycles(self, lanes: int, packs_left: bool, packs_right: bool, target: Target) -> float:
         """A rough time for the whole launch."""
         columns = self.columns * len(self.matrices.rights)
         moved = self.rows * (PACK_CYCLES if packs_left else READ_LEFT_CYCLES)
         moved += columns * (PACK_CYCLES if packs_right else READ_RIGHT_CYCLES)
-        block = self.matrices.length * (self.rows * columns / 2 + moved) / lanes + BLOCK_CYCLES
+        fmas = flops_per_cycle(target) / (2 * target.lanes)  # of whole vectors, in a cycle
+        block = self.matrices.length * (self.rows * columns / fmas + moved) / lanes + BLOCK_CYCLES
         if is_shallow(self.matrices):
             block += ROW_CYCLES * self.rows
-        rounds = ceil_div(self.tasks, threads) * self.count / self.tasks
-        return (rounds + STRAGGLER * (threads > 1)) * block + TASK_CYCLES * (self.tasks > 1)
+        rounds = ceil_div(self.tasks, target.threads) * self.count / self.tasks
+        handing_out = LAUNCH_CYCLES[target.kind] * (self.tasks > 1)
+        return (rounds + STRAGGLER * (target.threads > 1)) * block + handing_out
 
 
 def _sizes(extent: int, unit: int) -> Iterator[int]:
-    """Multiples of `unit` that cut `extent` into nearly equal parts: four sizes an octave."""
+    """Multiples of `unit` that cut `extent` into nearly equal parts."""
     units, parts = ceil_div(extent, unit), 1
     while parts <= units:
         yield ceil_div(units, parts) * unit
-        parts += 1 if parts < 8 else 1 << parts.bit_length() - 3
+        parts += max(1, (1 << parts.bit_length() - 1) // SIZES_PER_OCTAVE)
     yield unit

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .....dialects.target import Target
-from .....dialects.types import DType
+from .....dialects.types import F16, F32, DType
+from ....costs.roofline import flops_per_cycle
 from ....nests import Apply, Dot, Nest, Node, Product, volume
 from ....rounding import ceil_div, power_at_least
 from ..sizing import VECTOR_BYTES
@@ -34,8 +35,6 @@ PLAIN_TILES: list[Shape] = [
 GROUP_TILES: list[Shape] = [(128, 256), (128, 128), (128, 64)]
 """The tiles for `wgmma`. Each of a block's two warpgroups has 64 rows."""
 
-READ_COST, TENSOR_READ_COST = 16, 128
-"""What reading one element of an operand costs, in multiplications by FMAs and by tensor cores."""
 LARGE_SIDE = 128
 """Of the largest tiles. A result with a shorter side would leave part of each idle."""
 LARGE_RESULT = 768 * 768
@@ -96,7 +95,10 @@ class Problem:
 
     def fastest(self, tiles: Iterable[Shape], target: Target) -> Shape:
         """By the waves of blocks, times the multiplications and reads in one step along K."""
-        reading = TENSOR_READ_COST if self.on_tensor_cores else READ_COST
+        # The multiplications that a multiprocessor does while it reads one element from L2.
+        multiplications = flops_per_cycle(target, is_half=self.on_tensor_cores) / 2
+        element = F16 if self.on_tensor_cores else F32
+        reading = multiplications * element.bytes / target.cache_bandwidth
         waves = lambda tile: ceil_div(self.blocks(tile), target.threads)
         return min(tiles, key=lambda tile: waves(tile) * (math.prod(tile) + reading * sum(tile)))
 

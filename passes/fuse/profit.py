@@ -1,0 +1,99 @@
+"""Whether a legal merge is worth it. Each function gives the reason why not, or else None.
+
+A few rules refuse the shapes of nest that no strategy runs well, on any machine. What passes them
+is weighed against its parts by the cost model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from ...dialects.index import Var
+from ...dialects.target import Target
+from ..costs.nests import Estimate, estimate
+from ..costs.storing import CHEAP, SAME_TRAFFIC
+from ..nests import Apply, Dot, Form, Nest, ancestors, contiguous_axis, form_of, volume
+from ..nests.form import LONG_ROW, MANY_ROWS
+
+SHORT_ROW = 10
+"""A shorter row fills too little of a vector to be worth summing across many rows. Tuned."""
+DOUBT = 1.25
+"""A merge is refused from this many times the cycles of its parts. The model is not finer than
+that, and a merge that gains nothing itself often leads to one that does.
+"""
+
+
+class Scales:
+    """Weighs merged nests against their parts, and remembers what it has estimated."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._estimates: dict[Nest, Estimate | None] = {}
+
+    def why_slower(self, merged: Nest, first: Nest, second: Nest) -> str | None:
+        """Matmuls and attention have no estimate: the rules alone decide what joins them."""
+        if merged.of_type(Dot):
+            return None
+        whole, a, b = map(self._estimate, (merged, first, second))
+        if whole is None or a is None or b is None or whole.cycles < DOUBT * (a.cycles + b.cycles):
+            return None
+        if whole.strided > a.strided + b.strided:
+            return "it would be slower: no axis is contiguous in both"
+        if whole.cores < max(a.cores, b.cores):
+            return "it would be slower: cores would be idle"
+        return "it would be slower: work would be repeated, or lanes idle"
+
+    def _estimate(self, nest: Nest) -> Estimate | None:
+        if nest not in self._estimates:
+            form = form_of(nest)
+            has_form = not isinstance(form, str)
+            self._estimates[nest] = estimate(nest, form, self.target) if has_form else None
+        return self._estimates[nest]
+
+
+def why_not_overlay(nest: Nest, form: Form, shared: Set[Var]) -> str | None:
+    """For a nest that lays two over one another, which had the axes `shared` in common."""
+    own = {axis for axis in nest.axes if axis not in shared}
+    if form.product is not None:
+        dots = form.product.dots
+        if own != {axis for dot in dots for axis in dot.over}:
+            return "it would be computed again for each tile of the matmul"
+        if len({dot.args[0] for dot in dots}) > 1 and len({dot.args[1] for dot in dots}) > 1:
+            return "the slices of the matmul share no operand"
+        return None
+    reduced = [frozenset(node.over) for node in nest.foldings]
+    if own and own not in reduced:
+        return "it would be computed again for each element of a broadcast"
+    along = [node for node in nest.foldings if node not in form.across]
+    feeding = ancestors(
+        arg for node in nest.nodes if node.axes & set(form.row) for arg in node.args
+    )
+    rereads = any(node in feeding for node in along) or (along and form.across)
+    # Even on one thread: a sum is split by its shape alone, so that it always has the same bits.
+    if rereads and volume(form.row) > LONG_ROW and volume(nest.axes) < MANY_ROWS * volume(form.row):
+        return "its few long rows must be split among threads"
+    if along and form.across and volume(form.row) < SHORT_ROW and volume(nest.axes) > LONG_ROW:
+        return "its rows are too short to be the lanes of a sum across them"
+    if form.across and contiguous_axis(nest) not in form.row:
+        return "its reductions run along different axes"
+    return None
+
+
+def why_not_inline(producer: Nest, consumer: Nest) -> str | None:
+    """For computing each element of the producer's one store where the consumer loads it."""
+    buffer = producer.stores[0].buffer
+    loads = [load for load in consumer.loads if load.buffer is buffer]
+    operands = ancestors(arg for dot in consumer.of_type(Dot) for arg in dot.args)
+    if not any(load in operands for load in loads):
+        points = max(volume(store.axes) for store in consumer.stores)
+        points = points if operands else volume(consumer.axes)
+        if points * len(loads) > buffer.count:
+            return "it would be computed more than once"
+        return None
+    cost = sum(node.op.COST for node in producer.of_type(Apply))
+    read = sum(each.bytes for each in {load.buffer for load in producer.loads})
+    windowed = sum(volume(load.axes) for load in loads) > buffer.count
+    is_half = buffer.dtype.bytes == 2  # tensor cores load such an operand straight from memory
+    if cost > CHEAP or read > SAME_TRAFFIC * buffer.bytes or windowed or is_half:
+        return "it would be computed again for each tile of the matmul"
+    return None
