@@ -176,6 +176,25 @@ def test_a_result_that_the_loss_ignores_has_no_gradient(ignored, target):
     assert (x.grad.tolist(), a.grad.tolist(), b.grad) == ([1, 1, 1], [0, 1, 4], None)
 
 
+def test_a_hook_before_an_ignored_result_gets_a_tensor():
+    x, b = leaf([1, 2]), leaf([0, 1])
+    b.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    compiled(lambda x, b: (x * 2, b.sqrt()))(x, b)[0].sum().backward()
+    assert (x.grad.tolist(), b.grad.tolist()) == ([2, 2], [0, 0])
+
+
+def test_a_gradient_that_has_no_memory(target):
+    x = random(300)
+    compiled(lambda x: x.sin(), target)(x).sgn().sum().backward()
+    assert not x.grad.any()
+
+
+def test_a_batch_of_gradients():
+    x, function = random(3), lambda x: x.sin() * x.sum()
+    jacobian = lambda f: torch.autograd.functional.jacobian(f, x, vectorize=True)
+    torch.testing.assert_close(jacobian(compiled(function)), jacobian(function))
+
+
 def test_a_gradient_of_zeros_is_not_absent():
     x = leaf([1, 2])
     compiled(lambda x: (x**0, x.sin()))(x)[0].sum().backward()
@@ -275,13 +294,14 @@ def test_results_and_gradients_can_be_resized(target):
 
 
 @falls_back
-def test_a_jagged_tensor():
+@pytest.mark.parametrize("budget", [None, "1MiB"])
+def test_a_jagged_tensor(budget):
     def function(values, offsets, weight):
         x = torch.nested.nested_tensor_from_jagged(values, offsets)
         return F.linear(x, weight).tanh().values()
 
     agree(function, random(7, 4), torch.tensor([0, 2, 7]), random(3, 4))
-    fast, weight = compiled(F.linear), random(3, 4)
+    fast, weight = compiled(F.linear, memory_budget=budget), random(3, 4)
     for lengths in [(2, 5), (3, 1, 4)]:
         rows = [torch.randn(n, 4) for n in lengths]
         x = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True)
@@ -332,6 +352,23 @@ def test_interpolation_of_varying_sizes_keeps_an_infinity():
     agree(function, x, dynamic=True)
 
 
+@pytest.mark.parametrize("transform", [torch.func.vmap, forward_mode])
+def test_interpolation_under_a_transformation(transform):
+    stretch = lambda x: F.interpolate(x.view(1, -1, 2, 4), scale_factor=(1, 2.1))
+    agree(transform(stretch), torch.randn(3, 2, 4))
+
+
+def test_only_a_factor_escapes_rounding_to_16_bits(target):
+    def function(x, count, counts):
+        return x + count, x + counts, x + 257, x * count, x / count, x * 65537.0
+
+    x, count = torch.tensor([-256, 3]).bfloat16(), torch.tensor(257)
+    arguments = x, count, count.repeat(2)
+    torch.testing.assert_close(
+        compiled(function, target)(*arguments), function(*arguments), rtol=0, atol=0
+    )
+
+
 def test_a_number_wraps_to_a_small_integer_type(target):
     function = lambda x: (x != -100, x < 300, x * -3, x.clamp(-5), torch.where(x > 5, x, -1))
     agree(function, torch.tensor([156, 3], dtype=torch.uint8), target=target)
@@ -377,6 +414,7 @@ def test_a_changing_integer_does_not_compile_again(budget, compiles, target):
         y = x.clone()
         y[step] = 1 / step
         scaled = (x * x).sum() * step + (x > 0.1 * step) / (1 - 0.9**step)
+        scaled = scaled + torch.addmm(x, x[None, :1], x[None], beta=-step, alpha=step)[0]
         return scaled + y + x[step] + x[step : step + 2].sum() + torch.full((9,), step) ** 2
 
     fast, x = compiled(function, target, memory_budget=budget), random(9)
@@ -402,6 +440,14 @@ def test_a_graph_that_keeps_compiling_warns_once(budget, caplog):
     records = [each.getMessage() for each in caplog.records if each.name == "backlit"]
     assert len(records) == 16 and "growing (forward)" in records[0] and "first call" in records[0]
     assert ("traced it again" if budget else "a size changed from 8 to 9") in records[-1]
+
+
+def test_a_budget_takes_a_size_that_is_marked_dynamic():
+    fast = compiled(lambda x: x.sin().exp().sum(), memory_budget="1MiB")
+    for size in (5, 7):
+        torch._dynamo.mark_dynamic(x := random(size), 0)
+        fast(x).backward()
+        torch.testing.assert_close(x.grad, x.sin().exp() * x.cos())
 
 
 def broken(x):

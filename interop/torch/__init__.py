@@ -23,7 +23,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from . import history
-from .absent import pass_absent_gradients_as_none
+from .absent import pass_absent_gradients_as_none, with_hooks
 from .calls import replace_calls, replaces_storage
 from .decompositions import DECOMPOSITIONS
 from .graph import Graph, Settings
@@ -62,6 +62,7 @@ def backend(
         results = compiled(*args)
         if _get_sequence_nr() != first_number:
             pass_absent_gradients_as_none([*results, *args], first_number)
+            settings.hooked |= with_hooks(args)
         return results
 
     return torch._dynamo.disable(run)

@@ -34,6 +34,15 @@ def pass_absent_gradients_as_none(tensors: Sequence[Any], first_number: int) -> 
         pending += [each for each, _ in node.next_functions]
 
 
+def with_hooks(arguments: Sequence[Any]) -> set[int]:
+    """The positions of the tensors that have hooks on their gradients."""
+    return {
+        position
+        for position, x in enumerate(arguments)
+        if isinstance(x, torch.Tensor) and (x._backward_hooks or x._post_accumulate_grad_hooks)
+    }
+
+
 def is_gradient(node: Node) -> bool:
     """Whether the node is the input that holds the gradient of one of the function's results."""
     return node.op == "placeholder" and "tangents" in str(node.target)
@@ -74,11 +83,12 @@ def mark_zero_gradients(joint: Graph, output_count: int) -> set[Node]:
     return marked
 
 
-def without_absent(graph: Graph, positions: Collection[int]) -> Graph:
+def without_absent(graph: Graph, positions: Collection[int], hooked: Collection[int]) -> Graph:
     """A copy of a backward graph for calls whose arguments at `positions` are None.
 
     A value is absent if all the gradients that it follows from are. Where it meets one that is
-    present, as in a sum or a concatenation, it is zeros. An absent result is None.
+    present, as in a sum or a concatenation, it is zeros. An absent result is None, except for
+    the function's arguments at `hooked`: autograd would call their hooks with that None.
     """
     inputs = graph.find_nodes(op="placeholder")
     absent = {inputs[position] for position in positions}
@@ -102,11 +112,16 @@ def without_absent(graph: Graph, positions: Collection[int]) -> Graph:
             absent.add(node)
             continue
         made[node] = copy.node_copy(node, value)
-    # The gradient of a subclass is put together from several tensors, so these cannot be None.
+
+    def may_be_none(kind: Any) -> bool:
+        """The gradient of a subclass is put together from several tensors, which must exist."""
+        argument = getattr(getattr(kind, "grad_of", None), "idx", None)
+        return not hasattr(kind, "attr") and argument not in hooked
+
     kinds = output.meta.get("desc") or [None] * len(output.args[0])
     copy.output(
         [
-            None if x in absent and not hasattr(kind, "attr") else torch.fx.map_arg(x, value)
+            None if x in absent and may_be_none(kind) else torch.fx.map_arg(x, value)
             for x, kind in zip(output.args[0], kinds, strict=True)
         ]
     )

@@ -19,23 +19,34 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ...dialects.ten import inverse_order
 from .nodes import axis_order
-from .operators import ours
+from .operators import along, ours, probe
+
+_INTERPOLATIONS: dict[Any, dict[str, Any]] = {
+    F.interpolate: {},
+    F.upsample: {},
+    F.upsample_nearest: {},
+    F.upsample_bilinear: {"mode": "bilinear", "align_corners": True},
+}
 
 
 def replace_calls(module: GraphModule) -> None:
     graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
-    if not {"grad", "_enter_dual_level"}.isdisjoint(
-        _name(x) for g in graphs for x in g.graph.nodes
-    ):
-        return  # our operators have neither a second derivative nor forward mode
+    # `torch.autograd.grad` may ask for a second derivative, and a dual level for forward mode.
+    names = {_name(node) for each in graphs for node in each.graph.nodes}
+    is_first_order = names.isdisjoint({"grad", "_enter_dual_level"})
     for each in graphs:
         for node in each.graph.nodes:
             result = node.meta.get("example_value")
             if node.target is F.scaled_dot_product_attention and result is not None:
-                node.target = attention
-                node.update_kwarg("order", axis_order(result))
-            elif node.op == "call_function":
-                node.target = _REPLACEMENTS.get(node.target, node.target)
+                if is_first_order:
+                    node.target = attention
+                    node.update_kwarg("order", axis_order(result))
+            elif node.target in _INTERPOLATIONS:
+                node.kwargs = {**_INTERPOLATIONS[node.target], **node.kwargs}
+                node.target = interpolate
+                node.update_kwarg("is_first_order", is_first_order)
+            elif node.target in (F.batch_norm, F.max_unpool2d):
+                node.target = _in_memory_format_of_input(node.target)
         each.recompile()
 
 
@@ -119,6 +130,8 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
+    *,
+    is_first_order: bool,
 ) -> Tensor:
     """`F.interpolate` as its kernels do it, where their decompositions do otherwise."""
     options = mode, align_corners, recompute_scale_factor, antialias
@@ -127,8 +140,14 @@ def interpolate(
     if scale_factor is not None and not recompute_scale_factor:
         each = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(sizes)
         scales = list(map(float, each))
-    if mode.startswith("nearest") and _is_ordinary(input):
-        return ours.nearest(input.to(result.dtype), sizes, scales, mode == "nearest-exact")
+    if mode.startswith("nearest"):
+        x, arguments = input.to(result.dtype), (sizes, scales, mode == "nearest-exact")
+        if is_first_order and _is_ordinary(input):
+            return ours.nearest(x, *arguments)
+        for axis in range(len(sizes)):  # our operator then sees only positions, which are constant
+            picked = ours.nearest(probe(input, input.shape[2:], axis), *arguments)
+            x = x.index_select(2 + axis, along(picked, axis))
+        return x
     if mode.endswith("linear") and result.is_floating_point() and not antialias:
         x = input.to(torch.promote_types(result.dtype, torch.float32))
         for axis in reversed(range(len(sizes))):
@@ -153,10 +172,3 @@ def _stretched(x: Tensor, axis: int, size: int, scale: Any, align_corners: bool)
     share = (places - below).clamp(0, 1).view(-1, *[1] * (x.dim() - axis - 1))
     # Not a + (b - a) * share, which would turn an infinity into NaN.
     return x.index_select(axis, below) * (1 - share) + x.index_select(axis, above) * share
-
-
-_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
-    F.interpolate: interpolate,
-    F.upsample: interpolate,
-    **{each: _in_memory_format_of_input(each) for each in (F.batch_norm, F.max_unpool2d)},
-}

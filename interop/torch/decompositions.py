@@ -23,7 +23,7 @@ _FURTHER = """
 """
 _TABLE: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
 _TABLE |= get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
-for _whole in ("detach", "embedding_dense_backward", "nll_loss_forward", "take"):
+for _whole in ("detach", "embedding_dense_backward", "nll_loss_forward", "select_scatter", "take"):
     _TABLE.pop(getattr(aten, _whole).default, None)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.fx import Graph, GraphModule, Node
 
 from .nodes import aten, base_of, fake, is_number, is_view, tensors_of, writes
@@ -28,7 +29,8 @@ def exposed(joint: Graph, output_count: int, constant: Collection[int]) -> set[N
             held.difference_update(map(base_of, node.all_input_nodes))
     # An input's new value is either copied into it by the graph, or a result that PyTorch copies.
     kinds = output.meta["desc"][:output_count]
-    held.update(inputs[x.mutated_input] for x in kinds if getattr(x, "mutated_input", 0) in inputs)
+    mutated = (x.mutated_input for x in kinds if isinstance(x, InputMutationAOTOutput))
+    held.update(inputs[kind] for kind in mutated if kind in inputs)
     written = {base_of(x.all_input_nodes[0]): x for x in nodes if writes(x)}
     held.update(written)
     # What the backward pass writes has to be the tensor itself.

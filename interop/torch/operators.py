@@ -176,7 +176,8 @@ torch.library.register_autograd(
 )
 
 
-# Interpolation by the nearest element. `size` is that of the result's spatial axes.
+# Interpolation by the nearest element. `size` is that of the op's own result, so for the gradient,
+# that of the image.
 
 
 def _upsampling(axes: int, exact: bool) -> str:
@@ -192,6 +193,26 @@ def nearest(x: Tensor, size: Sequence[int], scales: Any, exact: bool) -> Tensor:
 def nearest_backward(grad: Tensor, size: Sequence[int], scales: Any, exact: bool) -> Tensor:
     op = getattr(aten, f"{_upsampling(len(size), exact)}_backward").default
     return op(grad, grad.shape[2:], (*grad.shape[:2], *size), *scales or ())
+
+
+def probe(like: Tensor, image: Sequence[int], axis: int | None) -> Tensor:
+    """One image for which PyTorch picks the same kernel as for `like`; four channels suffice.
+
+    It holds each element's position along a spatial axis, or without one, ones.
+    """
+    options: Any = {"dtype": torch.promote_types(like.dtype, torch.float32), "device": like.device}
+    values = torch.ones((), **options)
+    if axis is not None:
+        values = torch.arange(image[axis], **options).view(-1, *[1] * (len(image) - axis - 1))
+    channels = torch.sym_min(torch.sym_max(like.shape[1], 1), 4)
+    return values.expand(1, channels, *image).clone(memory_format=suggest_memory_format(like))
+
+
+def along(image: Tensor, axis: int) -> Tensor:
+    """A line of a probe's result along a spatial axis, as integers."""
+    return image[
+        (0, 0, *(slice(None) if at == axis else 0 for at in range(image.dim() - 2)))
+    ].long()
 
 
 def _empty_image(x: Tensor, size: Sequence[int], *_: Any) -> Tensor:

@@ -60,15 +60,15 @@ def partition(
     always = choices[:: -math.ceil(len(choices) / _ALWAYS_PLANNED)]
     working = 0
     for saved in choices:
-        size = cut.total(saved)
+        size = sum(map(_bytes, cut.counted(saved)))
         if size + (0 if saved in always else working) <= budget:
             graphs = cut.split(saved)
             if not (working := _shortfall(graphs, target, budget - size)):
-                settings.saved_bytes = size
+                settings.saved = [x for node in cut.counted(saved) for x in tensors_of(node)]
                 return graphs
     least = math.inf
     for saved in always:
-        if (size := cut.total(saved)) < least:
+        if (size := sum(map(_bytes, cut.counted(saved)))) < least:
             least = min(least, size + _shortfall(cut.split(saved), target, 0))
     raise BudgetError(
         None,
@@ -158,8 +158,9 @@ class _Cut:
     def is_copied(self, node: Node) -> bool:
         return base_of(node) in self.exposed
 
-    def total(self, saved: Sequence[Node]) -> int:
-        return sum(_bytes(x) for x in saved if x.op != "placeholder" or self.is_copied(x))
+    def counted(self, saved: Sequence[Node]) -> list[Node]:
+        """Those that a budget counts: all but the inputs that are saved as they are."""
+        return [x for x in saved if x.op != "placeholder" or self.is_copied(x)]
 
     def _may_repeat(self, node: Node) -> bool:
         # `as_strided` addresses its base's memory, which a copy may lay out otherwise.

@@ -64,9 +64,13 @@ class Sizes:
         return {size.node.expr: likely_size(size, 1) for size in self._sizes}
 
     def guard(self) -> None:
-        """Makes PyTorch trace again for any other values."""
-        for size in self._sizes:
-            int(size)
+        """Makes PyTorch trace again for other values, except of sizes that are marked dynamic."""
+        if self._sizes:
+            tracked = self._sizes[0].node.shape_env.tracked_fakes or ()
+            marked = {symbol for x in tracked for symbol in _marked(x.fake, x.symbolic_context)}
+            for size in self._sizes:
+                if size.node.expr not in marked:
+                    int(size)
 
     def of(self, arguments: Sequence[Any]) -> dict[sympy.Symbol, int]:
         return {
@@ -74,6 +78,15 @@ class Sizes:
             for symbol, (position, at) in self._places.items()
             if arguments[position] is not None
         }
+
+
+def _marked(tensor: Any, context: Any) -> Iterator[sympy.Symbol]:
+    """The symbols of an input that PyTorch has been told never to fix."""
+    for name, inner in getattr(context, "inner_contexts", {}).items():
+        yield from _marked(getattr(tensor, name), inner)
+    for axis, constraint in enumerate(getattr(context, "constraint_sizes", ())):
+        if constraint is not None and not constraint.warn_only:
+            yield from _symbols_in(tensor.shape[axis])
 
 
 def evaluated(size: Any, values: Values) -> Any:

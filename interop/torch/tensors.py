@@ -35,6 +35,8 @@ def crossing_order(tensor: torch.Tensor) -> list[int]:
 
 
 def lent(tensor: torch.Tensor, order: list[int], device: Device) -> Leaf:
+    if tensor._is_zerotensor():  # a gradient that autograd knows to be zero has no memory
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return as_leaf(tensor.detach().resolve_neg().permute(order), device)
 
 

@@ -12,13 +12,22 @@ from ....frontend.tracing import Tracer, builder, value_of
 from .table import converted, element, rule, widened
 
 
+def _operand(x: Any, out: torch.Tensor, is_factor: bool) -> Any:
+    """An operand as PyTorch's kernels take it: rounded to the result's type, then widened.
+
+    A scalar is not rounded if it is a factor or a divisor, nor on a GPU.
+    """
+    if x is None or isinstance(x, str):
+        return x
+    is_exact = (is_factor or not out.is_cpu) and not (isinstance(x, Tracer) and x.ndim)
+    return widened(x if is_exact else converted(x, element(out.dtype)), out.dtype)
+
+
 def _pointwise(name: str, function: Callable[..., Any]) -> None:
     @rule(name, takes_numbers=True)
     def _(out: torch.Tensor, *args: Any, **options: Any) -> Any:
-        options = {
-            k: x if isinstance(x, str) else widened(x, out.dtype) for k, x in options.items()
-        }
-        return function(*(widened(x, out.dtype) for x in args), **options)
+        take = functools.partial(_operand, out=out, is_factor=name in ("mul", "div"))
+        return function(*map(take, args), **{key: take(x) for key, x in options.items()})
 
 
 def _add(x: Any, y: Any, alpha: Any = None) -> Any:

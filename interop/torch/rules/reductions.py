@@ -74,11 +74,13 @@ def _matmul(out: Tensor, x: Any, y: Any) -> Any:
     return x @ y
 
 
-@rule("addmm.default")
-def _addmm(out: Tensor, bias: Any, x: Any, y: Any, *, beta: float = 1, alpha: float = 1) -> Any:
+@rule("addmm.default", takes_numbers=True)
+def _addmm(out: Tensor, bias: Any, x: Any, y: Any, *, beta: Any = None, alpha: Any = None) -> Any:
+    """With a `beta` of 0, a NaN in the bias is ignored."""
     product = bl.matmul(x, y, dtype=element(out.dtype).accumulator)
-    product, bias = product if alpha == 1 else alpha * product, widened(bias, out.dtype)
-    return product + (bias if beta == 1 else beta * bias) if beta else product
+    bias, alpha, beta = (widened(each, out.dtype) for each in (bias, alpha, beta))
+    product = product if alpha is None else alpha * product
+    return product + (bias if beta is None else bl.where(beta == 0, 0, beta * bias))
 
 
 @rule("nll_loss_forward")

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ....frontend import api as bl
-from ..operators import nearest, nearest_backward
+from ..operators import along, nearest, nearest_backward, probe
 from .table import rule, widened
 
 
@@ -70,21 +68,14 @@ def _adaptive_pool_backward(out: Tensor, grad: Any, x: Any) -> Any:
 # for the device, the layout and the sizes, so these rules run that kernel on a probe.
 
 
-def _probe(like: Tensor, image: Sequence[int], values: Tensor) -> Tensor:
-    """One image that makes PyTorch pick the same kernel as for `like`. Four channels suffice."""
-    dtype, layout = torch.promote_types(like.dtype, torch.float32), suggest_memory_format(like)
-    shape = (1, min(max(like.shape[1], 1), 4), *image)
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout).copy_(values)
-
-
 @rule("backlit::nearest")
 def _nearest(out: Tensor, x: Any, size: Sequence[int], *options: Any) -> Any:
     image = x.shape[2:]
-    for axis, length in enumerate(image):
+    for axis in range(len(image)):
         with unset_fake_temporarily():
-            places = torch.arange(length).view(-1, *[1] * (len(image) - axis - 1))
-            picked = nearest(_probe(out, image, places), size, *options)[0, 0]
-            places = np.array(picked.movedim(axis, 0).reshape(size[axis], -1)[:, 0].long().tolist())
+            places = np.array(
+                along(nearest(probe(out, image, axis), size, *options), axis).tolist()
+            )
         x = _picked(x, 2 + axis, places)
     return x
 
@@ -93,7 +84,7 @@ def _nearest(out: Tensor, x: Any, size: Sequence[int], *options: Any) -> Any:
 def _nearest_backward(out: Tensor, grad: Any, size: Sequence[int], *options: Any) -> Any:
     """A gradient of ones tells how many neighbours each element collects, and they are in order."""
     with unset_fake_temporarily():
-        counts = nearest_backward(_probe(out, grad.shape[2:], torch.ones(())), size, *options)
+        counts = nearest_backward(probe(out, grad.shape[2:], None), size, *options)
         counts = np.array(counts[0, 0].long().tolist())
     sums = widened(grad, out.dtype)
     for axis, length in enumerate(grad.shape[2:]):
