@@ -30,6 +30,10 @@ class Format(ABC):
     def attribute_class(self, name: str, is_type: bool) -> type[Any]: ...
 
     @abstractmethod
+    def callee_of(self, op: Operation) -> str | None:
+        """The name of the function that one of its ops calls, if it is a call."""
+
+    @abstractmethod
     def import_pass(self) -> type[ModulePass]:
         """The pass that translates all of the format's ops in a module."""
 

@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
+from xdsl.traits import IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
+from ..dialects import ten
+from ..dialects.interfaces import has_trait
 from ..runtime.array import Array
 from .locations import error
 from .tensor import Tensor
@@ -59,9 +62,10 @@ class _EagerTrace(Trace):
         return first.run(module, self.inputs)
 
     def _interpret(self, module: ModuleOp) -> list[NDArray[Any]]:
-        from ..runtime.interpreter import interpret
+        from ..runtime.interpreter import RULES, interpret
 
-        if not all(op.name.startswith(("ten.", "func.", "builtin.")) for op in module.walk()):
+        ops = (op for function in ten.public_functions(module) for op in function.body.walk())
+        if not all(type(op) in RULES or has_trait(op, IsTerminator) for op in ops):
             from ..passes.autodiff import Autodiff
 
             Autodiff().apply(Context(), module)

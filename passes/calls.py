@@ -4,19 +4,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
-from xdsl.dialects.builtin import SymbolRefAttr
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
 from ..dialects.diagnostics import CompileError
+from ..dialects.foreign import format_of
 
 MAX_INLINED_OPS = 1_000_000
-_CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
 
 def callee_of(op: Operation) -> str | None:
-    symbol = op.get_attr_or_prop(_CALLEES[op.name]) if op.name in _CALLEES else None
-    return symbol.root_reference.data if isinstance(symbol, SymbolRefAttr) else None
+    """The name of the function that `op` calls, if it is a call."""
+    if isinstance(op, CallOp):
+        return op.callee.root_reference.data
+    return foreign.callee_of(op) if (foreign := format_of(op.name)) else None
 
 
 def call_graph(functions: Mapping[str, FuncOp]) -> dict[str, list[str]]:
@@ -39,7 +40,7 @@ def check_inlined_sizes(functions: Mapping[str, FuncOp]) -> None:
     while ready := order.get_ready():
         for name in ready:
             ops = functions[name].body.walk()
-            own = sum(op.next_op is not None and op.name not in _CALLEES for op in ops)
+            own = sum(op.next_op is not None and callee_of(op) is None for op in ops)
             sizes[name] = own + sum(sizes[callee] for callee in graph[name])
             if graph[name] and sizes[name] > MAX_INLINED_OPS:
                 raise CompileError(

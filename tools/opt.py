@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.passes import ModulePass
 
 from ..dialects.diagnostics import CompileError
@@ -119,12 +119,17 @@ def _text(module: ModuleOp, options: argparse.Namespace) -> str:
 def _emit(module: ModuleOp, options: argparse.Namespace) -> str:
     if options.target == "mlir":
         return _text(module, options)
+    from ..dialects import kern, simd, simt
+
     dialect, pipeline = ("simd", "to-cpu") if options.target == "c" else ("simt", "to-cuda")
+    printable = simd.KernelOp if options.target == "c" else simt.KernelOp
     for function in module.ops:
         for op in (function, *(inner for block in inner_blocks(function) for inner in block.ops)):
-            is_kernel = op.name.endswith(".kernel")
-            is_tensor_op = op.name.startswith("ten.") or format_of(op.name) is not None
-            if is_tensor_op or (is_kernel and dialect not in op.name):
+            is_kernel = isinstance(
+                op, kern.KernelOp | kern.ForeachOp | simd.KernelOp | simt.KernelOp
+            )
+            has_tensors = any(isinstance(result.type, TensorType) for result in op.results)
+            if has_tensors or format_of(op.name) or (is_kernel and not isinstance(op, printable)):
                 problem = f"-t {options.target} prints '{dialect}' kernels, not '{op.name}'"
                 raise CompileError(op, problem, hint=f"add -p {pipeline}")
     if options.target == "c":

@@ -31,6 +31,11 @@ class StableHlo(Format):
 
         return attribute_class(name, is_type)
 
+    def callee_of(self, op: Operation) -> str | None:
+        from .stablehlo import callee_of
+
+        return callee_of(op)
+
     def import_pass(self) -> type[ModulePass]:
         from .import_pass import ImportStablehlo
 

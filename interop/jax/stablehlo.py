@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import (
     FunctionType,
     IntegerAttr,
     StringAttr,
+    SymbolRefAttr,
     TensorType,
     UnregisteredAttr,
     i1,
@@ -308,3 +309,9 @@ _PARSERS: dict[str, Callable] = {
     "stablehlo.while": _parse_while,
     "sdy.mesh": _parse_mesh,
 }
+
+
+def callee_of(op: Operation) -> str | None:
+    """A composite is a call of its decomposition."""
+    symbol = op.get_attr_or_prop("decomposition") if op.name == "stablehlo.composite" else None
+    return symbol.root_reference.data if isinstance(symbol, SymbolRefAttr) else None
