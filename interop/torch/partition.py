@@ -1,8 +1,9 @@
 """Splits the joint graph: what the forward pass saves, and what the backward pass computes again.
 
-It is a minimum cut, where saving costs a tensor's bytes and computing again costs its work. Under
-a budget the price of bytes rises until they fit, together with either pass's working memory. It
-varies a little from layer to layer, so that equal layers give way one by one and evenly spread.
+It is min-cut rematerialization, priced by the cost model: saving a tensor costs a store and a
+load, and computing it again costs its work. Under a budget the price of bytes rises until they
+fit, together with either pass's working memory. It varies a little from layer to layer, so that
+equal layers give way one by one and evenly spread.
 """
 
 import math
@@ -16,8 +17,11 @@ from torch._functorch import partitioners
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ...dialects import ten
 from ...dialects.budget import format_size, set_budget
 from ...dialects.diagnostics import BudgetError
+from ...dialects.target import Target
+from ...passes.costs import Work, cycles
 from ...passes.min_cut import cheapest_to_keep
 from ...passes.stages import lower
 from ...runtime.targets import open_device
@@ -32,10 +36,25 @@ from .sizes import Sizes, specialized
 from .steps import Steps
 
 _NEVER = 1 << 90
+_LAST_RESORT = _NEVER >> 20
+"""The cost of saving what a checkpoint asks to recompute: above all but the impossible."""
 _PRICES = [2 ** (step / 3) for step in range(40)]
+"""Of a saved byte under a budget, from its true cost up to where nearly nothing is saved."""
 _ALWAYS_PLANNED = 5
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
-_COSTLY = (aten.exp, aten.log, aten.tanh, aten.erf, aten.sigmoid, aten.sin, aten.cos, aten.rsqrt)
+"""Its multiples have fractions that spread evenly, however many layers there are."""
+_RESOLUTION = 4
+"""The cut needs whole numbers. Saving one byte costs this many."""
+_LIKELY_SIZE = 4096
+"""Assumed for a size that depends on data."""
+_FUSED_SAVE = 2
+"""Saving a value that would else stay in registers costs this many times a stored one. Tuned."""
+_PLAIN_INSTRUCTIONS = 2
+"""For each element of an op that `_INSTRUCTIONS` does not list. Tuned."""
+_INSTRUCTIONS = {
+    getattr(aten, name): ten.ELEMENTWISE[name].COST
+    for name in ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "rsqrt")
+} | {ours.random: ten.ThreefryOp.COST}
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, ours.attention)
 
 
@@ -49,11 +68,13 @@ def partition(
     **_: Any,
 ) -> tuple[GraphModule, GraphModule]:
     joint.graph.eliminate_dead_code()
-    cut = _Cut(joint, num_fwd_outputs, constant)
+    target = settings.target_for(joint.graph.nodes)
+    machine = Target() if target == "numpy" else open_device(target).target()
+    cut = _Cut(joint, num_fwd_outputs, constant, machine)
     if settings.budget is None:
         return cut.split(cut.saved(1))
     Sizes(joint.graph).guard()  # what is saved depends on them
-    budget, target = settings.budget, settings.target_for(cut.nodes)
+    budget = settings.budget
     choices = list(dict.fromkeys(tuple(cut.saved(price)) for price in _PRICES))
     # Planning is slow. Skip the choices that leave less than an earlier one needed, but never
     # these, one of which is then sure to fit the budget that a refusal names.
@@ -95,7 +116,7 @@ def _shortfall(graphs: Sequence[GraphModule], target: str, budget: int) -> int:
 
 
 def _count(tensor: torch.Tensor) -> int:
-    return likely_size(tensor.numel(), 4096)
+    return likely_size(tensor.numel(), _LIKELY_SIZE)
 
 
 def _bytes(node: Node) -> int:
@@ -106,24 +127,35 @@ def _packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _work(node: Node) -> float:
-    """The time to compute a node again, in units of the time to save and load one byte."""
+def _work(node: Node) -> Work:
+    """What it takes to compute a node again."""
     op, inputs = _packet(node), [x for each in node.all_input_nodes for x in tensors_of(each)]
     if is_view(node) or op in (None, aten._unsafe_view) or not tensors_of(node):
-        return 0
-    count = _count(tensors_of(node)[0])
-    size = lambda x, axis: likely_size(x.shape[axis], 4096)
-    if op is aten.convolution:
-        return 0.1 * count * _count(inputs[1]) / max(size(inputs[1], 0), 1) + 4 * count
+        return Work()
+    result = tensors_of(node)[0]
+    written_and_read = 2 * _bytes(node)
     if op in _PRODUCTS:
-        depth = 3 * size(fake(node.args[1]), -2) if op is ours.attention else size(inputs[-1], -2)  # pyright: ignore[reportArgumentType]
-        return 0.1 * count * depth + 4 * count
-    if op is ours.random:
-        return 8 * count
-    if _is_stored(node):  # it cannot fuse with its reader, so it is stored once more
-        return 1.5 * _bytes(node)
-    is_reduction = rule_for(node.target) in REDUCTIONS
-    return (2 if op in _COSTLY else 0.25) * (_count(inputs[0]) if is_reduction else count)
+        flops = 2 * _count(result) * _depth(node, inputs)
+        traffic = written_and_read + sum(map(_bytes, node.all_input_nodes))
+        is_half = result.element_size() == 2
+        return (
+            Work(half_flops=flops, bytes=traffic) if is_half else Work(flops=flops, bytes=traffic)
+        )
+    points = _count(inputs[0] if rule_for(node.target) in REDUCTIONS else result)
+    instructions = points * _INSTRUCTIONS.get(op, _PLAIN_INSTRUCTIONS)
+    if _is_stored(node):  # it cannot fuse with its reader, so a kernel of its own reads as much
+        return Work(instructions, bytes=written_and_read + _bytes(node))
+    return Work(instructions)
+
+
+def _depth(product: Node, inputs: Sequence[torch.Tensor]) -> float:
+    """The multiplications for each element of a product's result."""
+    size = lambda x, axis: likely_size(x.shape[axis], _LIKELY_SIZE)
+    if _packet(product) is aten.convolution:
+        return _count(inputs[1]) / max(size(inputs[1], 0), 1)
+    if _packet(product) is ours.attention:  # two products over the keys; the softmax is as a third
+        return 3 * size(fake(product.args[1]), -2)  # pyright: ignore[reportArgumentType]
+    return size(inputs[-1], -2)
 
 
 def _is_stored(node: Node) -> bool:
@@ -133,8 +165,11 @@ def _is_stored(node: Node) -> bool:
 
 
 class _Cut:
-    def __init__(self, joint: GraphModule, output_count: int, constant: Collection[int]) -> None:
-        self.joint, self.output_count = joint, output_count
+    def __init__(
+        self, joint: GraphModule, output_count: int, constant: Collection[int], machine: Target
+    ) -> None:
+        self.joint, self.output_count, self.machine = joint, output_count, machine
+        self._redo_costs: dict[Node, int] = {}
         self.exposed = exposed(joint.graph, output_count, constant)
         self.nodes: list[Node] = list(joint.graph.nodes)
         backward = mark_zero_gradients(joint.graph, output_count)
@@ -167,10 +202,17 @@ class _Cut:
         is_addressed = node.target is aten.as_strided.default and self.is_copied(node)
         return _may_repeat(node) and not is_addressed
 
+    def _redo_cost(self, node: Node) -> int:
+        if node not in self._redo_costs:
+            saving_a_byte = cycles(Work(bytes=2), self.machine)  # a store and a load
+            ratio = cycles(_work(node), self.machine) / saving_a_byte
+            self._redo_costs[node] = math.ceil(_RESOLUTION * ratio)
+        return self._redo_costs[node]
+
     def saved(self, price: float) -> list[Node]:
         def redo(item: Node) -> int:
             is_extra = item in self.forward and not _is_checkpointed(item)
-            return math.ceil(4 * _work(item)) if is_extra else 0
+            return self._redo_cost(item) if is_extra else 0
 
         def cost(item: Node) -> int:
             is_free = item.op == "get_attr" or (is_view(item) and self._may_repeat(item))
@@ -179,11 +221,11 @@ class _Cut:
             if item.op == "placeholder" and not self.is_copied(item):
                 return 0
             if _is_checkpointed(item) and _may_repeat(item) and _stays_inside(item):
-                return _NEVER >> 20
+                return _LAST_RESORT
             is_in_memory = _is_stored(item) or _packet(item) in _PRODUCTS or item in self.results
             is_fused = not is_in_memory or self.is_copied(item)
-            factor = max(price * self.discounts[item], 1 + is_fused)
-            return int(4 * _bytes(item) * factor) + 1 + (item not in self.forward)
+            factor = max(price * self.discounts[item], _FUSED_SAVE if is_fused else 1)
+            return int(_RESOLUTION * _bytes(item) * factor) + 1 + (item not in self.forward)
 
         made_from = lambda node: node.all_input_nodes if self._may_repeat(node) else None
         kept = set(cheapest_to_keep(self.needed, made_from, cost, redo=redo))
