@@ -1,4 +1,4 @@
-"""Chooses what to keep and what to compute again, as a minimum vertex cut."""
+"""Min-cut rematerialization: what to keep and what to compute again, by Dinic's maximum flow."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence

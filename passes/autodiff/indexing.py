@@ -57,7 +57,7 @@ def _mul(b: Backward, op: ten.ScatterOp, dy: SSAValue) -> tuple[SSAValue, SSAVal
 
     is_zero = b.apply("eq", u, 0)
     zeros = over_others("add", b.cast(is_zero, dtype_of(u)))
-    lone_zero = over_others("add", b.select(is_zero, u, 0))  # 0, but with a derivative
+    lone_zero = over_others("add", b.select(is_zero, u, 0))  # its value is 0, but not its gradient
     of_zeros = b.select(
         b.apply("eq", zeros, 1), lone_zero, b.cast(b.apply("eq", zeros, 0), dtype_of(u))
     )

@@ -1,4 +1,4 @@
-"""Finds the maxima that are subtracted only to keep an exponential finite, and stops them.
+"""Stops the gradient of a maximum that is subtracted only for safety, as in a stable softmax.
 
     m = max(x);  e = exp(x - m);  y = e / sum(e)
 

@@ -1,4 +1,4 @@
-"""Adds up the contributions to one cotangent, without building the zeros that most of them hold.
+"""Accumulates the terms of one cotangent, without building the zeros that most of them hold.
 
 The gradients of slices are pads, which are joined; those of gathers are scatters into zeros,
 which land in the sum of the others:

@@ -1,4 +1,4 @@
-"""The table of gradient rules, and the backward sweep that applies them."""
+"""Reverse mode: the table of pullbacks (vector-Jacobian products), and the backward sweep."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Chooses a place for each value of a block, and adds the copies that cannot be avoided.
+"""Buffer assignment: a place for each value of a block, and the copies that cannot be avoided.
 
 A value that the block gives back has a *home*: a result's buffer, a donated argument, a carry or
 a slice of a stacked output. It is made there if the home is free by then, and else is copied
@@ -44,7 +44,7 @@ class Sharing(NamedTuple):
 
 
 class Assigner:
-    """Walks one block. First `bind` its arguments, `aim`, `run`, `deliver`."""
+    """Assigns one block. Call `bind` for its arguments, then `aim`, `run` and `deliver`."""
 
     def __init__(self, order: Order, depth: int, kernels: Mapping[str, Sharing]) -> None:
         self.order = order
@@ -204,7 +204,7 @@ class Assigner:
             self.steps.append(Copy(op, source, destination))
 
     def deliver(self, op: Operation, moves: Sequence[tuple[Place, Place]]) -> None:
-        """Copies each source to its destination as if all at once."""
+        """A parallel copy: each source goes to its destination as if all did at once."""
         pending = {
             destination: source for source, destination in moves if source is not destination
         }

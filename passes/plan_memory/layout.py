@@ -57,7 +57,7 @@ class Layout:
         return sorted(found, key=lambda each: -each.nbytes)
 
     def describe_peak(self) -> str:
-        """Lines for an error message."""
+        """The five largest, as lines for an error message."""
         lines = (f"\n    {each}" for each in self.live_at_peak()[:5])
         return "the largest tensors that are live at the peak:" + "".join(lines)
 
@@ -88,7 +88,7 @@ def lay_out(function: FuncOp) -> Layout:
 
     timeline: list[Operation] = []
     spans: dict[Place, tuple[int, int]] = {}
-    _trace(assigner.steps, 0, timeline, spans)
+    _find_live_ranges(assigner.steps, 0, timeline, spans)
     requests = [Request(place.nbytes, *span) for place, span in spans.items()]
     offsets, arena_bytes = pack(requests)
     temporaries = {
@@ -98,15 +98,18 @@ def lay_out(function: FuncOp) -> Layout:
     return Layout(arguments, results, assigner.steps, timeline, temporaries, arena_bytes)
 
 
-def _trace(
+def _find_live_ranges(
     steps: list[Step], depth: int, timeline: list[Operation], spans: dict[Place, tuple[int, int]]
 ) -> set[Place]:
-    """Finds when each temporary is live. Gives those used here that an outer block owns."""
+    """Liveness: records each temporary's live range in `spans`.
+
+    Returns those that belong to an outer block, which stay live for the whole of this loop.
+    """
     borrowed: set[Place] = set()
     for step in steps:
         first = len(timeline)
         if isinstance(step, Loop):
-            used = _trace(step.body, depth + 1, timeline, spans)
+            used = _find_live_ranges(step.body, depth + 1, timeline, spans)
         else:
             timeline.append(step.op)
             places = [*step.inputs, *step.outputs] if isinstance(step, Launch) else step[1:]

@@ -74,7 +74,7 @@ class _Scan:
         if self.length:
             outer.steps.append(Loop(op, self.length, body.steps))
         for at, last in self.last_slices.items():
-            if outer.is_used(op.results[at]):  # a copy, lest it keep the whole stack alive
+            if outer.is_used(op.results[at]):  # a copy: a view would keep the whole stack live
                 outer.copy(op, last, outer.define(op.results[at]))
 
     def _slice(self, value: SSAValue, whole: Place, first: int = 0) -> Place:

@@ -1,4 +1,4 @@
-"""The order of a block's steps, and when each value is last needed.
+"""The order of a block's steps, and liveness: the first and the last use of each value.
 
 The order that `fuse` left is kept, since `remat` chose it. Only two kinds of op move.
 """

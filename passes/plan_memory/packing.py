@@ -1,4 +1,4 @@
-"""Gives each buffer an offset, such that buffers that are live together do not overlap.
+"""Interval packing, greedy by size: buffers whose live ranges overlap get separate addresses.
 
 Buffers are placed one at a time, each at the lowest offset that is free for its whole life. The
 large ones go first, since small ones fill the gaps. To find the free offsets without looking at
@@ -15,7 +15,9 @@ from typing import NamedTuple
 from ..rounding import round_up
 
 ALIGNMENT = 64
+"""A cache line, which is also the widest vector."""
 _TIGHT_ENOUGH = 1.01
+"""A packing within this factor of the peak of live bytes is not worth another try."""
 
 
 class Request(NamedTuple):
@@ -39,6 +41,7 @@ def live_bytes(requests: Sequence[Request], steps: int) -> list[int]:
     return list(accumulate(changes[:-1]))
 
 
+# Largest first; longest-lived first; largest product of the two first.
 _ORDERS: tuple[Callable[[Request], tuple[int, ...]], ...] = (
     lambda r: (-r.nbytes, r.first - r.last, r.first),
     lambda r: (r.first - r.last, -r.nbytes, r.first),

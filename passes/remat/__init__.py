@@ -1,9 +1,9 @@
-"""Trades computation for memory.
+"""Rematerialization: computes values again, so that fewer are live at once.
 
-1. `cheap` always runs: the backward pass computes again what costs less than storing it.
+1. `cheap` always runs: by a minimum cut, the backward pass recomputes what is cheaper than a store.
 2. Under a budget, `search` asks the real memory planner about ever leaner programs. They come
-   from `eviction`, which plays the kernels of `tasks` through a memory of limited size, and for
-   long loops from `tiling`, which keeps only some of their carries.
+   from `eviction`, which simulates the kernels of `tasks` in a memory of limited size, and for
+   long loops from `tiling`, which checkpoints their carries.
 """
 
 from dataclasses import dataclass

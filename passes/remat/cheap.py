@@ -1,9 +1,10 @@
-"""Keeps the fewest bytes across the turn from the forward pass to the backward one.
+"""Min-cut rematerialization: saves the fewest bytes for the backward pass.
 
 Between two matmuls, gelu(z) computes a polynomial, a tanh and a product, and its gradient reads
 all three. Keeping z alone, and computing them again inside the gradient's kernel, is faster.
 
-Time is counted in heavy ops, such as matmuls: nothing fuses across several of them.
+Time is counted in heavy ops, such as matmuls: nothing fuses across several of them. The IR does
+not mark where the backward pass begins, so the *turn* is taken to be where the most bytes wait.
 """
 
 from bisect import bisect_left
@@ -23,10 +24,12 @@ from ..min_cut import NEVER, cheapest_to_keep
 from ..virtual import virtual_values
 
 FAR = 2
-"""Heavy ops between a value and its use, from which on it is worth a thought."""
+"""Heavy ops between a value and its use, from which the value counts as saved for later."""
 LARGE = 256 << 20
 """A heavy op's operand is written in any case, so computing it again takes a little longer than
-keeping it. That is done only when the program keeps more bytes than this."""
+keeping it. That is done only when the program keeps more bytes than this. Tuned."""
+STORED_WEIGHT, UNSTORED_WEIGHT = 4, 5
+"""What the cut counts for a kept byte. It is a little less if the forward pass stores it anyway."""
 
 
 def recompute_cheap(block: Block, ids: Iterator[int]) -> None:
@@ -115,7 +118,7 @@ class _Timeline:
         def cost(value: SSAValue) -> int:
             if value in free or is_view(value.owner):
                 return 0 if value in free else NEVER
-            return bytes_of(value) * (4 if value in written else 5)
+            return bytes_of(value) * (STORED_WEIGHT if value in written else UNSTORED_WEIGHT)
 
         chosen = cheapest_to_keep(first_use, made_from, cost)
         kept = free.union(chosen)
@@ -125,7 +128,7 @@ class _Timeline:
             if op.operands and not (is_view(op) and stale.isdisjoint(op.operands)):
                 stale.update(op.results)
 
-        # Without a barrier, fuse would keep what a mask is compared from.
+        # Without a barrier, `fuse` would repeat the comparison, and keep its wider operands live.
         masks = {x for x in chosen if dtype_of(x) is BOOL and x in first_use and x not in free}
         stale |= masks
         again: dict[SSAValue, SSAValue] = {}

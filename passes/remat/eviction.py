@@ -1,8 +1,8 @@
-"""Plays a program's steps through a memory of limited size.
+"""Dynamic tensor rematerialization (DTR), simulated at compile time in a memory of limited size.
 
-When a step does not fit, a stored value is dropped, and its recipe runs before its next use. The
-value dropped is the one with the least cost for the bytes and the time that it frees. Its cost
-counts the dropped values that it joins up with, which spreads checkpoints along a chain.
+When a step does not fit, a stored value is evicted, and its recipe runs before its next use. The
+victim is the one with the least cost for the bytes and the time that it frees. Its cost includes
+its evicted neighbours', which must be recomputed with it. That spreads checkpoints along a chain.
 """
 
 from __future__ import annotations
@@ -15,11 +15,15 @@ from xdsl.ir import SSAValue
 
 from .tasks import Task, Tasks
 
-MAX_GROWTH = 6
-"""How many times as long as the program a schedule may get."""
+MAX_GROWTH, SPARE_RUNS = 6, 64
+"""An order may have this many times the program's steps, and so many more for short programs."""
 MAX_CANDIDATES = 96
 MAX_NEIGHBOURS = 200
 """These two bound the time of one choice."""
+BISECTION_PARTS = 50
+"""The lowest limit is sought to one part in this many."""
+IMMINENT = 0.01
+"""The steps until its next use, for a value that is needed now. It only avoids a division by 0."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,9 @@ def unlimited(tasks: Tasks) -> RunOrder:
 
 
 def leanest(tasks: Tasks) -> RunOrder:
-    """A schedule within 2% of the lowest limit that bisection finds."""
+    """The order for the lowest limit that bisection finds."""
     failed, best = 0, unlimited(tasks)
-    while best.peak - failed > best.peak // 50 + 1:
+    while best.peak - failed > best.peak // BISECTION_PARTS + 1:
         limit = (failed + best.peak) // 2
         schedule = schedule_within(tasks, limit)
         failed, best = (failed, schedule) if schedule else (limit, best)
@@ -78,6 +82,7 @@ class _Memory:
         self.awaited: Counter[SSAValue] = Counter()  # by the recipes that the next step needs
         self.dependents: defaultdict[SSAValue, dict[SSAValue, None]] = defaultdict(dict)
         self.runs: list[Run] = []
+        self.most_runs = MAX_GROWTH * len(tasks.steps) + SPARE_RUNS
         self.now = self.used = self.peak = 0
 
     def play(self) -> RunOrder:
@@ -96,9 +101,9 @@ class _Memory:
             task, locked = stack[-1]
             if (missing := next((x for x in task.inputs if not self._has(x)), None)) is not None:
                 recipe = self.tasks.recipe(missing)
-                if recipe is None or len(self.runs) > MAX_GROWTH * len(self.tasks.steps) + 64:
+                if recipe is None or len(self.runs) > self.most_runs:
                     raise _DoesNotFit
-                # What is at hand stays, or two inputs could push each other out for ever.
+                # Lock the inputs that are present, or two could evict each other for ever.
                 present = [x for x in task.inputs if x in self.held]
                 self.locks.update(present)
                 locked += present
@@ -176,7 +181,8 @@ class _Memory:
 
     def _score(self, value: SSAValue) -> float:
         cost = self._cost_of_sources(value) + self._cost_of_dependents(value)
-        return cost / (self.size[value] * math.sqrt(self._next_use(value) - self.now + 0.01))
+        # The square root, which tempers the preference for a far use, is tuned.
+        return cost / (self.size[value] * math.sqrt(self._next_use(value) - self.now + IMMINENT))
 
     def _cost_of_sources(self, value: SSAValue, record: bool = False) -> float:
         """What it will take to make `value` again, from what is then still held."""
@@ -194,7 +200,7 @@ class _Memory:
                     seen.add(x)
                     pending.append(x)
             if len(seen) > MAX_NEIGHBOURS:
-                return 2 * cost
+                return 2 * cost  # a guess for the neighbours that were not visited
         return cost
 
     def _cost_of_dependents(self, value: SSAValue) -> float:

@@ -1,4 +1,4 @@
-"""Writes a schedule out as a block of `ten` ops, in an order that `fuse` will keep."""
+"""Writes an order of runs out as a block of `ten` ops, in an order that `fuse` will keep."""
 
 from collections.abc import Hashable, Iterable
 from itertools import count
@@ -56,7 +56,7 @@ class _Writer:
     def _pass_barriers(
         self, operands: Iterable[SSAValue], values: dict[SSAValue, SSAValue]
     ) -> None:
-        """An old barrier waited for what may now come later, so each result gets a new one."""
+        """Writes a barrier for each result of an old one, whose other operands may now be later."""
         for x in operands:
             if x not in values:
                 (source,) = sources_of(x)

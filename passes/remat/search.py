@@ -1,4 +1,8 @@
-"""Finds a program that fits a budget. The model proposes, and the real memory planner decides."""
+"""Finds a program that fits a budget.
+
+`eviction` proposes candidates from a simulation that knows no scratch space and no fragmentation.
+The real `fuse`, `schedule` and memory planner then say whether one fits.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +32,20 @@ from .rewrite import write
 from .tasks import Tasks
 from .tiling import tilings
 
+# These are tuned: each try takes as long as the back half of a compile.
 MAX_TRIES = 4
 MARGIN = 0.02
-"""The share of a budget that the model leaves for scratch space and gaps, at first."""
+"""The share of a budget that the simulation leaves for scratch space and gaps, at first."""
 SPARE = 0.15
 """The share of a budget that may stay unused, without a try at recomputing less."""
 INSIDE_SHARES = (0.6, 0.35, 0.2, 0)
 """The shares of its own memory that the inside of a loop is cut to, in turn."""
+LARGE_INSIDE = 0.25
+"""That is tried where the inside takes more than this share of what the loops' results take."""
+WORTH_PLANNING = 1.25
+"""The simulation may be too high, so a program that it puts this far over is still planned."""
+NEAR_LEANEST = 1.2
+"""An order for this many times the lowest limit is tried too. It recomputes less, and may fit."""
 
 
 def fit(ctx: Context, function: FuncOp, budget: int) -> None:
@@ -76,7 +87,7 @@ def _bodies(function: FuncOp) -> Iterator[Region]:
             recompute_cheap(block, barrier_ids(region))
             tasks = Tasks(block, {}, _target(function))
             peak = unlimited(tasks).peak
-            if 4 * peak > sum(sizes):
+            if peak > LARGE_INSIDE * sum(sizes):
                 schedule = schedule_within(tasks, share * peak) or leanest(tasks)
                 _replace(region, _written(tasks, schedule))
                 is_changed |= schedule.peak < peak
@@ -128,11 +139,14 @@ class _Variant:
         return self.layouts[body]
 
     def aim_at(self, budget: int) -> Region | None:
-        """Lowers the model's limit by what the real plan is over, until that fits.
+        """Lowers the simulation's limit by what the real plan is over, until that fits.
 
         If that leaves much of the budget unused, it bisects back up.
         """
-        if self.unlimited.peak <= 1.25 * budget and self.plan(self.body).arena_bytes <= budget:
+        if (
+            self.unlimited.peak <= WORTH_PLANNING * budget
+            and self.plan(self.body).arena_bytes <= budget
+        ):
             return self.body
         limit, too_high = budget * (1 - MARGIN), 0
         best: tuple[RunOrder, Region] | None = None
@@ -152,9 +166,9 @@ class _Variant:
         return best and best[1]
 
     def leanest(self) -> Iterator[Region]:
-        """The body as it is, and the schedules at and near the model's lowest limit."""
+        """The body as it is, and the orders at and near the simulation's lowest limit."""
         yield self.body
         best = leanest(self.tasks)
-        if best.peak * 1.2 < self.unlimited.peak:
-            yield _written(self.tasks, schedule_within(self.tasks, best.peak * 1.2) or best)
+        if (limit := best.peak * NEAR_LEANEST) < self.unlimited.peak:
+            yield _written(self.tasks, schedule_within(self.tasks, limit) or best)
         yield _written(self.tasks, best)

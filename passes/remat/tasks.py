@@ -1,4 +1,4 @@
-"""A block as its kernels see it: the values that are stored, and the work between them."""
+"""The graph that rematerialization works on: the stored values, and the kernels between them."""
 
 from __future__ import annotations
 

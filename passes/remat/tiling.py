@@ -1,4 +1,4 @@
-"""Remat over time: a long loop, and all the work round it, runs one chunk of steps at a time.
+"""Square-root checkpointing of a loop: it and all the work round it run a chunk at a time.
 
     g = x @ W;  h, r = scan(g);  d = scan reverse(r);  dW = x.T @ d
     =>
@@ -21,12 +21,20 @@ from ...dialects import ten
 from ...dialects.types import bytes_of
 from ..editing import ancestors, body_ops, erase, rewire
 from ..loops.prune import prune
-from ..rounding import ceil_div
 from ..simplify import simplify
 from .chunking import Chunking
 from .phase import Phase
 
 SHORTEST = 4
+"""A loop of fewer steps does not make two chunks of two."""
+MINOR = 16
+"""Loops that stack this many times fewer bytes than the largest are left whole. Tuned."""
+CHUNK_DIVISORS = (1, 3)
+"""Chunks of sqrt(length) steps over each of these are tried. A step often holds more than its
+carry, and then shorter chunks need less.
+"""
+DIVISOR_REACH = 1.5
+"""A chunk may be this many times longer or shorter, if that leaves no short last chunk."""
 
 
 def tilings(body: Region) -> Iterator[Region]:
@@ -36,8 +44,10 @@ def tilings(body: Region) -> Iterator[Region]:
         if isinstance(op, ten.ScanOp) and (length := op.length.data) >= SHORTEST:
             stacked[length] = stacked.get(length, 0) + sum(map(bytes_of, op.results))
     # Shortest first, so that the new loops of one length are not taken for those of another.
-    lengths = sorted(n for n, size in stacked.items() if 16 * size >= max(stacked.values()))
-    plans = ([_steps(length, math.sqrt(length) / part) for length in lengths] for part in (1, 3))
+    lengths = sorted(n for n, size in stacked.items() if MINOR * size >= max(stacked.values()))
+    plans = (
+        [_steps(length, math.sqrt(length) / part) for length in lengths] for part in CHUNK_DIVISORS
+    )
     for plan in dict.fromkeys(map(tuple, plans)) if lengths else ():
         tiled = body.clone()
         for length, steps in zip(lengths, plan, strict=True):
@@ -50,7 +60,8 @@ def tilings(body: Region) -> Iterator[Region]:
 def _steps(length: int, wanted: float) -> int:
     """Near `wanted`, and if possible a divisor of `length`."""
     nearest = max(round(wanted), 1)
-    divisors = [n for n in range(ceil_div(2 * nearest, 3), 3 * nearest // 2 + 1) if length % n == 0]
+    nearby = range(math.ceil(nearest / DIVISOR_REACH), int(nearest * DIVISOR_REACH) + 1)
+    divisors = [n for n in nearby if length % n == 0]
     return min(divisors, key=lambda n: abs(n - wanted), default=nearest)
 
 

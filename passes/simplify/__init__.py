@@ -1,4 +1,4 @@
-"""Local rewrites of `ten`.
+"""Canonicalization of `ten`: peephole rewrites, constant folding, CSE and dead-code elimination.
 
 They keep every result's bits, but for the sign of a zero or NaN and the order of a scatter's sum.
 """

@@ -1,4 +1,4 @@
-"""Rewrites of elementwise ops, reductions and contractions."""
+"""Constant folding and algebraic identities of elementwise ops, reductions and contractions."""
 
 import math
 

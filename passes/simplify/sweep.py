@@ -1,4 +1,7 @@
-"""One sweep over a block, in which each op is rewritten once its operands are at their simplest."""
+"""Peephole rewrites and common subexpression elimination (CSE), in one sweep over a block.
+
+Each op is rewritten once its operands are at their simplest, so no fixed point is needed.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -50,7 +53,7 @@ def _sweep(block: Block) -> None:
 
 
 class _Folding(ten.Builder):
-    """Simplifies what the rules build, too."""
+    """A builder that also simplifies each op that a rule makes with it."""
 
     def __init__(self, block: Block) -> None:
         super().__init__(block)
@@ -79,7 +82,7 @@ class _Folding(ten.Builder):
 
 
 def _key(op: Operation, name_of: Callable[[SSAValue], Hashable]) -> Hashable:
-    """Equal for ops that compute the same."""
+    """The key of value numbering: equal for ops that compute the same."""
     operands = map(name_of, op.operands)
     return (
         type(op),
