@@ -32,6 +32,11 @@ import workloads
 pytest_plugins = ["stand_in_support"]
 
 
+def test_the_target_has_the_gpus_l2_and_bandwidth():
+    target = targets.open_device("cuda").target()
+    assert (target.threads, target.l2_bytes, target.memory_bandwidth) == (108, 40 << 20, 10)
+
+
 @pytest.mark.parametrize("compiler", ["nvcc", "NVRTC"])
 def test_a_gpt_trains_with_each_compiler(compiler, fresh_device, monkeypatch):
     if compiler == "nvcc":

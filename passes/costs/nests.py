@@ -53,13 +53,15 @@ TASK_WORK = 6_000
 """Vector instructions that are worth waking another thread of a CPU for. Tuned."""
 ACCESS_WORK = 12
 """What a load or store counts towards that, since it may wait for memory. Tuned."""
+SMALL = 1 << 14
+"""Points of a nest that is not worth a launch of its own, and shares one. Tuned."""
 MIN_SHARE_ROWS = 16
 """Rows in a share of a sum across rows. Fewer would waste memory on partial sums."""
 
 
 class Estimate(NamedTuple):
     work: Work
-    cores: float
+    cores: int
     """How many it keeps busy."""
     strided: int
     """Elements that go to or from memory one by one, and not in vectors."""
@@ -104,7 +106,9 @@ def estimate(nest: Nest, form: Form, target: Target) -> Estimate:
     traffic = sum(min(size, buffer.bytes) for buffer, size in touched.items())
     work = Work(instructions, bytes=traffic, cache_bytes=cache_bytes, launches=1 + loops.is_split)
     cores = min(loops.units, target.threads)
-    if not target.is_cuda:
+    if points <= SMALL:  # its neighbours in the launch take the cores that it leaves
+        cores = target.threads
+    elif not target.is_cuda:
         cores = min(cores, worthwhile_tasks(nest, target.lanes if loops.lane else 1))
     return Estimate(work, cores, strided, cycles(work, target, cores))
 

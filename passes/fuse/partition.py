@@ -12,6 +12,7 @@ from ...dialects import ten
 from ...dialects.index import Var
 from ...dialects.target import Target
 from ...dialects.types import count_of, dtype_of
+from ..costs.nests import SMALL
 from ..nests import Buffer, Dot, Nest, volume
 from .groups import Graph, Group, reads_of, writes_of
 from .lowerings import lowering_of
@@ -19,9 +20,8 @@ from .merging import Merger
 from .nest_builder import NestBuilder
 from .stored import choose_stored, underlying
 
-SMALL = 1 << 14
-"""Points of a nest that is not worth a launch of its own."""
 MAX_NESTS = 8
+"""In one launch. Each makes the kernel longer, and less likely to equal another."""
 REACH = 12
 """How many launches earlier a small nest may run, to stand beside another."""
 

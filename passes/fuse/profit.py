@@ -18,8 +18,9 @@ from ..nests.form import LONG_ROW, MANY_ROWS
 SHORT_ROW = 10
 """A shorter row fills too little of a vector to be worth summing across many rows. Tuned."""
 DOUBT = 1.25
-"""A merge is refused from this many times the cycles of its parts. The model is not finer than
-that, and a merge that gains nothing itself often leads to one that does.
+"""A merge may take this many times the cycles of its parts: the model is no finer than that, and a
+merge that gains nothing often leads to one that does. One that adds strided accesses gets no such
+margin, since the model leaves out their conflicts in the caches and the TLB.
 """
 
 
@@ -35,10 +36,12 @@ class Scales:
         if merged.of_type(Dot):
             return None
         whole, a, b = map(self._estimate, (merged, first, second))
-        if whole is None or a is None or b is None or whole.cycles < DOUBT * (a.cycles + b.cycles):
+        if whole is None or a is None or b is None or whole.cycles <= a.cycles + b.cycles:
             return None
         if whole.strided > a.strided + b.strided:
             return "it would be slower: no axis is contiguous in both"
+        if whole.cycles < DOUBT * (a.cycles + b.cycles):
+            return None
         if whole.cores < max(a.cores, b.cores):
             return "it would be slower: cores would be idle"
         return "it would be slower: work would be repeated, or lanes idle"
