@@ -134,6 +134,42 @@ def test_an_input_is_written_only_after_its_last_reader():
     agree(lambda x, count: Counting.apply(x, count), leaf([1.0, 2.0]), torch.ones(2))
 
 
+@pytest.mark.parametrize(
+    "hide", [torch.no_grad()(torch.Tensor.mul_), lambda x, c: x.detach().mul_(c)]
+)
+def test_a_write_that_autograd_does_not_see_keeps_the_gradient(hide):
+    def function(y):
+        hide(y[0], 3)
+        return y[0]
+
+    x = leaf([[1, 2], [3, 4]])
+    row = compiled(function)(x * 2)
+    row.sum().backward()
+    assert (row.tolist(), x.grad.tolist()) == ([6, 12], [[2, 2], [0, 0]])
+
+
+def test_an_input_that_gains_a_history_beside_a_written_buffer():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    twin, x = copy.deepcopy(layer), random(4)
+
+    def function(layer, z):
+        z.copy_(x * 2)
+        return layer(x), z
+
+    results = compiled(function)(layer, torch.zeros(4)), function(twin, torch.zeros(4))
+    torch.testing.assert_close(*results)
+
+
+@falls_back
+def test_a_view_of_a_written_slice():
+    def function(z):
+        z.flatten()[0] = 9
+        return z.flatten()
+
+    whole = torch.arange(12.0).view(6, 2)
+    assert compiled(function, dynamic=True)(whole[3:]).tolist() == [9, 7, 8, 9, 10, 11]
+
+
 @falls_back
 def test_an_input_gets_other_memory():
     def function(x, y):

@@ -24,7 +24,7 @@ from torch.fx import GraphModule
 
 from . import history
 from .absent import pass_absent_gradients_as_none, with_hooks
-from .calls import replace_calls, replaces_storage
+from .calls import needs_writes_in_graph, replace_calls
 from .decompositions import DECOMPOSITIONS
 from .graph import Graph, Settings
 from .partition import partition
@@ -54,7 +54,7 @@ def backend(
         bw_compiler=lambda graph, _: Graph(graph, settings, "backward"),
         partition_fn=partial(partition, settings=settings, constant=constant),
         decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=replaces_storage(module),
+        keep_inference_input_mutations=needs_writes_in_graph(module),
     )(module, example_inputs)
 
     def run(*args: Any) -> Any:

@@ -50,14 +50,26 @@ def replace_calls(module: GraphModule) -> None:
         each.recompile()
 
 
-def replaces_storage(module: GraphModule) -> bool:
-    """Whether the graph gives a tensor other memory, which AOTAutograd can do only in its graphs.
+def needs_writes_in_graph(module: GraphModule) -> bool:
+    """Whether AOTAutograd must keep the writes to inputs inside its graphs.
 
-    Other writes to inputs are better left to its wrapper: with them in the graph, PyTorch 2.13
-    takes some views from the wrong tensor.
+    Otherwise they are better left to its wrapper: with them in the graph, PyTorch 2.13 takes some
+    views from the wrong tensor. But the wrapper cannot give a tensor other memory, and its copy
+    into an input that has a history is seen by autograd, even if the write was hidden from it.
+    Nor can it handle two such inputs that share their memory.
     """
-    names = {"set_", "resize_storage_bytes_", "_set_data"}
-    return not names.isdisjoint(map(_name, module.graph.nodes))
+    inputs = (x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder"))
+    replacing = {"set_", "resize_storage_bytes_", "_set_data"}
+    replaces_memory = not replacing.isdisjoint(map(_name, module.graph.nodes))
+    written = [x for x in inputs if isinstance(x, Tensor) and not x.is_leaf and x._version]
+    are_aliased = len({id(x if x._base is None else x._base) for x in written}) < len(written)
+    return replaces_memory or are_aliased or any(map(_is_write_hidden, written))
+
+
+def _is_write_hidden(x: Tensor) -> bool:
+    """The fake of an input has the history `Error`, until a write that autograd sees."""
+    history = (x if x._base is None else x._base).grad_fn
+    return history is None or type(history).__name__ == "Error"
 
 
 def _name(node: Node) -> Any:

@@ -56,6 +56,12 @@ def likely_size(size: int | torch.SymInt, otherwise: int) -> int:
     return hint if isinstance(hint, int) else otherwise
 
 
+def has_offset(node: Node) -> bool:
+    """Whether the tensor started inside its memory when PyTorch traced."""
+    like = node.meta.get("traced_val", fake(node))
+    return like.layout == torch.strided and likely_size(like.storage_offset(), 1) > 0
+
+
 def axis_order(tensor: torch.Tensor) -> list[int]:
     """The axes from the outermost in memory to the innermost."""
     return sorted(range(tensor.dim()), key=lambda axis: -likely_size(tensor.stride(axis), 4096))

@@ -204,8 +204,8 @@ def probe(like: Tensor, image: Sequence[int], axis: int | None) -> Tensor:
     values = torch.ones((), **options)
     if axis is not None:
         values = torch.arange(image[axis], **options).view(-1, *[1] * (len(image) - axis - 1))
-    channels = torch.sym_min(torch.sym_max(like.shape[1], 1), 4)
-    return values.expand(1, channels, *image).clone(memory_format=suggest_memory_format(like))
+    shape: Any = 1, torch.sym_min(torch.sym_max(like.shape[1], 1), 4), *image
+    return values.expand(shape).clone(memory_format=suggest_memory_format(like))
 
 
 def along(image: Tensor, axis: int) -> Tensor:

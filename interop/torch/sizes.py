@@ -115,6 +115,7 @@ def specialized(graph: Graph, values: Values) -> Graph:
             constant = _constant(node, made, values) if is_number(node) else None
             if constant is None or node.op == "placeholder":
                 made[node] = copy.node_copy(node, made.__getitem__)
+                made[node].meta["traced_val"] = fake(node)
                 made[node].meta["val"] = tree_map_only(torch.Tensor, fixed, fake(node))
             if constant is not None:
                 made[node] = constant

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from .nodes import aten, base_of, is_number, is_view, likely_size, tensors_of, writes
+from .nodes import aten, base_of, has_offset, is_number, is_view, likely_size, tensors_of, writes
 from .operators import ours
 from .rules.table import Unsupported, element, rule_for, takes_numbers
 from .segment import Segment, Untranslatable
@@ -74,6 +74,14 @@ def _standing_for_their_base(results: Sequence[Node]) -> set[Node]:
     return {x for x, base in bases.items() if views[base] == 1 or count(x) == count(base)}
 
 
+def _updates_before(node: Node) -> list[Node]:
+    """The updates that made the node's base, latest first, and then the tensor they began with."""
+    chain = [base_of(node)]
+    while chain[-1].target in _UPDATES:
+        chain.append(base_of(chain[-1].all_input_nodes[0]))
+    return chain
+
+
 class Steps:
     """The steps of a graph with static shapes. Each is a `Segment`, or a node that PyTorch runs."""
 
@@ -111,11 +119,19 @@ class Steps:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _leave_addressed_memory(self) -> None:
-        """`as_strided` may reach memory around a tensor, which only PyTorch's updates carry on."""
-        for node in reversed(self.calls):
+        """Only PyTorch's own updates keep a tensor's offset, and the memory around it.
+
+        `as_strided` counts on that. So does AOTAutograd, when it makes a result that is a view
+        again from a written input.
+        """
+        for node in self.calls:
             if node in self.left and node.target in _ADDRESSING:
-                while (node := base_of(node.all_input_nodes[0])).target in _UPDATES:
-                    self.left.setdefault(node, "before as_strided")
+                for update in _updates_before(node.all_input_nodes[0])[:-1]:
+                    self.left.setdefault(update, "before as_strided")
+        for node in filter(is_view, self.nodes[-1].all_input_nodes):
+            *updates, source = _updates_before(node)
+            if source.op == "placeholder" and has_offset(source):
+                self.left |= dict.fromkeys(updates, "on a slice that is written and returned")
 
     def _stages(self, views: set[Node]) -> dict[Node, int]:
         """A number for each node: odd for segments, and even for PyTorch."""
