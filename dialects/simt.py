@@ -39,7 +39,7 @@ MAX_BLOCKS = (1 << 31) - 1
 MAX_THREADS = 1024
 WARPGROUP = 4 * WARP
 SLAB = 64
-"""The 16-bit elements in a line of a warpgroup's operand."""
+"""The 16-bit elements in one 128-byte swizzle row of a `wgmma` operand."""
 
 
 def _target(op: Operation) -> Target:

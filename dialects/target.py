@@ -54,6 +54,11 @@ class Target:
         return self.kind == "cuda"
 
     @property
+    def multiprocessors(self) -> int:
+        """`threads`, by its name on a GPU."""
+        return self.threads
+
+    @property
     def has_warpgroups(self) -> bool:
         return self.is_cuda and self.sm == 90
 

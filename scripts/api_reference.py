@@ -81,6 +81,12 @@ LIBRARY = {
         "Backward.chain": "The product, but zero wherever the cotangent is zero.",
         "Backward.wants": "Whether the cotangent of an operand is needed.",
     },
+    "dialects.interfaces": {
+        "HasCost PerElement HasAxisMaps HasRegionFlow": "Base classes by which an op "
+        "[describes itself](adding-an-op.md) to the passes.",
+        "Linear ZeroGradient": "Traits, for an op's `traits_def`.",
+        "same_axes": "The axis maps of axes that operands and results have in the same places.",
+    },
     "passes.editing": {
         "replace": "Replaces the results of an op with values, and erases it.",
         "erase": "Erases an op whose results are unused.",

@@ -142,14 +142,14 @@ def test_the_roofline_takes_the_longer_of_arithmetic_and_traffic():
     assert cycles(Work(half_flops=1 << 20), HOPPER) < cycles(Work(flops=1 << 20), HOPPER)
 
 
-def test_the_blocks_of_a_matmul_follow_the_l2():
+def test_the_blocks_of_a_matmul_follow_the_l2_up_to_the_tuned_size():
     def block_elements(l2_bytes):
         machine = replace(XEON, threads=1, l2_bytes=l2_bytes)
         text = to_text(lowered(lambda a, b: a @ b, [(2048, 2048)] * 2, machine, "kern"))
         rows, columns = re.search(r"\brows = (\d+), columns = (\d+)", text).groups()
         return int(rows) * int(columns)
 
-    assert block_elements(256 << 10) < block_elements(1 << 20) < block_elements(4 << 20)
+    assert block_elements(256 << 10) < block_elements(1 << 20) == block_elements(4 << 20)
 
 
 @pytest.mark.parametrize("slow_l3", [0, 1])

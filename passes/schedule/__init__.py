@@ -20,7 +20,7 @@ from ...dialects.diagnostics import CompileError
 from ...dialects.target import DEFAULTS, Target, target_of
 from ...dialects.types import tensor
 from ..nests import Buffer, Kernel, KernelTable, Nest, form_of
-from ..targets.backend import Stages
+from ..targets.backend import Launches
 from ..targets.registry import backend_for
 from .foreach import schedule_foreach
 from .reuse import reusable
@@ -64,12 +64,12 @@ class _Plan:
     """The named kernels that take the place of one."""
 
     original: Kernel
-    stages: Sequence[tuple[str, Kernel]]
+    launches: Sequence[tuple[str, Kernel]]
 
     @staticmethod
     def of(op: kern.KernelOp, target: Target, table: KernelTable) -> _Plan:
         original = Kernel.read(op)
-        each_nest: list[Stages] = []
+        each_nest: list[Launches] = []
         for nest in original.nests:
             if nest.schedule:
                 each_nest.append([[nest]])
@@ -77,14 +77,14 @@ class _Plan:
                 raise CompileError(op, f"a nest has no schedule: {form}", hint="cut it in two")
             else:
                 each_nest.append(backend_for(target.kind).choose(nest, form, target))
-        stages: list[tuple[str, Kernel]] = []
+        launches: list[tuple[str, Kernel]] = []
         written = list(original.updated)
         for lists in zip_longest(*each_nest, fillvalue=list[Nest]()):
             kernel = Kernel.around([nest for nests in lists for nest in nests], written)
             kernel = replace(kernel, reuses=reusable(kernel))
-            stages.append((table.name_of(kernel), kernel))
+            launches.append((table.name_of(kernel), kernel))
             written += kernel.outputs
-        return _Plan(original, stages)
+        return _Plan(original, launches)
 
     def replace(self, call: kern.CallOp) -> None:
         original, b = self.original, ten.Builder(call)
@@ -92,15 +92,15 @@ class _Plan:
             zip(original.inputs + original.updated, call.inputs, strict=True)
         )
         results = dict(zip(original.outputs, call.outputs, strict=True))
-        for number, (name, kernel) in enumerate(self.stages):
+        for number, (name, kernel) in enumerate(self.launches):
             types = [
                 results[each].type if each in results else tensor([each.count], each.dtype)
                 for each in kernel.outputs
             ]
             operands = [held[each] for each in kernel.inputs + kernel.updated]
-            stage = b.insert(kern.CallOp(name, operands, types))
-            stage.attributes = call.attributes if number == 0 else {}
-            held |= zip(kernel.outputs, stage.results, strict=True)
+            launch = b.insert(kern.CallOp(name, operands, types))
+            launch.attributes = call.attributes if number == 0 else {}
+            held |= zip(kernel.outputs, launch.results, strict=True)
         for buffer, result in results.items():
             if buffer not in held:
                 raise CompileError(call, f"@{call.kernel_name} never writes one of its results")

@@ -23,7 +23,7 @@ from .strategy import NestStrategy, Strategy
 NestStrategyT = TypeVar("NestStrategyT", bound=NestStrategy[Any])
 StrategyT = TypeVar("StrategyT", bound=Strategy)
 
-Stages = list[list[Nest]]
+Launches = list[list[Nest]]
 """Scheduled nests, launch by launch."""
 
 
@@ -41,7 +41,7 @@ class Backend(Generic[NestStrategyT]):
     prepare: Callable[[ModuleOp, Target], None] | None = None
     """A rewrite of the whole module that comes before any choice."""
 
-    def choose(self, nest: Nest, form: Form, target: Target) -> Stages:
+    def choose(self, nest: Nest, form: Form, target: Target) -> Launches:
         for strategy in self.strategies:
             if (choice := strategy.choose(nest, form, target)) is not None:
                 second = [self.finish(each, target) for each in choice.finishing]

@@ -46,7 +46,7 @@ class Cumulation(CudaStrategy):
         free = in_memory_order((each for each in nest.axes if each != axis), nest)
         lines, along = volume(free), not free or contiguous_axis(nest) == axis
         # The order of the sums depends on the shape alone.
-        is_long = axis.extent > LONG_LINE and lines < target.threads * WARP
+        is_long = axis.extent > LONG_LINE and lines < target.multiprocessors * WARP
         if along:
             team = BLOCK if is_long else min(WARP, power_at_least(axis.extent))
         else:

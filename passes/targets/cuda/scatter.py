@@ -65,7 +65,11 @@ class OwnedScatter(_Scatter):
             return None
         free, lanes = _free_axes_and_lanes(nest, form)
         destinations = store.buffer.count // volume(free)
-        room = target.threads * WARPS_PER_MULTIPROCESSOR // _warps_per_owner(store, free, lanes)
+        room = (
+            target.multiprocessors
+            * WARPS_PER_MULTIPROCESSOR
+            // _warps_per_owner(store, free, lanes)
+        )
         owners = min(volume(form.row) // UPDATES_PER_OWNER, destinations, room)
         if owners < MIN_OWNERS:
             return None

@@ -93,12 +93,11 @@ def _budget(length: int, packs_left: bool, target: Target) -> _CacheBudget:
 
 
 def _blocking_bytes(target: Target) -> int:
-    """The L2 that blocks are sized for, rounded down to a power of two.
+    """The L2 that blocks are sized for. Larger blocks than the tuned ones have not been timed.
 
     A fast L3 catches what spills from a small L2, and smaller blocks would pack more often.
     """
-    size = 1 << target.l2_bytes.bit_length() - 1
-    return size if has_slow_l3(target) else max(size, TUNED_L2)
+    return min(target.l2_bytes, TUNED_L2) if has_slow_l3(target) else TUNED_L2
 
 
 def choose_shares(results: int, length: int, target: Target) -> int:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from .....dialects.diagnostics import CompileError
 from .....dialects.target import Target
 from .....dialects.types import F16, F32, DType
 from ....costs.roofline import flops_per_cycle
@@ -36,9 +37,9 @@ GROUP_TILES: list[Shape] = [(128, 256), (128, 128), (128, 64)]
 """The tiles for `wgmma`. Each of a block's two warpgroups has 64 rows."""
 
 LARGE_SIDE = 128
-"""Of the largest tiles. A result with a shorter side would leave part of each idle."""
-LARGE_RESULT = 768 * 768
-"""Results from which the two largest tiles are worth some idle multiprocessors."""
+"""The least M and N for the largest tiles. A shorter side would leave part of each idle."""
+LARGE_RESULT, LARGE_TILES = 768 * 768, 2
+"""From so many results on, only so many of the largest tiles count, even if some SMs stay idle."""
 MIN_SIDE = 32
 """In a narrower tile a thread has one row or column, and reads more than it multiplies."""
 MAX_F64_SIDE = 64
@@ -50,8 +51,8 @@ MIN_STEPS = 4
 STAGES, TENSOR_STAGES = 3, 4
 """Tensor cores finish a step sooner, so copies must start more steps ahead."""
 
-GROUP_RESULTS = 64 * 128 * 64
-"""Results from which the large tiles of warpgroups keep enough multiprocessors busy."""
+GROUP_RESULTS = 64 * math.prod(GROUP_TILES[-1])
+"""Results that make 64 of the smallest `wgmma` tiles, and so occupy half of an H100."""
 GROUP_DEPTH = 64
 """The 128 bytes of a row that `wgmma`'s swizzle spans."""
 MAX_GROUP_STAGES = 6
@@ -69,12 +70,14 @@ class Problem:
     on_tensor_cores: bool
     shares: int
     count: int
-    height: int
-    width: int
-    length: int
+    height: int  # M
+    width: int  # N
+    length: int  # K, of one share
 
     @staticmethod
     def of(product: Product, swap: bool, target: Target) -> Problem:
+        if len(product.dots) > 1:
+            raise CompileError(None, "CUDA takes one matmul in a nest", hint="cut the nest in two")
         (dot,) = product.dots
         dtype, tensor = dot.args[0].dtype, uses_tensor_cores(dot)
         rows, columns = (product.right, product.left) if swap else (product.left, product.right)
@@ -85,7 +88,7 @@ class Problem:
 
     @property
     def suits_warpgroups(self) -> bool:
-        """Like the order of a sum, the instructions that make it depend on the shape alone."""
+        """Whether it is 16-bit and large enough for `wgmma`. What is fused with it has no say."""
         fills_tile = min(self.height, self.width) >= LARGE_SIDE and self.length >= GROUP_DEPTH
         fills_gpu = self.count * self.height * self.width >= GROUP_RESULTS
         return self.dtype.bytes == 2 and fills_tile and fills_gpu
@@ -99,7 +102,7 @@ class Problem:
         multiplications = flops_per_cycle(target, is_half=self.on_tensor_cores) / 2
         element = F16 if self.on_tensor_cores else F32
         reading = multiplications * element.bytes / target.cache_bandwidth
-        waves = lambda tile: ceil_div(self.blocks(tile), target.threads)
+        waves = lambda tile: ceil_div(self.blocks(tile), target.multiprocessors)
         return min(tiles, key=lambda tile: waves(tile) * (math.prod(tile) + reading * sum(tile)))
 
 
@@ -114,7 +117,7 @@ def tile_for_warps(problem: Problem, target: Target) -> tuple[Shape, int, int]:
     if problem.dtype.bytes == 8:
         tiles = [tile for tile in tiles if max(tile) <= MAX_F64_SIDE]
     elif height * width >= LARGE_RESULT and min(height, width) >= LARGE_SIDE:
-        tiles = tiles[:2]
+        tiles = tiles[:LARGE_TILES]
     wide = [t for t in tiles if t[0] >= min(height, MIN_SIDE) and t[1] >= min(width, MIN_SIDE)]
     tile = problem.fastest(wide or tiles, target)
     depth = TILE_ROW_BYTES // problem.dtype.bytes
@@ -132,7 +135,7 @@ def tile_for_warpgroups(problem: Problem, target: Target) -> tuple[Shape, int, b
     shared memory for more stages, and a `wgmma` is kept in flight across the barrier instead.
     """
     tile = problem.fastest(GROUP_TILES, target)
-    is_alone = tile[1] > LARGE_SIDE or problem.blocks(tile) <= target.threads
+    is_alone = tile[1] > LARGE_SIDE or problem.blocks(tile) <= target.multiprocessors
     room = target.shared_bytes // (1 if is_alone else 2)
     stages = min(room // (problem.dtype.bytes * GROUP_DEPTH * sum(tile)), MAX_GROUP_STAGES)
     return tile, stages, stages >= MIN_LAG_STAGES
@@ -142,11 +145,11 @@ def epilogue_lanes(nest: Nest, product: Product) -> int:
     """The widest vector that suits the result's tile, every store and the contiguous axis."""
     contiguous = [axis for axis in nest.axes if axis in (*product.left, *product.right)][-1]
     widest = max(store.dtype.bytes for store in nest.stores)
-    most = VECTOR_BYTES // first_rounding(nest).dtype.bytes
+    most = VECTOR_BYTES // epilogue_input(nest).dtype.bytes
     return min(most, math.gcd(contiguous.extent, VECTOR_BYTES // widest))
 
 
-def first_rounding(nest: Nest) -> Node:
+def epilogue_input(nest: Nest) -> Node:
     """The value that passes through shared memory on its way to the epilogue.
 
     That is the dot, or its cast to a 16-bit float if nothing else uses it: half as many bytes.

@@ -12,7 +12,7 @@ from ....nests import Load, ancestors, volume
 from ....rounding import ceil_div
 from ...matrices import Matrices
 from ...ordering import spread
-from .choice import Shape, first_rounding
+from .choice import Shape, epilogue_input
 from .engines import Engine
 from .pipeline import Matrix, TileLoader, pipeline
 
@@ -92,7 +92,7 @@ def epilogue(
 ) -> None:
     """The sums change threads through shared memory, to make whole, coalesced vectors."""
     code, nest = engine.code, matrices.nest
-    result = first_rounding(nest)
+    result = epilogue_input(nest)
     tile = engine.result_tile(result.dtype)
     engine.spill(sums, tile)
     code.barrier()

@@ -14,12 +14,12 @@ MIN_SHARE = 512
 MAX_SHARE = 1 << 16
 """A longer sum in one register would lose accuracy."""
 LONG = 4
-"""K is split only if it is this many times the result's longer side, and the shortest share."""
+"""For speed, K is split only if it is this many times M, N and `MIN_SHARE`."""
 TILE_SIDE = 128
 """The tile that the estimate assumes, since the real one is picked afterwards."""
 STORE_STEPS, TENSOR_STORE_STEPS = 80, 800
-"""What storing and adding a tile of partial sums costs, in steps of one along K. Tensor cores take
-ten times as many steps in that time.
+"""What storing and adding a tile of partial sums costs, in steps of one along K: an estimate.
+Tensor cores take ten times as many steps in that time.
 """
 SHARES_TRIED = 8
 """Even where the tiles fill the GPU, a few shares may fill its last wave better."""
@@ -30,7 +30,7 @@ def choose_shares(
 ) -> int:
     """The shares of K for `count` products, on the `tensor` cores or not. 1 means no split.
 
-    It depends on the shape alone, so that a recomputed product has the same bits.
+    On one target it depends on the shape alone, so that a recomputed product has the same bits.
     """
     tiles = count * ceil_div(height, TILE_SIDE) * ceil_div(width, TILE_SIDE)
     least = ceil_div(length, MAX_SHARE)
@@ -39,9 +39,14 @@ def choose_shares(
 
     def cost(shares: int) -> float:
         """In steps along K. The last wave of blocks takes its full time, even if partly idle."""
-        waves = ceil_div(tiles * shares, target.threads)
-        stored = tiles * shares / target.threads * (TENSOR_STORE_STEPS if tensor else STORE_STEPS)
+        waves = ceil_div(tiles * shares, target.multiprocessors)
+        stored = (
+            tiles
+            * shares
+            / target.multiprocessors
+            * (TENSOR_STORE_STEPS if tensor else STORE_STEPS)
+        )
         return waves * length / shares + stored * (shares > 1)
 
-    most = min(length // MIN_SHARE, max(SHARES_TRIED, target.threads // tiles))
+    most = min(length // MIN_SHARE, max(SHARES_TRIED, target.multiprocessors // tiles))
     return min(range(least, max(least, most) + 1), key=cost)

@@ -1,4 +1,4 @@
-"""CUDA's two matmul strategies. They differ in their engine, and share all else.
+"""CUDA's two matmul strategies. They differ in their instructions, their tiles and their limits.
 
 A block computes one tile of the result. It goes along K a step at a time, while the operands' tiles
 for later steps are copied into shared memory:
@@ -25,7 +25,7 @@ from ...fields import OneOf, PowerOfTwo
 from ...matrices import Matrices, oriented
 from ...splitting import split
 from ...strategy import Choice, checked_form
-from ..base import CudaStrategy, Lanes, require_warpgroups
+from ..base import CudaStrategy, require_warpgroups
 from ..sizing import VECTOR_BYTES
 from ..threads import Threads
 from .choice import (
@@ -33,8 +33,8 @@ from .choice import (
     TENSOR_TILES,
     Problem,
     Shape,
+    epilogue_input,
     epilogue_lanes,
-    first_rounding,
     tile_for_warpgroups,
     tile_for_warps,
     uses_tensor_cores,
@@ -54,9 +54,15 @@ class _TiledMatmul(CudaStrategy):
     depth: Annotated[int, PowerOfTwo(4, 256)]
     """Length of a step along K: at least 32 bytes."""
     stages: int
-    """Steps whose operands are in shared memory at once. One is used while others are copied."""
-    lanes: Lanes = field(kw_only=True)
-    """Elements of a vector in the epilogue: at most 16 bytes, dividing the result's columns."""
+    """Steps whose operands are in shared memory at once. One is used while others are copied.
+
+    `lower-to-simt` refuses more than fit a block's shared memory.
+    """
+    lanes: Annotated[int, PowerOfTwo(1, 8)] = field(kw_only=True)
+    """Elements of a vector in the epilogue. They divide N, and take at most 16 bytes.
+
+    Those are bytes of the accumulator's type, or of a 16-bit cast if that is its only use.
+    """
 
     @property
     def tile(self) -> Shape:
@@ -89,7 +95,7 @@ class _TiledMatmul(CudaStrategy):
         matrices = Matrices.of(nest, self.swap)
         least = 2 * VECTOR_BYTES // matrices.left.dtype.bytes
         require(self.depth >= least, f"depth must be at least {least} for this type")
-        most = VECTOR_BYTES // first_rounding(nest).dtype.bytes
+        most = VECTOR_BYTES // epilogue_input(nest).dtype.bytes
         require(self.lanes <= most, f"lanes must be at most {most} for this type")
         require(matrices.width % self.lanes == 0, f"lanes must divide the {matrices.width} columns")
         return matrices.dots[0]
@@ -120,7 +126,7 @@ class Matmul(_TiledMatmul):
     example = "f32[1024, 768] @ f32[768, 1024]"
 
     warps_across: Annotated[int, OneOf((0, 2, 4, 8))]
-    """For `mma.sync`, how many of the block's 8 warps lie side by side; 0 for FMAs.
+    """Picks the instructions: 0 for FMAs, or for `mma.sync` the warps along N, of the block's 8.
 
     It follows from the tile: 2 for 128 x 64 and 64 x 32; 8 for 16 x 128; and 4 for 128 x 128,
     64 x 128, 64 x 64 and 32 x 64. The tensor cores take no other tile.
@@ -128,7 +134,10 @@ class Matmul(_TiledMatmul):
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
-        """For all other matmuls and convolutions, with split-K if the result is small."""
+        """For all other matmuls and convolutions.
+
+        K is split for speed where it is long beside M and N, and for accuracy past 65,536.
+        """
         return cls._choose(nest, form.product, target) if form.product else None
 
     @classmethod
@@ -173,11 +182,17 @@ class WarpgroupMatmul(_TiledMatmul):
     depth: Annotated[int, PowerOfTwo(SLAB, 256)]
     """Length of a step along K."""
     lag: bool
-    """Whether one step's `wgmma` stays in flight while the next is issued. It needs 3 stages."""
+    """Whether one step's `wgmma` stays in flight while the next is issued.
+
+    It needs at least 3 stages, and is chosen from 4 on.
+    """
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
-        """For large 16-bit matmuls and convolutions, where the target has `sm = 90`."""
+        """For large 16-bit matmuls and convolutions, where the target has `sm = 90`.
+
+        K is split as for `product`.
+        """
         if form.product is None or not target.has_warpgroups:
             return None
         return cls._choose(nest, form.product, target)

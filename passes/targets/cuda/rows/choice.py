@@ -85,7 +85,7 @@ def choose_layout(nest: Nest, form: Form, target: Target) -> LaidOut:
     layout = _along(nest, row, WIDE_LANES) if along else _across(others, row, target)
     # The shares follow from the layout with plain lanes, which does not depend on the types.
     plain = _along(nest, row, LANES) if along else layout
-    wanted = target.threads * BLOCKS_PER_MULTIPROCESSOR // plain.groups(rows)
+    wanted = target.multiprocessors * BLOCKS_PER_MULTIPROCESSOR // plain.groups(rows)
     needed = ceil_div(layout.chunks, CHUNKS_PER_SHARE[-1])
     shares = max(min(wanted, layout.chunks // CHUNKS_PER_SHARE.start), needed)
     finishing: list[Nest] = []
@@ -96,7 +96,7 @@ def choose_layout(nest: Nest, form: Form, target: Target) -> LaidOut:
         )
         nest, finishing = split(nest, nest.foldings, layout.pieces)
     elif layout.resident and along and _has_common_loads(nest, row):
-        steps = layout.groups(rows) // (STEPPING_BLOCKS * target.threads)
+        steps = layout.groups(rows) // (STEPPING_BLOCKS * target.multiprocessors)
         layout = replace(layout, steps=max(1, min(MAX_STEPS, steps)))
     return _laid_out(nest, others, row, layout, finishing)
 
@@ -143,7 +143,9 @@ def _across(others: Sequence[Var], row: Sequence[Var], target: Target) -> RowLay
     """Threads and lanes run across the rows. Teams are just large enough to fill the GPU."""
     length, rows = volume(row), volume(others)
     lanes = math.gcd(others[-1].extent, LANES) if rows >= LANES * WARP else 1
-    filling = power_at_least(ceil_div(target.threads * ACROSS_BLOCKS * BLOCK, rows // lanes))
+    filling = power_at_least(
+        ceil_div(target.multiprocessors * ACROSS_BLOCKS * BLOCK, rows // lanes)
+    )
     coalesced = BLOCK // min(SECTOR, power_at_least(rows // lanes))
     team = min(filling, power_at_least(length // ACROSS_CHUNKS), coalesced)
     return RowLayout(len(row), False, lanes, team, ceil_div(length, team), resident=False)
@@ -155,7 +157,7 @@ def _with_columns(
     """For reductions across rows. Each block takes many rows, and stores one share of them."""
     layout, rows = _along(nest, row, LANES), volume(others)
     teams, has_columns = layout.teams, any(node.axes for node in across)
-    blocks = target.threads * (COLUMN_BLOCKS if has_columns else TOTAL_BLOCKS)
+    blocks = target.multiprocessors * (COLUMN_BLOCKS if has_columns else TOTAL_BLOCKS)
     least = max(MIN_COLUMN_STEPS, MIN_COLUMN_ROWS // teams) if has_columns else 1
     steps = max(least, min(ceil_div(rows, teams * blocks), CHUNKS_PER_SHARE[-1]))
     # Where every step is full, no sum needs a mask.
