@@ -80,3 +80,30 @@ def test_masks_and_dropout_are_the_same_wherever_they_are_computed(compiled_targ
     )
     for found, wanted in zip(*(bl.tree.leaves(each(*arguments)) for each in (step, oracle))):
         np.testing.assert_allclose(np.asarray(found), np.asarray(wanted), atol=2e-5)
+
+
+def capped_window(q, k, v, valid, key):
+    gap = bl.arange(len(valid))[:, None] - bl.arange(len(valid))
+    scores = 30 * bl.tanh(q @ k.mT / 120)
+    return bl.nn.softmax(bl.where((gap >= 0) & (gap < 256), scores, -bl.inf)) @ v
+
+
+def relative_positions(q, k, v, valid, key):
+    """Its table of biases is learned."""
+    table = v[0, 0, 0]
+    bias = lambda s, b, h, i, j: s + table[bl.clip(i - j, 0, WIDTH - 1)]
+    return bl.nn.attention(q, k, v, valid, score_mod=bias)
+
+
+@pytest.mark.parametrize("program", [capped_window, relative_positions])
+def test_memory_is_linear_with_work_on_the_scores(compiled_target, program):
+    short, long = (gradient(program, n, target=compiled_target)[0].stats for n in (2048, 8192))
+    assert long.arena_bytes <= 4.2 * short.arena_bytes
+
+
+def test_a_learned_bias_stores_no_scores_for_the_whole_batch(compiled_target):
+    batch, length = 32, 512
+    q, bias = np.ones((batch, 1, length, 4), np.float32), np.ones((length, length), np.float32)
+    loss = lambda q, bias: bl.sum(bl.nn.attention(q, q, q, bias=bias) ** 2)
+    step = bl.jit(bl.grad(loss, (0, 1)), target=compiled_target).compile(q, bias)
+    assert step.stats.arena_bytes < batch * bias.nbytes // 2

@@ -96,17 +96,17 @@ def random_dropout(s):
     return bl.nn.dropout(bl.random.key(1), softmax(s), 0.3)
 
 
-# For each program, the flags and extras of the op that it becomes. None if it must stay.
+# For each program, the flags of its op, and what its region yields. None if it must stay.
 PROGRAMS = {
     "bare": (on_scores(softmax), ""),
     "library": (on_scores(lambda s: bl.nn.softmax(s / math.sqrt(D))), ""),
     "scaled_first": (lambda q, k, v: softmax((0.5 * q) @ (k.mT / 3)) @ v, ""),
-    "traced_scale": (lambda q, k, v: softmax((q @ k.mT + BIAS) / bl.sum(v * v)) @ v, "bias"),
+    "traced_scale": (lambda q, k, v: softmax((q @ k.mT + BIAS) / bl.sum(v * v)) @ v, "score"),
     "tril": (on_scores(lambda s: softmax(bl.where(tril(), s, -INF))), "causal"),
     "tril_finite": (on_scores(lambda s: softmax(bl.where(tril(), s, -1e9) / 2)), "causal"),
-    "tril_mild": (on_scores(lambda s: softmax(bl.where(tril(), s, -3))), "mask fill"),
-    "triu": (on_scores(lambda s: softmax(bl.where(tril().T, s, -INF))), "mask"),
-    "strict": (on_scores(lambda s: softmax(bl.where(np.tril(TRIL, -1), s, -1e9))), "mask fill"),
+    "tril_mild": (on_scores(lambda s: softmax(bl.where(tril(), s, -3))), "score"),
+    "triu": (on_scores(lambda s: softmax(bl.where(tril().T, s, -INF))), "score"),
+    "strict": (on_scores(lambda s: softmax(bl.where(np.tril(TRIL, -1), s, -1e9))), "score"),
     "arange": (on_scores(lambda s: softmax(bl.where(bl.less(*positions()), -INF, s))), "causal"),
     "numpy_arange": (
         on_scores(lambda s: softmax(bl.where(positions()[0] >= np.arange(J), s, -INF))),
@@ -121,25 +121,25 @@ PROGRAMS = {
         on_scores(lambda s: softmax((1 - bl.tril(bl.ones((I, J)))) * -1e9 + s)),
         "causal",
     ),
-    "negated": (on_scores(lambda s: softmax(bl.where(TRIL, s, -1e9) * -1)), "mask fill"),
-    "padded": (on_scores(lambda s: softmax(bl.where(tril() & SEEN, s, -INF))), "causal mask"),
-    "padded_finite": (on_scores(lambda s: softmax(bl.where(tril() & SEEN, s, -1e9))), "mask fill"),
+    "negated": (on_scores(lambda s: softmax(bl.where(TRIL, s, -1e9) * -1)), "score"),
+    "padded": (on_scores(lambda s: softmax(bl.where(tril() & SEEN, s, -INF))), "causal score"),
+    "padded_finite": (on_scores(lambda s: softmax(bl.where(tril() & SEEN, s, -1e9))), "score"),
     "two_fills": (
         on_scores(lambda s: softmax(bl.where(SEEN, bl.where(TRIL, s, -INF) - BIAS, -1e9))),
-        "bias mask fill",
+        "score",
     ),
-    "bias_after": (on_scores(lambda s: softmax(bl.where(SEEN, s, -2) + BIAS)), "bias mask fill"),
+    "bias_after": (on_scores(lambda s: softmax(bl.where(SEEN, s, -2) + BIAS)), "score"),
     "learned_bias": (
         lambda q, k, v: softmax(q @ k.mT + bl.sum(v, axis=-1)[..., None, :]) @ v,
-        "bias",
+        "score",
     ),
-    "safe": (on_scores(lambda s: safe_softmax(bl.where(SEEN, s, -INF))), "mask zeroing"),
+    "safe": (on_scores(lambda s: safe_softmax(bl.where(SEEN, s, -INF))), "score zeroing"),
     "cleared": (
         on_scores(lambda s: bl.where(SEEN, softmax(bl.where(SEEN, s, -INF)), 0)),
-        "mask dropout",
+        "score factor",
     ),
-    "dropout": (on_scores(random_dropout), "dropout"),
-    "given_dropout": (on_scores(lambda s: softmax(s) * KEPT / 0.8), "dropout"),
+    "dropout": (on_scores(random_dropout), "factor"),
+    "given_dropout": (on_scores(lambda s: softmax(s) * KEPT / 0.8), "factor"),
     "one_key_head": (lambda q, k, v: softmax(q @ k[:, :1].mT) @ v[0, 0], ""),
     "heads_last": (heads_last, "causal"),
     "in_checkpoint": (in_checkpoint, "causal"),
@@ -148,8 +148,21 @@ PROGRAMS = {
     "shared_weights": (shared_weights, None),
     "other_axis": (on_scores(lambda s: softmax(s, axis=-2)), None),
     "misaligned": (on_scores(misaligned), None),
-    "capped": (on_scores(lambda s: softmax(bl.tanh(s))), None),
-    "factor_per_key": (on_scores(lambda s: softmax(s * BIAS)), None),
+    "capped": (on_scores(lambda s: softmax(3 * bl.tanh(s / 3))), "score"),
+    "capped_after": (on_scores(lambda s: softmax(bl.tanh(bl.where(TRIL, s, -INF)))), "score"),
+    "subtracted": (on_scores(lambda s: softmax(BIAS - bl.where(TRIL, s, -1e9))), "score"),
+    "read_thrice": (on_scores(lambda s: softmax(bl.where(s > 0, s, 0.1 * s) * 2)), "score"),
+    "scaled_apart": (on_scores(lambda s: softmax(s / 2 + bl.sin(s))), "score"),
+    "two_products": (lambda q, k, v: softmax(q @ k.mT + bl.tanh(v @ v.mT)) @ v, "score"),
+    "rolled_bias": (
+        on_scores(
+            lambda s: softmax(s + bl.pad(bl.sin(BIAS)[:, 1:, ::-1], ((0, 0), (1, 0), (0, 0))))
+        ),
+        "score",
+    ),
+    "learned_weights": (lambda q, k, v: (softmax(q @ k.mT) * v[..., None, :, 0]) @ v, "factor"),
+    "symmetric": (on_scores(lambda s: softmax(s + s.mT)), None),
+    "factor_per_key": (on_scores(lambda s: softmax(s * BIAS)), "score"),
     "stopped": (on_scores(lambda s: softmax(bl.stop_gradient(s))), None),
     "stopped_total": (on_scores(stopped_total), None),
     "own_rule": (on_scores(doubled_gradient), None),
@@ -169,6 +182,14 @@ def with_gradients(program):
     return bl.grad(loss, (0, 1, 2), has_aux=True)
 
 
+def flags_of(op):
+    flags = set(op.properties) - {"scale"}
+    if region := op.score_region:
+        flags |= {"score"} if region.outputs[0] is not region.inputs[0] else set()
+        flags |= {"factor"} if region.factor else set()
+    return flags
+
+
 def recovered(text):
     """The module after recovery and autodiff, and the flags of each op that was recovered."""
     module = parse(text, "test")
@@ -176,7 +197,7 @@ def recovered(text):
         PASSES[name]()().apply(new_context(), module)
     verify(module)
     ops = [op for op in module.walk() if isinstance(op, ten.AttentionOp)]
-    flags = [set(op.properties) - {"scale"} for op in ops]
+    flags = [flags_of(op) for op in ops]
     PASSES["autodiff"]()().apply(new_context(), module)
     return module, flags
 
@@ -245,11 +266,16 @@ def test_jax_programs():
         scores = q @ k.swapaxes(-1, -2) / jnp.sqrt(D)
         return jax.nn.softmax(jnp.where(jnp.tril(jnp.ones((I, J))), scores, -1e9)) @ v
 
+    def capped(q, k, v):
+        gap = jnp.arange(I)[:, None] - jnp.arange(J)
+        scores = 5 * jnp.tanh(q @ k.swapaxes(-1, -2) / 5) - 0.5 * jnp.abs(gap)
+        return jax.nn.softmax(jnp.where(jnp.abs(gap) < 3, scores, -jnp.inf)) @ v
+
     def by_library(q, k, v):
         q, k = q.swapaxes(1, 2), k.swapaxes(1, 2)[:, :, :1]
         return jax.nn.dot_product_attention(q, k, k, is_causal=True) + v[0, 0, 0, 0]
 
-    for program in (by_hand, by_library):
+    for program, flag in ((by_hand, "causal"), (by_library, "causal"), (capped, "score")):
         module, flags = recovered(jax.jit(program).lower(*operands()).as_text())
-        assert flags == [{"causal"}]
+        assert flags == [{flag}]
         assert_same(interpret(module, operands()), [program(*operands())])

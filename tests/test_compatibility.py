@@ -101,6 +101,12 @@ def test_stored_ir_keeps_its_meaning(entry):
         np.testing.assert_allclose(np.asarray(result, np.float64), wanted, rtol=tolerance)
 
 
+def test_a_stored_score_region_keeps_its_meaning():
+    out, dv = bl.compile(DATA / "score_region" / "attention.mlir", target="numpy")(m)
+    np.testing.assert_allclose(out, [[2, 0], [0.5, 1.5]] @ m, rtol=1e-6)
+    np.testing.assert_allclose(dv, [[1, 0.25], [0, 0.75]] @ m, rtol=1e-6)
+
+
 def test_stored_ir_in_the_generic_syntax_is_the_same_program():
     custom, generic = (parse((FIRST / name).read_text()) for name in ("ops.mlir", "generic.mlir"))
     assert generic.is_structurally_equivalent(custom)

@@ -99,6 +99,20 @@ def test_shapes_past_the_limits_still_get_a_launch():
     assert len(compile_cubin(source.text, 80)[1]) == len(plan.kernels)
 
 
+@pytest.mark.parametrize("dtype", [bl.bfloat16, pytest.param("float32", marks=pytest.mark.slow)])
+def test_block_sparse_attention_does_not_spill(dtype):
+    def loss(q, k, v, doc):
+        cap = lambda s, b, h, i, j: 30 * bl.tanh(s / 30)
+        same = lambda b, h, i, j: doc[b, i] == doc[b, j]
+        return bl.sum(bl.nn.attention(q, k, v, causal=True, score_mod=cap, mask_mod=same) ** 2)
+
+    arguments = *[((2, 4, 1024, 64), dtype)] * 3, ((2, 1024), "int32")
+    for capability, target in zip(CAPABILITIES, (CUDA, HOPPER)):
+        _, source = lowered(bl.grad(loss, (0, 1, 2)), *arguments, target=target)
+        resources = compile_cubin(source.text, capability)[1]
+        assert [k for k, used in resources.items() if used.spilled_bytes or used.stack_bytes] == []
+
+
 def test_attention_needs_memory_in_proportion_to_its_length():
     loss = lambda *qkv: bl.sum(bl.nn.attention(*qkv, causal=True) ** 2)
     gradient = bl.grad(loss, (0, 1, 2))

@@ -71,6 +71,16 @@ def test_attention_with_a_mask_a_bias_dropout_and_shared_heads(hopper):
     check(hopper, [("attention.tensor = 2", attend, *arrays, mask, bias)])
 
 
+def test_block_sparse_attention(hopper):
+    def attend(q, k, v, upstream, doc):
+        same = lambda b, h, i, j: doc[i] == doc[j]
+        y, pullback = bl.vjp(lambda *qkv: bl.nn.attention(*qkv, mask_mod=same), q, k, v)
+        return y, pullback(upstream)
+
+    arrays = np.random.default_rng(0).normal(size=(4, 270, 64)).astype(F16)
+    check(hopper, [("attention.tensor = 2", attend, *arrays, np.arange(270) // 128 % 2)])
+
+
 @pytest.mark.parametrize("cuda_target", ["cuda-sim"])
 @pytest.mark.parametrize(
     ("right", "wrong", "fault"),

@@ -84,7 +84,7 @@ def test_a_mask_with_more_diagonals_than_memory_holds_is_kept_as_it_is():
     module = bl.jit(attend, target="numpy").compile(np.ones((3, 4)), np.ones(4)).module("grad")
     RecoverAttention().apply(Context(), module)
     (op,) = (op for op in module.walk() if isinstance(op, ten.AttentionOp))
-    assert op.mask and not op.causal
+    assert op.score_region and not op.causal
 
 
 def test_a_pass_that_needs_a_tensor_past_the_limit_says_so(target):

@@ -1,6 +1,8 @@
 """Every op has its interfaces and its rules, and what its axis maps say is true."""
 
+import re
 from functools import cache, reduce
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ NEEDS = {
     "cost": (lambda op: issubclass(op, HasCost | HasRegionFlow), {*NO_RESULT, grad.OfOp}),
     "region flow": (
         lambda op: issubclass(op, HasRegionFlow) or not op.get_irdl_definition().regions,
-        {ten.ComputeOp, ten.ForeachOp},  # their bodies are scalar
+        {ten.ComputeOp, ten.ForeachOp, ten.AttentionOp, ten.AttentionGradOp},  # scalar bodies
     ),
     "axis maps": (
         lambda op: issubclass(op, HasAxisMaps),
@@ -65,12 +67,19 @@ def test_every_op_has(need):
     assert [op.name for op in OPS if op not in exempt and not has(op)] == []
 
 
+def biased_attention(q, bias, table, cap):
+    """It reads along the batch and the queries, and computes with the head."""
+    score = lambda s, b, h, i, j: cap * bl.tanh(s) + bias[b, i, j] + table[1 - h, j % 2]
+    return bl.nn.attention(q, q, q, score_mod=score)
+
+
 @cache
 def samples():
     """The distinct ops with axis maps in the gradient cases and their gradients."""
     others = [
         (lambda x: window_sum(x, 3), [normal(4, 6)]),
         (bl.nn.attention, [normal(2, 2, 4, 6, seed=n) for n in range(3)]),
+        (biased_attention, [normal(2, 2, 4, 6), normal(2, 4, 4), normal(2, 2), normal()]),
     ]
     found = {}
     for fn, inputs in [*((case.ours, case.inputs) for case in CASES.values()), *others]:
@@ -165,3 +174,11 @@ def test_a_batched_op_gives_what_a_loop_does():
             each = zip(*(evaluate(op, example) for example in examples))
             for actual, expected in zip(evaluate(new, stacks), each, strict=True):
                 assert_same(op, actual, np.stack(expected))
+
+
+def test_no_generic_pass_names_an_attention_op():
+    root = Path(bl.__file__).parent / "passes"
+    names = re.compile(r"Attend|Attention(Grad)?Op|ScoreRegion|is_attention|(ten|kern)\.attention")
+    sources = {str(path.relative_to(root)): path.read_text() for path in root.rglob("*.py")}
+    naming = [name for name, text in sources.items() if names.search(text)]
+    assert naming and [name for name in naming if "attention" not in name] == []

@@ -18,6 +18,8 @@ removes some. Which axes become loops, lanes or threads is left to the nest's sc
 
 from xdsl.ir import Dialect
 
+from .attention import Attending, AttentionGradOp, AttentionOp
+from .composite import Composite
 from .foreach import ForeachOp
 from .ops import (
     Addressed,
@@ -53,6 +55,8 @@ Kern = Dialect(
         ReduceOp,
         CumulateOp,
         DotOp,
+        AttentionOp,
+        AttentionGradOp,
     ],
     [ScheduleAttr],
 )

@@ -35,6 +35,7 @@ from ..ten.constants import Literal
 from ..ten.elementwise import Elementwise
 from ..ten.reductions import check_combiner
 from ..types import BOOL, I64, count_of, dtype_of
+from .composite import Composite
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,8 @@ class NestOp(Op):
 
     @property
     def flops(self) -> int:
-        return sum(op.flops.data for op in self.body.ops if isinstance(op, Folding) and op.flops)
+        counted = (op for op in self.body.ops if isinstance(op, Folding | Composite))
+        return sum(op.flops.data for op in counted if op.flops)
 
     def verify_(self) -> None:
         axes = self.axes.data
@@ -233,7 +235,9 @@ class NestOp(Op):
                 named |= set(op.over.data)
             if isinstance(op, Folding) and op.per:
                 named |= set(op.per.data)
-            if not isinstance(op, Addressed | Folding | CheckOp | ConstantOp | Elementwise):
+            if isinstance(op, Composite):
+                named |= set(op.axes.data)
+            elif not isinstance(op, Addressed | Folding | CheckOp | ConstantOp | Elementwise):
                 raise VerifyException(f"'{op.name}' cannot stand in a nest")
             if any(isinstance(type, TensorType | MemRefType) for type in op.result_types):
                 raise VerifyException(f"in a nest, '{op.name}' must give a scalar")

@@ -7,6 +7,7 @@ from xdsl.ir import Dialect
 from ..base import Int, Ints, Text, Word
 from ..index_syntax import AccessAttr, Axes
 from .attention import Attending, AttentionGradOp, AttentionOp, Real, Scoring
+from .attention_region import ScoreBuilder, ScoreRegion
 from .builder import Builder
 from .collectives import AllReduceOp, ExchangeOp
 from .compute import ComputeOp

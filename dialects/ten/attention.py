@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import TensorType, UnitAttr
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
     opt_prop_def,
+    opt_region_def,
     prop_def,
     traits_def,
     var_operand_def,
@@ -28,14 +29,15 @@ from ..interfaces import (
     AxisMap,
     HasAxisMaps,
     HasCost,
-    same_axes,
 )
 from ..types import BOOL, F32, F64, Shape, dtype_of, layout_of, shape_of, tensor
+from .attention_region import INDEX, ScoreRegion, region_of_operands
 from .constants import encode, number_text
 from .elementwise import ExpOp
+from .regions import parse_binding, print_binding
 
 EXTRAS = ("bias", "mask", "fill", "dropout")
-"""The optional operands, in order. Each has the shape of the scores."""
+"""Operands of the scores' shape that text may give, in this order, in the place of a region."""
 
 
 @irdl_attr_definition
@@ -60,37 +62,27 @@ class Real(Plain[float]):
 class Scoring:
     """How the product of queries and keys becomes weights.
 
-    scores = select(mask, scale * product + bias, fill), and -inf past the diagonal if `causal`.
-    The weights are softmax(scores) * dropout. Without a `fill`, a masked score is -inf.
+    scores, factor = region(scale * product), and the scores are -inf past the diagonal if `causal`.
+    The weights are softmax(scores) * factor.
     """
 
     scale: float = 1.0
     causal: bool = False
     tf32: bool = False
-    bias: SSAValue | None = None
-    mask: SSAValue | None = None
-    fill: SSAValue | None = None
-    dropout: SSAValue | None = None
-
-    @property
-    def extras(self) -> dict[str, SSAValue]:
-        return {name: x for name in EXTRAS if (x := getattr(self, name)) is not None}
+    region: ScoreRegion | None = None
 
 
 class Attending(Op, HasCost, HasAxisMaps):
     """An op on queries [..., I, D], keys [..., J, D] and values [..., J, E], its first operands.
 
-    Its last operands are the extras whose flags are set.
+    Its last operands are the arrays that its score region reads.
     """
 
     inputs = var_operand_def(TensorType)
     scale = prop_def(Real)
     causal = opt_prop_def(UnitAttr)
     tf32 = opt_prop_def(UnitAttr)
-    bias = opt_prop_def(UnitAttr)
-    mask = opt_prop_def(UnitAttr)
-    fill = opt_prop_def(UnitAttr)
-    dropout = opt_prop_def(UnitAttr)
+    body = opt_region_def("single_block")
     outputs = var_result_def(TensorType)
     traits = traits_def(Pure())
     PRINTS_OPERAND_TYPES = False
@@ -98,14 +90,17 @@ class Attending(Op, HasCost, HasAxisMaps):
     ROLES: ClassVar[tuple[str, ...]]
     """The operands that are always there."""
     FLAGS: ClassVar[tuple[str, ...]] = ("causal", "tf32")
+    REGION_INPUTS: ClassVar[int]
 
     def build_from(self, tensors: Sequence[SSAValue], scoring: Scoring, **flags: bool) -> None:
-        flags |= dict.fromkeys(scoring.extras, True)
+        """The op takes the region's block for its own."""
+        region = scoring.region
         flags |= {"causal": scoring.causal, "tf32": scoring.tf32}
         _check_matrices(*tensors[:3])
         self.setup(
-            [*tensors, *scoring.extras.values()],
+            [*tensors, *(region.arrays if region else ())],
             self.infer(*tensors[:3]),
+            [Region(region.block)] if region else [],
             scale=Real(float(scoring.scale)),
             **{name: flag(on) for name, on in flags.items()},  # pyright: ignore[reportArgumentType]
         )
@@ -120,13 +115,18 @@ class Attending(Op, HasCost, HasAxisMaps):
         return self.operands[: len(self.ROLES)]
 
     @property
-    def extras(self) -> dict[str, SSAValue]:
-        names = (name for name in EXTRAS if name in self.properties)
-        return dict(zip(names, self.operands[len(self.ROLES) :], strict=True))
+    def arrays(self) -> Sequence[SSAValue]:
+        return self.operands[len(self.ROLES) :]
+
+    @property
+    def score_region(self) -> ScoreRegion | None:
+        if not self.regions:
+            return None
+        return ScoreRegion(self.regions[0].block, self.arrays, len(self.score_shape))
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.scale.data, bool(self.causal), bool(self.tf32), **self.extras)
+        return Scoring(self.scale.data, bool(self.causal), bool(self.tf32), self.score_region)
 
     @property
     def score_shape(self) -> Shape:
@@ -143,30 +143,38 @@ class Attending(Op, HasCost, HasAxisMaps):
         return 0 in self.score_shape or min(*self.score_shape[-2:], *self.widths) < 2
 
     def verify_(self) -> None:
-        count = len(self.ROLES) + sum(name in self.properties for name in EXTRAS)
-        require(len(self.operands) == count, f"'{self.name}' takes {', '.join(self.ROLES)}")
+        is_complete = len(self.operands) >= len(self.ROLES) and (self.regions or not self.arrays)
+        require(is_complete, f"'{self.name}' takes {', '.join(self.ROLES)}")
         _check_matrices(*self.operands[:3])
         dtype = dtype_of(self.operands[0])
         require(math.isfinite(self.scale.data), "the scale must be finite")
         require(not self.tf32 or dtype is F32, "tf32 needs f32 operands")
-        require(self.mask or not self.fill, "a fill needs a mask")
-        for name, value in self.extras.items():
-            element = BOOL if name == "mask" else dtype.accumulator
-            _check_type(name, value, tensor(self.score_shape, element))
+        if region := self.score_region:
+            region.verify(dtype.accumulator, self.REGION_INPUTS)
         self.expect(*self.infer(*self.operands[:3]))
 
-    def print_fields(self, printer: Printer) -> None:
+    def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_list(self.tensors, printer.print_ssa_value)
         printer.print_string(" scale ")
         self.scale.print_bare(printer)
-        for name, value in self.extras.items():
-            printer.print_string(f" {name} ")
-            printer.print_ssa_value(value)
         printer.print_string("".join(f" {name}" for name in self.FLAGS if name in self.properties))
+        if region := self.score_region:
+            for keyword, arguments in (("score", region.inputs), ("at", region.indices)):
+                printer.print_string(f" {keyword}")
+                with printer.in_parens():
+                    printer.print_list(arguments, printer.print_ssa_value)
+            if region.arrays:
+                printer.print_string(" with")
+                with printer.in_parens():
+                    pairs = zip(region.parameters, region.arrays, strict=True)
+                    printer.print_list(pairs, lambda pair: print_binding(printer, *pair))
+            printer.print_string(" ")
+            printer.print_region(self.regions[0], print_entry_block_args=False)
+        self.print_types(printer)
 
     @classmethod
-    def parse_fields(cls, parser: Parser) -> tuple[list[SSAValue], dict[str, Attribute]]:
+    def parse(cls, parser: Parser) -> Self:
         operands = parser.parse_comma_separated_list(
             parser.Delimiter.NONE, lambda: parse_operand(parser)
         )
@@ -176,7 +184,46 @@ class Attending(Op, HasCost, HasAxisMaps):
             if parser.parse_optional_keyword(name):
                 properties[name] = UnitAttr()
                 operands += [parse_operand(parser)] if name in EXTRAS else []
-        return operands, properties
+        if not parser.parse_optional_keyword("score"):
+            return cls.parse_types(parser, operands, properties)
+
+        def names(type: Attribute) -> list[Parser.Argument]:
+            return parser.parse_comma_separated_list(
+                parser.Delimiter.PAREN,
+                lambda: parser.parse_argument(expect_type=False).resolve(type),
+            )
+
+        arguments = names(tensor((), dtype_of(operands[0]).accumulator))
+        parser.parse_keyword("at")
+        arguments += names(INDEX)
+        if parser.parse_optional_keyword("with"):
+            for argument, array in parser.parse_comma_separated_list(
+                parser.Delimiter.PAREN, lambda: parse_binding(parser)
+            ):
+                arguments.append(argument.resolve(array.type))
+                operands.append(array)
+        return cls.parse_types(parser, operands, properties, [parser.parse_region(arguments)])
+
+    @classmethod
+    def create(cls, **parts: Any) -> Self:
+        """Both syntaxes come through here, and their `EXTRAS` become a region."""
+        op = super().create(**parts)
+        if names := [name for name in EXTRAS if op.properties.pop(name, None) is not None]:
+            require(not op.regions, f"'{names[0]}' cannot stand beside a score region")
+            require(len(op.arrays) == len(names), f"'{op.name}' takes {', '.join(op.ROLES)}")
+            op._adopt(dict(zip(names, op.arrays, strict=True)))
+        return op
+
+    def _adopt(self, extras: Mapping[str, SSAValue]) -> None:
+        _check_matrices(*self.operands[:3])
+        shape, wide = self.score_shape, dtype_of(self.operands[0]).accumulator
+        require("mask" in extras or "fill" not in extras, "a fill needs a mask")
+        for name, value in extras.items():
+            _check_type(name, value, tensor(shape, BOOL if name == "mask" else wide))
+        region = region_of_operands(extras, shape, wide, is_gradient=self.REGION_INPUTS > 1)
+        self.operands = [*self.tensors, *(region.arrays if region else ())]
+        if region:
+            self.add_region(Region(region.block))
 
     @property
     def points(self) -> int:
@@ -184,40 +231,72 @@ class Attending(Op, HasCost, HasAxisMaps):
 
     @property
     def instructions(self) -> int:
-        return ExpOp.COST + sum(self.widths)
+        inner = (op for region in self.regions for op in region.ops if isinstance(op, HasCost))
+        return ExpOp.COST + sum(self.widths) + sum(op.instructions for op in inner)
 
     @property
     def combiner(self) -> str:
         return "add"
 
     def rereads(self, operand: SSAValue) -> bool:
-        return operand in self.operands[:3]
+        return operand in self.operands[:3] or operand in self.arrays
 
     def axis_maps(self) -> list[AxisMap]:
-        return same_axes(self, range(len(self.score_shape) - 2))
+        """The axes of the batch, unless the region computes with their indices."""
+        batch = range(len(self.score_shape) - 2)
+        return [each for axis in batch for each in self._cut(axis, [axis] * len(self.ROLES))]
+
+    def _cut(self, axis: int, in_tensors: Sequence[int | None]) -> list[AxisMap]:
+        region = self.score_region
+        in_arrays = region.array_axes(axis, self.score_shape[axis]) if region else []
+        return [] if in_arrays is None else [AxisMap((*in_tensors, *in_arrays), (axis,) * 3)]
+
+    def resized(self, operands: Sequence[SSAValue], types: Sequence[Attribute]) -> Operation:
+        return self._over(operands, types, batched=False)
 
     def batched(self, operands: Sequence[SSAValue], size: int) -> Operation:
         types = [tensor((size, *shape), dtype) for shape, dtype in map(layout_of, self.results)]
-        return self.resized(operands, types)
+        return self._over(operands, types, batched=True)
+
+    def _over(
+        self, operands: Sequence[SSAValue], types: Sequence[Attribute], batched: bool
+    ) -> Operation:
+        region, arrays = self.score_region, operands[len(self.ROLES) :]
+        regions = [Region(region.over(arrays, batched).block)] if region else []
+        return self.create(
+            operands=operands, result_types=types, properties=self.properties, regions=regions
+        )
 
 
 @irdl_op_definition
 class AttentionOp(Attending):
-    """softmax(select(mask, scale * q @ k.mT + bias, fill)) * dropout @ v, and two row statistics.
+    """softmax(score(scale * q @ k.mT)) @ v, and two statistics of each row.
 
-        %out, %peak, %total = ten.attention %q, %k, %v scale 0.125 mask %m causal zeroing
-            : tensor<4x9x8xf32>, tensor<4x9xf32>, tensor<4x9xf32>
+        %out, %peak, %total = ten.attention %q, %k, %v scale 0.125 causal zeroing
+            score(%s) at(%h, %i, %j) with(%m = %valid) {
+          %seen = ten.gather %m[%j] axes [0] wrap : tensor<i1>
+          %fill = ten.constant -1.0e9 : tensor<f32>
+          %score = ten.select %seen, %s, %fill : tensor<f32>
+          ten.yield %score
+        } : tensor<4x9x8xf32>, tensor<4x9xf32>, tensor<4x9xf32>
 
-    `fill` is -inf unless given. With `causal`, query i sees the keys up to i. A row of -inf gives
-    NaN, or 0 with `zeroing`. `peak` is each row's largest score, and a constant to gradients.
-    `total` is its sum of exp(score - peak), and 0 for a row of -inf. For 16-bit q, k and v,
-    the statistics, `bias`, `fill` and `dropout` are f32.
+    The region is optional. It takes a score, an i64 index for each axis of the scores, and arrays,
+    and holds rank-0 elementwise ops, constants and gathers. It yields the new score, and perhaps a
+    factor for the weight that does not depend on the score, such as dropout's.
+
+    With `causal`, query i sees the keys up to i. A row of -inf gives NaN, or 0 with `zeroing`.
+    `peak` is each row's largest score, and a constant to gradients. `total` is its sum of
+    exp(score - peak), and 0 for a row of -inf. For 16-bit q, k and v, these and the scores are f32.
+
+    `bias %b mask %m fill %f dropout %d` may follow the scale instead, each with the scores' shape.
+    They are read as the region select(m, s + b, f) with the factor d. The default fill is -inf.
     """
 
     name = "ten.attention"
     zeroing = opt_prop_def(UnitAttr)
     ROLES = ("q", "k", "v")
     FLAGS = (*Attending.FLAGS, "zeroing")
+    REGION_INPUTS = 1
 
     def __init__(
         self, q: SSAValue, k: SSAValue, v: SSAValue, scoring: Scoring, zeroing: bool = False
@@ -236,8 +315,7 @@ class AttentionOp(Attending):
     def axis_maps(self) -> list[AxisMap]:
         """Also the queries, unless `causal` ties each to its position."""
         row = len(self.score_shape) - 2
-        queries = AxisMap((row, None, None, *[row] * len(self.extras)), (row,) * 3)
-        return super().axis_maps() + ([] if self.causal else [queries])
+        return super().axis_maps() + ([] if self.causal else self._cut(row, (row, None, None)))
 
 
 @irdl_op_definition
@@ -248,11 +326,13 @@ class AttentionGradOp(Attending):
             : tensor<4x9x8xf32>, tensor<4x7x8xf32>, tensor<4x7x8xf32>
 
     For each row, delta = sum(dout * out) - dtotal * total. With p = exp(scores - peak) / total,
-    the gradient of the scores is p * (dout @ v.mT * dropout - delta).
+    the gradient of the scores is p * (dout @ v.mT * factor - delta). The region takes that as a
+    second input, `score(%s, %ds)`, and yields the gradient of `%s` after the score.
     """
 
     name = "ten.attention_grad"
     ROLES = ("q", "k", "v", "dout", "peak", "total", "delta")
+    REGION_INPUTS = 2
 
     def __init__(self, tensors: Sequence[SSAValue], scoring: Scoring) -> None:
         self.build_from(tensors, scoring)

@@ -1,16 +1,19 @@
 """Scaled dot-product attention, the one layer that is an op. `nn` offers it with the others."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from ...dialects import ten
-from ...dialects.types import Shape
+from ...dialects.types import BOOL, I64, Shape, dtype_of
 from ..eager import staged
 from ..locations import error
 from ..tensor import ArrayLike, DTypeLike, Tensor
 from ..tracing import Tracer, builder, value_of
+from .attention_functions import traced_into
 from .creation import asarray, astype
 from .elementwise import divide, where
 from .manipulation import broadcast_to, expand_dims, reshape
@@ -31,12 +34,17 @@ def attention(
     scale: ArrayLike = None,
     dropout: ArrayLike = 0,
     key: ArrayLike = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
+    mask_mod: Callable[..., ArrayLike] | None = None,
 ) -> Tensor:
     """softmax(q @ k.mT * scale + bias) @ v, over arrays of (..., heads, length, features).
 
     A query attends where `mask` is true and, if `causal`, to keys up to its own position.
     One that attends to nothing gives 0. `scale` defaults to 1 / sqrt(features). `dropout` is the
     rate at which attention weights are dropped, and needs the random `key`.
+
+    As in FlexAttention, `score_mod(score, batch, head, i, j)` gives a new score after the bias, and
+    `mask_mod(batch, head, i, j)` is a further mask. Both work on scalars, and may read arrays.
 
     Leading axes broadcast. If `k` or `v` has a divisor of `q`'s number of heads, each of its heads
     serves a group of neighbouring query heads. No array of length by length is stored.
@@ -80,15 +88,56 @@ def attention(
         shape = grown
     if "bias" in extras:
         extras["bias"] = astype(extras["bias"], wide)
-    extras = {name: broadcast_to(x, shape) for name, x in extras.items()}
     if drops:
         extras["dropout"] = _dropout_factors(key, shape, wide, dropout)
     queries, k, v = (broadcast_to(x, (*shape[:-2], *x.shape[-2:])) for x in matrices)
-    given = {name: value_of(x) for name, x in extras.items()}
-    scoring = ten.Scoring(float(scale), bool(causal), False, **given)
+    region = None
+    if 0 not in shape:
+        b = ten.ScoreBuilder(shape, dtype_of(value_of(k)).accumulator, builder().location)
+        read = {name: b.at_score(value_of(x)) for name, x in extras.items()}
+        region = _score_region(b, shape, read, score_mod, mask_mod)
+    scoring = ten.Scoring(float(scale), bool(causal), False, region)
     op = ten.AttentionOp(value_of(queries), value_of(k), value_of(v), scoring, zeroing=True)
     result = Tracer(builder().insert(op).results[0])
     return astype(result, q.dtype) if isdtype(q.dtype, "real floating") else result
+
+
+def _score_region(
+    b: ten.ScoreBuilder,
+    shape: Shape,
+    read: dict[str, SSAValue],
+    score_mod: Callable[..., ArrayLike] | None,
+    mask_mod: Callable[..., ArrayLike] | None,
+) -> ten.ScoreRegion | None:
+    """The bias, then `score_mod`, then the masks. `read` holds the arguments at one score."""
+    (score,) = b.inputs
+    masks = [read["mask"]] if "mask" in read else []
+    if "bias" in read:
+        score = b.add(score, read["bias"])
+    place = {} if score_mod is None and mask_mod is None else _place(b, shape)
+    if score_mod is not None:
+        changed = traced_into(b, "score_mod", score_mod, {"score": score, **place})
+        if dtype_of(changed) is BOOL:
+            raise error("score_mod returns a boolean", hint="pass a condition as mask_mod=...")
+        score = b.cast(changed, dtype_of(score))
+    if mask_mod is not None:
+        masks.append(traced_into(b, "mask_mod", mask_mod, place))
+        if dtype_of(masks[-1]) is not BOOL:
+            hint = "return a condition, such as i >= j; to change the scores, pass score_mod=..."
+            raise error(f"mask_mod returns {masks[-1].type}", hint=hint)
+    for mask in masks:
+        score = b.select(mask, score, -math.inf)
+    return b.finish(score, factor=read.get("dropout"))
+
+
+def _place(b: ten.ScoreBuilder, shape: Shape) -> dict[str, SSAValue]:
+    """The head is the axis before the queries. `batch` counts through all the axes before that."""
+    *outer, i, j = b.indices
+    head = outer.pop() if outer else b.full((), 0, I64)
+    batch = outer[0] if outer else b.full((), 0, I64)
+    for index, extent in zip(outer[1:], shape[1:]):
+        batch = b.add(b.mul(batch, extent), index)
+    return {"batch": batch, "head": head, "i": i, "j": j}
 
 
 def _dropout_factors(key: ArrayLike, shape: Shape, dtype: DTypeLike, rate: ArrayLike) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -16,6 +16,7 @@ from ...dialects import ten
 from ...dialects.types import I64, dtype_of, shape_of
 from ..editing import inline, mark_recomputed
 from ..flops import RECOMPUTED
+from .expansion import expand_region
 
 
 @dataclass(frozen=True)
@@ -40,28 +41,39 @@ def decomposed(op: ten.Attending) -> Block:
     """A body that takes the op's operands, and yields its results."""
     block = Block(arg_types=op.operand_types)
     b, tensors = ten.Builder(block, op.location), block.args[: len(op.ROLES)]
-    extras = dict(zip(op.extras, block.args[len(op.ROLES) :], strict=True))
-    plain = PlainAttention(b, tensors[:3], replace(op.scoring, **extras))
+    plain = PlainAttention(b, op, tensors[:3], block.args[len(op.ROLES) :])
     if isinstance(op, ten.AttentionOp):
         results = plain.forward(bool(op.zeroing))
     else:
-        results = filter(None, plain.backward(*tensors[3:])[:3])
+        results = plain.backward(*tensors[3:])
     b.insert(ten.YieldOp(*results))
     return block
 
 
 class PlainAttention:
-    """Writes the formulas, in f32 or wider."""
+    """Writes the formulas of `op` for other operands, in f32 or wider.
 
-    def __init__(self, b: ten.Builder, qkv: Sequence[SSAValue], scoring: ten.Scoring) -> None:
-        self.b, self.scoring, self.dtype = b, scoring, dtype_of(qkv[0])
-        self.q, self.k, self.v = (b.cast(x, self.dtype.accumulator) for x in qkv)
+    With `rows`, the queries are only those at these positions.
+    """
+
+    def __init__(
+        self,
+        b: ten.Builder,
+        op: ten.Attending,
+        qkv: Sequence[SSAValue],
+        arrays: Sequence[SSAValue],
+        rows: SSAValue | None = None,
+    ) -> None:
+        self.b, self.scoring, self.dtype = b, op.scoring, dtype_of(qkv[0])
+        (self.q, self.k, self.v), self.arrays, self.rows = qkv, arrays, rows
         self.shape = (*shape_of(self.q)[:-1], shape_of(self.k)[-2])
         self.last = len(self.shape) - 1
+        self.product = b.mul(self._product("id,jd->ij", self.q, self.k), self.scoring.scale)
+        (self.scores,), self.factor = self._region(self.product)
 
     def forward(self, zeroing: bool) -> list[SSAValue]:
         """out, peak and total."""
-        b, scores = self.b, self._scores()
+        b, scores = self.b, self._causal(self.scores, -math.inf)
         peak = b.reduce("max", scores, [self.last])
         exps = self._exps(scores, peak)
         total = b.reduce("add", exps, [self.last])
@@ -71,41 +83,41 @@ class PlainAttention:
 
     def backward(
         self, dout: SSAValue, peak: SSAValue, total: SSAValue, delta: SSAValue
-    ) -> list[SSAValue | None]:
-        """The gradients of q, k and v, then of each extra."""
-        b, scoring = self.b, self.scoring
-        dout, exps = b.cast(dout, self.dtype.accumulator), self._exps(self._scores(), peak)
+    ) -> list[SSAValue]:
+        """The gradients of q, k and v."""
+        b, scale = self.b, self.scoring.scale
+        p, _, dscores = self.cotangents(dout, peak, total, delta)
+        (_, dproduct), _ = self._region(self.product, dscores)
+        dproduct = self._causal(dproduct, 0)
+        gradients = (
+            b.mul(self._product("ij,jd->id", dproduct, self.k), scale),
+            b.mul(self._product("ij,id->jd", dproduct, self.q), scale),
+            self._product("ij,ie->je", self._dropped(p), dout),
+        )
+        return [b.cast(x, self.dtype) for x in gradients]
+
+    def cotangents(
+        self, dout: SSAValue, peak: SSAValue, total: SSAValue, delta: SSAValue
+    ) -> tuple[SSAValue, SSAValue, SSAValue]:
+        """The softmax, the cotangent of the weights, and that of the region's scores."""
+        b, exps = self.b, self._exps(self._causal(self.scores, -math.inf), peak)
         p = b.div(exps, self._along_rows(self._nonzero(total), exps))
         dweights = self._product("ie,je->ij", dout, self.v)
         dscores = b.mul(p, b.sub(self._dropped(dweights), self._along_rows(delta, p)))
-        dscores = self._causal(dscores, 0)
-        dbias = dscores if scoring.mask is None else b.select(scoring.mask, dscores, 0)
-        gradients = (
-            b.mul(self._product("ij,jd->id", dbias, self.k), scoring.scale),
-            b.mul(self._product("ij,id->jd", dbias, self.q), scoring.scale),
-            self._product("ij,ie->je", self._dropped(p), dout),
-        )
-        extras = {"bias": dbias}
-        if scoring.mask is not None and scoring.fill is not None:
-            extras["fill"] = b.select(scoring.mask, 0, dscores)
-        if scoring.dropout is not None:
-            extras["dropout"] = b.mul(p, dweights)
-        return [*(b.cast(x, self.dtype) for x in gradients), *map(extras.get, scoring.extras)]
+        return p, dweights, self._causal(dscores, 0)
 
-    def _scores(self) -> SSAValue:
-        b, scoring = self.b, self.scoring
-        scores = b.mul(self._product("id,jd->ij", self.q, self.k), scoring.scale)
-        if scoring.bias is not None:
-            scores = b.add(scores, scoring.bias)
-        if scoring.mask is not None:
-            scores = b.select(scoring.mask, scores, scoring.fill or -math.inf)
-        return self._causal(scores, -math.inf)
+    def _region(self, *inputs: SSAValue) -> tuple[Sequence[SSAValue], SSAValue | None]:
+        """The first outputs, one for each of `inputs`, and the factor."""
+        if (region := self.scoring.region) is None or 0 in self.shape:
+            return inputs, None
+        return expand_region(self.b, region, inputs, self.arrays, self.rows)
 
     def _causal(self, x: SSAValue, fill: float) -> SSAValue:
         if not self.scoring.causal:
             return x
-        i, j = (self.b.iota(self.shape, axis, I64) for axis in (self.last - 1, self.last))
-        return self.b.select(self.b.apply("ge", i, j), x, fill)
+        b, shape, last = self.b, self.shape, self.last
+        i = b.broadcast(self.rows, shape, [last - 1]) if self.rows else b.iota(shape, last - 1, I64)
+        return b.select(b.apply("ge", i, b.iota(shape, last, I64)), x, fill)
 
     def _exps(self, scores: SSAValue, peak: SSAValue) -> SSAValue:
         b = self.b
@@ -116,7 +128,7 @@ class PlainAttention:
         return self.b.select(self.b.apply("eq", total, 0), 1, total)
 
     def _dropped(self, x: SSAValue) -> SSAValue:
-        return x if self.scoring.dropout is None else self.b.mul(x, self.scoring.dropout)
+        return x if self.factor is None else self.b.mul(x, self.factor)
 
     def _along_rows(self, x: SSAValue, like: SSAValue) -> SSAValue:
         return self.b.broadcast(x, shape_of(like), range(self.last))
@@ -124,4 +136,5 @@ class PlainAttention:
     def _product(self, spec: str, lhs: SSAValue, rhs: SSAValue) -> SSAValue:
         batch = string.ascii_uppercase[: self.last - 1]
         spec = batch + spec.replace(",", f",{batch}").replace(">", f">{batch}")
-        return self.b.contract(spec, lhs, rhs, tf32=self.scoring.tf32)
+        rhs = self.b.cast(rhs, dtype_of(lhs))
+        return self.b.contract(spec, lhs, rhs, self.dtype.accumulator, self.scoring.tf32)

@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.types import dtype_of, shape_of
+from ..editing import ancestors
 from .constants import is_variable, number_of
 from .labels import MOVES, Labels, numbered, of_operand, of_result, real
 from .softmax import Softmax
@@ -17,6 +18,9 @@ from .softmax import Softmax
 D, E = -1, -2
 """The labels of the two feature axes. All others are numbers of the softmax's axes."""
 MAX_STEPS = 16
+"""Between the softmax and the second product."""
+MAX_SEARCH = 400
+"""Tensors before the softmax among which the first product is sought."""
 MAX_WIDTH = 512
 """With more features, the scores are small beside the operands, and plain matmuls are faster."""
 
@@ -29,17 +33,21 @@ class Labelled:
 
 @dataclass(frozen=True)
 class Step:
-    """An op that the scores or the weights go through, as its operand number `position`."""
+    """An op that the scores or the weights go through, as its operands at `positions`."""
 
     op: Operation
-    position: int
+    positions: tuple[int, ...]
     labels: Labels
     """Of the op's result."""
 
     @property
+    def position(self) -> int:
+        return self.positions[0]
+
+    @property
     def others(self) -> list[Labelled]:
         operands = enumerate(self.op.operands)
-        return [Labelled(x, self.labels) for n, x in operands if n != self.position]
+        return [Labelled(x, self.labels) for n, x in operands if n not in self.positions]
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ def pattern_around(softmax: Softmax) -> Pattern | None:
     weighing, second, v, out = after
     if j not in v.labels or j in out.labels or len(real(out.labels)) != len(real(labels)):
         return None
-    for scoring, product in _scorings(softmax.input, labels, MAX_STEPS):
+    for scoring, product in _scorings(softmax.input, labels):
         first = product.value.owner
         assert isinstance(first, ten.ContractOp)
         if (sides := _sides(first, 2, product.labels, D)) is None:
@@ -84,30 +92,34 @@ def pattern_around(softmax: Softmax) -> Pattern | None:
     return None
 
 
-def _scorings(value: SSAValue, labels: Labels, room: int) -> Iterator[tuple[list[Step], Labelled]]:
-    """The ways from a product to `value`."""
-    op = value.owner
-    if isinstance(op, ten.ContractOp):
-        yield [], Labelled(value, labels)
-    if not room or not isinstance(op, Operation):
-        return
-    before: Labels | None = labels
-    if isinstance(op, MOVES):
-        before, positions = of_operand(op, labels), (0,)
-    elif isinstance(op, ten.SelectOp):
-        positions = (1, 2)
-    elif isinstance(op, ten.AddOp | ten.MulOp):
-        positions = (0, 1)
-    else:
-        positions = (0,) if isinstance(op, ten.SubOp | ten.DivOp | ten.CastOp) else ()
-    if before is None or len(real(before)) != len(real(labels)):
-        return
-    for position in positions:
-        step, operand = Step(op, position, labels), op.operands[position]
-        if not (operand.has_one_use() and dtype_of(operand).is_float):
+def _scorings(value: SSAValue, labels: Labels) -> Iterator[tuple[list[Step], Labelled]]:
+    """Each product from which elementwise work leads to `value`, with that work."""
+    found, pending = {value: labels}, [value]
+    clashing: set[SSAValue] = set()  # read in two orders, as in s + s.mT, or broadcast
+    passed: set[SSAValue] = set()
+    for x in pending:
+        op, before = x.owner, found[x]
+        if isinstance(op, MOVES):
+            before = of_operand(op, before)
+        elif not isinstance(op, ten.Elementwise) or isinstance(op, ten.BitcastOp):
             continue
-        for steps, product in _scorings(operand, before, room - 1):
-            yield [*steps, step], product
+        if before is None or len(real(before)) != len(real(labels)) or len(found) > MAX_SEARCH:
+            continue
+        passed.add(x)
+        for operand in op.operands:
+            pending += [] if operand in found else [operand]
+            if found.setdefault(operand, before) != before:
+                clashing.add(operand)
+    ops = ancestors([value], lambda x: x not in passed)
+    for product in (x for x in found if isinstance(x.owner, ten.ContractOp)):
+        scores, steps = {product}, list[Step]()
+        for op in ops:
+            if positions := tuple(n for n, x in enumerate(op.operands) if x in scores):
+                scores.add(op.results[0])
+                steps.append(Step(op, positions, found[op.results[0]]))
+        is_plain = scores.isdisjoint(clashing) and not any(map(is_variable, scores))
+        if is_plain and dtype_of(product).is_float:
+            yield steps, Labelled(product, found[product])
 
 
 def _weighing(
@@ -124,7 +136,7 @@ def _weighing(
             labels = of_result(op, labels)
         elif not _weighs(op, position):
             break
-        steps += [Step(op, position, labels)] if labels is not None else []
+        steps += [Step(op, (position,), labels)] if labels is not None else []
         value = op.results[0]
     return None
 

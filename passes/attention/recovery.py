@@ -1,30 +1,27 @@
 """The `recover-attention` pass: from matmul, softmax and matmul to `ten.attention`.
 
-Whatever scales, shifts and masks the scores is folded, step by step, into one normal form:
-
-    select(mask, scale * product + bias, fill) * c
-        = select(mask, scale * c * product + bias * c, fill * c)
-
-Masks keep their own fill, so that a row in which all is masked gives what it gave before.
+Factors that come first become the op's scale, and a lower triangle its `causal` flag. All other
+elementwise work on the scores is copied into its score region. Masks keep their own fill, so that a
+row in which all is masked gives what it gave before.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from ...dialects import grad, ten
 from ...dialects.index import ZERO, Var
-from ...dialects.types import F32, DType, dtype_of, shape_of
+from ...dialects.types import F16, F32, DType, dtype_of, shape_of
 from .. import editing
-from ..virtual import virtual_values
-from .constants import Diagonals, number_of
+from .constants import diagonals_of, number_of
+from .inlining import drop_unused_operands, inline_score_reads
 from .labels import MOVES, Labels, arranged, numbered
 from .pattern import D, E, Labelled, Pattern, Step, factor_of, pattern_around, unrepeated
 from .softmax import softmax_of
@@ -37,7 +34,8 @@ NEGLIGIBLE = -1e8
 class RecoverAttention(ModulePass):
     """Finds attention in plain matmul-softmax-matmul code, so that its scores are never stored.
 
-    It runs before `autodiff`, and only where nothing else uses the scores or the weights.
+    It runs before `autodiff`, and only where nothing else uses the scores or the weights. It ends
+    with `inline-score-reads`.
     """
 
     name = "recover-attention"
@@ -48,6 +46,7 @@ class RecoverAttention(ModulePass):
         plain = {f.sym_name.data: f.body.block for f in functions if f.sym_name.data not in ruled}
         for function in functions:
             _recover(function.body.block, plain)
+            inline_score_reads(function.body.block)
 
 
 def _recover(block: Block, functions: Mapping[str, Block]) -> bool:
@@ -56,7 +55,7 @@ def _recover(block: Block, functions: Mapping[str, Block]) -> bool:
     for op in block.ops:
         for inner in editing.inner_blocks(op):
             if _recover(inner, functions):
-                _drop_unused_operands(op)
+                drop_unused_operands(inner)
                 found = True
     softmaxes = [each for op in block.ops if (each := softmax_of(op, functions)) is not None]
     if softmaxes:
@@ -66,7 +65,7 @@ def _recover(block: Block, functions: Mapping[str, Block]) -> bool:
         last = softmax.ops[0]
         again = softmax_of(last, functions) if last.parent is block else None
         pattern = again and pattern_around(again)
-        if pattern is not None and _Rewrite.is_possible(pattern):
+        if pattern is not None:
             editing.replace(pattern.second, [_Rewrite(pattern).result()])
             for each in (*(step.op for step in reversed(pattern.weighing)), last):
                 editing.erase(each)
@@ -74,17 +73,6 @@ def _recover(block: Block, functions: Mapping[str, Block]) -> bool:
     if found:
         editing.erase_dead(block)
     return found
-
-
-def _drop_unused_operands(op: Operation) -> None:
-    """A mask that has become the causal flag need no longer be made and passed in."""
-    if not isinstance(op, ten.ScanOp | grad.CheckpointOp):
-        return
-    block = op.regions[0].block
-    unused = op.split(block.args)[2] if isinstance(op, ten.ScanOp) else block.args
-    for position in reversed([block.args.index(x) for x in unused if x.first_use is None]):  # pyright: ignore[reportArgumentType]
-        block.erase_arg(block.args[position])
-        op.operands = [x for n, x in enumerate(op.operands) if n != position]
 
 
 class _Rewrite:
@@ -107,31 +95,33 @@ class _Rewrite:
             for x, axes in ((q, (i, D)), (k, (j, D)), (pattern.v, (j, E)))
         )
 
-    @staticmethod
-    def is_possible(pattern: Pattern) -> bool:
-        """A factor of the scores that is known only at run time must be one of the queries."""
-        return all(
-            factor_of(step.op, step.position) is not None
-            or pattern.softmax.axis not in unrepeated(step.others[0]).labels
-            for step in pattern.scoring
-            if isinstance(step.op, ten.MulOp | ten.DivOp)
-        )
-
     def result(self) -> SSAValue:
-        b, pattern = self.b, self.pattern
-        for number, step in enumerate(pattern.scoring):
-            if not self._absorb_causal(
-                step, pattern.scoring[:number], pattern.scoring[number + 1 :]
+        b, pattern, steps = self.b, self.pattern, self.pattern.scoring
+        shape = tuple(self.extents[x] for x in self.labels)
+        inner = ten.ScoreBuilder(shape, self.wide, b.location)
+        values: dict[SSAValue, SSAValue] = {pattern.first.result: inner.inputs[0]}
+        is_chain = all(len(step.positions) == 1 for step in steps)
+        written: list[Step] = []
+        for number, step in enumerate(steps):
+            op, before, after = step.op, steps[:number], steps[number + 1 :]
+            source = op.operands[step.position]
+            is_first = not written and all(x.has_one_use() for x in values)
+            if (
+                _changes_nothing(step, written)
+                or (is_first and self._absorb_scale(step))
+                or (is_chain and self._absorb_causal(step, before, after))
             ):
-                self._score(step)
-        kept = self._weigh()
-        scoring = replace(self.scoring, tf32=self.scoring.tf32 and self.dtype is F32)
+                values[op.results[0]] = values[source]
+            else:
+                values[op.results[0]] = self._copy(inner, step, values)
+                written.append(step)
+        multiplier, kept = self._weigh()
+        factor = multiplier and inner.at_score(multiplier)
+        region = inner.finish(values[pattern.softmax.input], factor=factor)
+        scoring = replace(self.scoring, tf32=self.scoring.tf32 and self.dtype is F32, region=region)
         op = ten.AttentionOp(self.q, self.k, self.v, scoring, pattern.softmax.zeroing)
         out = b.insert(op).results[0]
-        fill = scoring.fill and number_of(scoring.fill)
-        can_be_nan = scoring.bias or (scoring.mask and not (fill and math.isfinite(fill)))
-        is_random = any(isinstance(x.owner, ten.ThreefryOp) for x in virtual_values([op]))
-        if kept is not None and can_be_nan and not is_random:
+        if kept is not None and not all(map(_stays_finite, written)) and not _is_random(kept):
             # select(kept, weights, 0) clears even the NaN of a row of -inf.
             rows = range(len(self.labels) - 1)
             any_kept = b.broadcast(b.reduce("max", kept, [len(rows)]), shape_of(out), rows)
@@ -156,48 +146,49 @@ class _Rewrite:
             self.scoring = replace(self.scoring, scale=self.scoring.scale * factors[0][1])
         return Labelled(value, x.labels)
 
-    def _score(self, step: Step) -> None:
-        b, op, s = self.b, step.op, self.scoring
-        if isinstance(op, ten.SelectOp):
-            seen, fill = self._seen(step), self._extra(step.others[1])
-            fill = None if number_of(fill) == -math.inf else fill
-            if s.mask is not None and (fill or s.fill):
-                fill = b.select(seen, s.fill or self._minus_infinity(), fill or -math.inf)
-            mask = seen if s.mask is None else b.apply("and", s.mask, seen)
-            self.scoring = replace(s, mask=mask, fill=fill)
-        elif isinstance(op, ten.AddOp | ten.SubOp):
-            term = self._extra(step.others[0])
-            term = b.apply("neg", term) if isinstance(op, ten.SubOp) else term
-            bias = term if s.bias is None else b.add(s.bias, term)
-            self.scoring = replace(s, bias=bias, fill=s.fill and b.add(s.fill, term))
-        elif isinstance(op, ten.MulOp | ten.DivOp):
-            self._scale(op, step)
-        elif isinstance(op, ten.CastOp) and s.fill is not None:
-            self.scoring = replace(s, fill=b.cast(b.cast(s.fill, dtype_of(op.result)), self.wide))
+    def _copy(
+        self, inner: ten.ScoreBuilder, step: Step, values: Mapping[SSAValue, SSAValue]
+    ) -> SSAValue:
+        """The step on one score. All its floats have the type of the scores."""
+        op, operands = step.op, list[SSAValue]()
+        assert isinstance(op, ten.Elementwise)
+        inner.location, dtype = op.location, dtype_of(op.result)
+        for position, x in enumerate(op.operands):
+            if position in step.positions:
+                operands.append(values[x])
+                continue
+            read = inner.at_score(arranged(self.b, x, step.labels, self.labels, self.extents))
+            operands.append(inner.cast(read, self.wide) if dtype_of(x).is_float else read)
+        if isinstance(op, ten.CastOp) and dtype.is_float and dtype is not F16:
+            dtype = self.wide
+        result = inner.value(type(op)(*operands, dtype=dtype))
+        return inner.cast(result, self.wide) if dtype.is_float else result
 
-    def _scale(self, op: ten.Elementwise, step: Step) -> None:
-        b, s, factor = self.b, self.scoring, factor_of(op, step.position)
-        if factor is None:
-            per_query = unrepeated(step.others[0])
-            wide = self._arranged(per_query, (*self.labels[:-1], D), self.wide)
-            self.q = b.cast(b.apply(op.MNEMONIC, b.cast(self.q, self.wide), wide), self.dtype)
-        fill = s.fill
-        if s.mask is not None and fill is None and (factor or 0) <= 0:
-            fill = self._minus_infinity()
-        bias, fill = (
-            x and b.apply(op.MNEMONIC, x, self._extra(step.others[0])) for x in (s.bias, fill)
-        )
-        self.scoring = replace(s, scale=s.scale * (factor or 1), bias=bias, fill=fill)
+    def _absorb_scale(self, step: Step) -> bool:
+        """Takes a constant factor into the scale, and one that all keys share into the queries."""
+        b, op = self.b, step.op
+        if not _is_scaling(step):
+            return False
+        assert isinstance(op, ten.Elementwise)
+        if (factor := factor_of(op, step.position)) is not None:
+            self.scoring = replace(self.scoring, scale=self.scoring.scale * factor)
+            return True
+        per_query = unrepeated(step.others[0])
+        if self.pattern.softmax.axis in per_query.labels:
+            return False
+        wide = self._arranged(per_query, (*self.labels[:-1], D), self.wide)
+        self.q = b.cast(b.apply(op.MNEMONIC, b.cast(self.q, self.wide), wide), self.dtype)
+        return True
 
     def _absorb_causal(self, step: Step, before: list[Step], after: list[Step]) -> bool:
         """Sets the flag if `step` leaves no weight above the diagonal. True if it does no more."""
-        is_mask = isinstance(step.op, ten.SelectOp)
+        is_mask = isinstance(step.op, ten.SelectOp) and step.position > 0
         if not (is_mask or isinstance(step.op, ten.AddOp)):
             return False
         i, j = (Var(name, self.extents[x]) for name, x in zip("ij", self.labels[-2:], strict=True))
         axes = {x: Var(f"b{x}", self.extents[x]).index for x in self.batch}
         axes |= {None: ZERO, self.labels[-2]: i.index, self.labels[-1]: j.index}
-        diagonals = Diagonals(step.others[0].value, [axes[x] for x in step.labels], i, j)
+        diagonals = diagonals_of(step.others[0].value, [axes[x] for x in step.labels], i, j)
         values, below = diagonals.values, diagonals.differences >= 0
         if is_mask:
             hidden = (
@@ -209,20 +200,21 @@ class _Rewrite:
         else:
             hidden, is_whole = float(values[~below].max()), not values[below].any()
         for later in after:
-            if isinstance(later.op, ten.MulOp | ten.DivOp):
+            if _is_scaling(later):
                 hidden = (hidden or 0) * max(factor_of(later.op, later.position) or 0, 0)
-            elif isinstance(later.op, ten.SelectOp):
+            elif isinstance(later.op, ten.SelectOp) and later.position > 0:
                 hidden = hidden if number_of(later.others[1].value) == -math.inf else 0
-        # Beside another mask, a finite fill can be all that a row has.
-        masks = (ten.SelectOp, ten.AddOp, ten.SubOp)
-        is_alone = is_whole and not any(isinstance(each.op, masks) for each in before + after)
+            elif not (_is_cast_or_move(later) or _is_shift(later)):
+                return False
+        # Beside other work on the scores, a finite fill can be the largest that a row has.
+        is_alone = is_whole and all(_is_scaling(x) or _is_cast_or_move(x) for x in before + after)
         if hidden != -math.inf and not (is_alone and (hidden or 0) <= NEGLIGIBLE):
             return False
         self.scoring = replace(self.scoring, causal=True)
         return bool(is_whole)
 
-    def _weigh(self) -> SSAValue | None:
-        """Sets the multiplier of the weights, and returns where selects keep them."""
+    def _weigh(self) -> tuple[SSAValue | None, SSAValue | None]:
+        """The multiplier of the weights, and where selects keep them."""
         b, multiplier, kept = self.b, None, None
         for step in self.pattern.weighing:
             if not step.others:
@@ -235,8 +227,7 @@ class _Rewrite:
             else:
                 mnemonic = "mul" if isinstance(step.op, ten.MulOp) else "div"
                 multiplier = b.apply(mnemonic, multiplier, self._extra(step.others[0]))
-        self.scoring = replace(self.scoring, dropout=multiplier)
-        return kept
+        return multiplier, kept
 
     def _seen(self, select: Step) -> SSAValue:
         """Where a select passes the scores or the weights on."""
@@ -245,14 +236,48 @@ class _Rewrite:
         )
         return condition if select.position == 1 else self.b.apply("not", condition)
 
-    def _minus_infinity(self) -> SSAValue:
-        return self.b.full([self.extents[x] for x in self.labels], -math.inf, self.wide)
-
     def _extra(self, x: Labelled) -> SSAValue:
         return self._arranged(x, self.labels, self.wide)
 
     def _arranged(self, x: Labelled, labels: Labels, dtype: DType) -> SSAValue:
         return self.b.cast(arranged(self.b, x.value, x.labels, labels, self.extents), dtype)
+
+
+def _is_scaling(step: Step) -> bool:
+    is_product = isinstance(step.op, ten.MulOp) and len(step.positions) == 1
+    is_quotient = isinstance(step.op, ten.DivOp) and step.positions == (0,)
+    return (is_product or is_quotient) and dtype_of(step.op.results[0]).is_float
+
+
+def _is_shift(step: Step) -> bool:
+    is_difference = isinstance(step.op, ten.SubOp) and step.positions == (0,)
+    return is_difference or isinstance(step.op, ten.AddOp)
+
+
+def _is_cast_or_move(step: Step) -> bool:
+    """Of floats."""
+    ends = step.op.operands[0], step.op.results[0]
+    return isinstance(step.op, (ten.CastOp, *MOVES)) and all(dtype_of(x).is_float for x in ends)
+
+
+def _changes_nothing(step: Step, earlier: Sequence[Step]) -> bool:
+    """Scores are not rounded to 16 bits, unless that could turn a fill into -inf, as in f16."""
+    if isinstance(step.op, MOVES):
+        return True
+    is_filled = any(isinstance(each.op, ten.SelectOp) or _is_shift(each) for each in earlier)
+    return _is_cast_or_move(step) and not (is_filled and dtype_of(step.op.results[0]) is F16)
+
+
+def _stays_finite(step: Step) -> bool:
+    """Whether the step is known to make no -inf."""
+    if isinstance(step.op, ten.SelectOp) and len(step.positions) == 1 and step.position > 0:
+        return math.isfinite(number_of(step.others[1].value) or math.nan)
+    return isinstance(step.op, ten.TanhOp) or _is_scaling(step)
+
+
+def _is_random(mask: SSAValue) -> bool:
+    ops = editing.ancestors([mask], lambda x: not isinstance(x.owner, (ten.Elementwise, *MOVES)))
+    return any(isinstance(op, ten.ThreefryOp) for op in ops)
 
 
 def _uncast(value: SSAValue) -> SSAValue:

@@ -3,17 +3,8 @@
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
-from ..attention.decomposition import decomposed
 from ..expand_foreach import expanded
 from .sweep import Backward, Cotangents, pullback
-
-
-@pullback(ten.AttentionGradOp)
-def attention_grad_pullback(
-    b: Backward, op: ten.AttentionGradOp, *dys: SSAValue | None
-) -> Cotangents:
-    """Higher derivatives of attention store its scores."""
-    return b.through(decomposed(op), op.operands, dys, [b.wants(x) for x in op.operands])
 
 
 @pullback(ten.ForeachOp)

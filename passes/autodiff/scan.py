@@ -19,8 +19,7 @@ from ...dialects.base import block_of
 from ...dialects.types import bytes_of, dtype_of, layout_of, tensor
 from ..costs import is_cheap
 from ..editing import ancestors, body_ops, copy, erase_dead, rewire, terminator
-from ..min_cut import NEVER, cheapest_to_keep
-from ..virtual import virtual_values
+from ..min_cut import cheapest_to_keep
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -88,23 +87,15 @@ def _pass_residuals(op: ten.ScanOp, back: Block) -> tuple[list[SSAValue], list[S
     stacked = dict(zip(terminator(body).operands[count:], op.results[count:], strict=True))
     passed = dict(zip(body.args[count:], op.inputs[count:], strict=True))
 
-    virtual = virtual_values(body.ops)
-
     def made_from(value: SSAValue) -> Sequence[SSAValue] | None:
         op = value.owner
         if not isinstance(op, Operation):
             return None
-        return (
-            op.operands
-            if is_cheap(op) or isinstance(op, grad.Identity) or value in virtual
-            else None
-        )
+        return op.operands if is_cheap(op) or isinstance(op, grad.Identity) else None
 
     def cost(value: SSAValue) -> int:
         if value in passed or value not in varying:
             return 0
-        if value in virtual:
-            return NEVER
         return bytes_of(value) * (1 if value in stacked else 2)  # an output is often stored anyway
 
     readers = list(back.ops)

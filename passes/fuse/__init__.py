@@ -25,7 +25,7 @@ from ...dialects.types import count_of, shape_of, tensor
 from ..editing import defined_functions
 from ..levels import level_of
 from ..nests import Buffer, Kernel, KernelTable
-from . import rules  # noqa: F401
+from . import attention, rules  # noqa: F401
 from .elements import Element, Elements
 from .foreach import fuse_foreach
 from .lowerings import element_rule, first_without_lowering, has_lowering, nest_rule

@@ -11,8 +11,7 @@ from ...dialects import ten
 from ...dialects.index import Guard, Index, flatten
 from ...dialects.types import I32, I64, DType, dtype_of, shape_of
 from ..nests import Apply, Buffer, Check, Const, Dataflow, Load, Node, Position, ancestors
-from .lowerings import lowering_of
-from .operands import output_permute
+from .lowerings import lowering_of, output_permute
 from .stored import Expression
 
 Indices = tuple[Index, ...]
@@ -61,12 +60,13 @@ class Elements(Dataflow):
         return node
 
     def _computed(self, op: Operation, element: Element) -> Node:
-        if isinstance(op, ten.Attending):  # it wrote a permute of its result
+        lowering = lowering_of(op)
+        if lowering.permutes:  # it wrote a permute of its result
             permute = output_permute(element.result)
             assert permute is not None
             at = tuple(element.at[axis] for axis in permute.order.data)
             return self.element(permute.result, at, element.guards)
-        rule = lowering_of(op).element
+        rule = lowering.element
         assert rule is not None, f"the result of '{op.name}' is stored"
         return rule(self, op, element)
 

@@ -106,3 +106,40 @@ def in_slices(producer: Nest, loads: Sequence[Load], new_axis: NewAxis) -> Nest:
             stores += (cast(Store, copies[each]) for each in producer.stores)
         return Nest(tuple(inner if each == axis else each for each in producer.axes), tuple(stores))
     return producer
+
+
+def with_epilogue(first: Nest, after: Nest, dead: Container[Buffer]) -> Nest | str:
+    """A composite's nest that also does the elementwise work `after` on one of its results."""
+    composite = first.composite
+    assert composite is not None
+    written = {store.buffer for store in first.stores}
+    loads = [load for load in after.loads if load.buffer in written]
+    if len(loads) != 1 or after.foldings or after.is_ordered:
+        return f"{composite.title} joins only elementwise work on one of its results"
+    (load,) = loads
+    store = next(store for store in first.stores if store.buffer is load.buffer)
+    strides = {axis: load.offset.stride(axis) or 0 for axis in after.axes}
+    whole = volume(after.axes) == volume(store.axes) == load.buffer.count
+    if not whole or load.access.guards or load.symbols or not _is_dense(strides):
+        return "it does not read each element of the result once"
+    point = {axis: store.offset // stride % axis.extent for axis, stride in strides.items()}
+    flow = Dataflow()
+    flow.copy(first.nodes, {})
+    nodes = [node for node in after.nodes if node is not load]
+    copies = flow.copy(nodes, point, given={load: store.value})
+    added = [cast(Store, copies[each]) for each in after.stores]
+    if any(each.offset.stride(axis) is None for each in added for axis in composite.roles):
+        return "it would scatter the result"
+    kept = (each for each in first.stores if each.buffer not in dead)
+    nest = Nest(first.axes, (*kept, *added))
+    return composite.fault_in(nest) or nest
+
+
+def _is_dense(strides: dict[Var, int]) -> bool:
+    """Whether the strides are those of the axes in some row-major order."""
+    expected = 1
+    for axis in sorted(strides, key=strides.__getitem__):
+        if strides[axis] != expected:
+            return False
+        expected *= axis.extent
+    return True

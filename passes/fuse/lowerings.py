@@ -16,8 +16,10 @@ from typing import Any, TypeVar
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator, Pure
 
+from ...dialects import ten
 from ...dialects.diagnostics import CompileError
 from ...dialects.interfaces import HasCost, bodies_of, has_trait
+from ...dialects.types import shape_of
 from ..nests import Nest, Node
 
 ElementRule = TypeVar("ElementRule", bound=Callable[..., Node])
@@ -34,6 +36,8 @@ class Lowering:
     """The ops of the class that it is for, if not all."""
     in_memory: Values = lambda op: ()
     """The tensors that its nests cannot compute, and must load."""
+    permutes: bool = False
+    """Whether its nests can write a result straight into its `output_permute`."""
     in_order: bool = False
     """Whether its points go one after another, so that costly operands may be better made apart."""
 
@@ -64,11 +68,12 @@ def nest_rule(
     when: Condition | None = None,
     in_memory: Values = lambda op: (),
     in_order: bool = False,
+    permutes: bool = False,
 ) -> Callable[[NestRule], NestRule]:
     """Registers `rule(b: NestBuilder, op)`, which gives the nests that store the op's results."""
 
     def register(rule: NestRule) -> NestRule:
-        _register(op_types, Lowering(nests=rule, when=when, in_memory=in_memory, in_order=in_order))
+        _register(op_types, Lowering(None, rule, when, in_memory, permutes, in_order))
         return rule
 
     return register
@@ -109,6 +114,19 @@ def lowering_of(op: Operation) -> Lowering:
         )
         raise CompileError(op, f"'{op.name}' cannot be put into a kernel", hint=hint)
     return lowering
+
+
+def output_permute(result: SSAValue) -> ten.PermuteOp | None:
+    """A permute that keeps the rows of a result whole, such as one that joins heads.
+
+    A lowering that `permutes` writes the result in that order, so that the next matmul reads a
+    plain matrix. Results of a lower rank than the first are written as they are.
+    """
+    op = result.owner
+    assert isinstance(op, Operation)
+    last = len(shape_of(op.results[0])) - 1
+    permutes = [use.operation for use in result.uses if isinstance(use.operation, ten.PermuteOp)]
+    return permutes[0] if len(permutes) == 1 and permutes[0].order.data[-1] == last else None
 
 
 def first_without_lowering(block: Block) -> Operation | None:

@@ -8,10 +8,9 @@ from __future__ import annotations
 from itertools import islice
 
 from ...dialects.target import Target
-from ..nests import Buffer, Dot, Nest, Reduce, form_of, is_attention
-from .attention import with_epilogue
+from ..nests import Buffer, Dot, Nest, Reduce, form_of
 from .groups import Graph, Group
-from .joining import NewAxis, align, in_slices, inlined, overlaid
+from .joining import NewAxis, align, in_slices, inlined, overlaid, with_epilogue
 from .profit import Scales, why_not_inline, why_not_overlay
 
 MAX_NODES, MAX_STORES = 400, 12
@@ -98,9 +97,9 @@ class Merger:
             return "the kernel would be too long"
         if len(first.stores) + len(second.stores) - len(dead) > MAX_STORES:
             return "the kernel would write too many tensors"
-        if is_attention(second):
-            return "attention reads its operands many times"
-        if is_attention(first):
+        if second.composite:
+            return f"{second.composite.title} reads its operands many times"
+        if first.composite:
             return with_epilogue(first, second, dead)
         if first.is_ordered:
             return "a scatter or running reduction ends its kernel"

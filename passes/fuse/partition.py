@@ -112,11 +112,10 @@ class Partition:
             self._wait(group, b.barriers)
 
     def _is_home(self, op: Operation) -> bool:
-        """Whether `op` is a permute whose result attention writes."""
-        is_of_attention = isinstance(op, ten.PermuteOp) and isinstance(
-            op.input.owner, ten.Attending
-        )
-        return is_of_attention and self.chosen[op.operands[0]] is not None
+        """Whether `op` is a permute whose result the op before it writes."""
+        if not (isinstance(op, ten.PermuteOp) and isinstance(source := op.input.owner, Operation)):
+            return False
+        return lowering_of(source).permutes and self.chosen[op.input] is not None
 
     def _wait(self, group: Group, barriers: Iterable[ten.BarrierOp]) -> None:
         for barrier in barriers:

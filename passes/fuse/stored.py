@@ -21,9 +21,7 @@ from ...dialects.target import Target
 from ...dialects.types import bytes_of, shape_of
 from ..costs.storing import CHEAP, is_worth_storing
 from ..editing import before_barrier
-from ..virtual import virtual_values
-from .lowerings import lowering_of
-from .operands import output_permute
+from .lowerings import lowering_of, output_permute
 
 MAX_DEPTH = 48
 MAX_SIZE = 96
@@ -70,7 +68,6 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
     wanted: set[SSAValue] = set()  # stored unless that would be a mere copy
     serial: set[SSAValue] = set()  # read in order, which may be without vectors or threads
     needed: set[SSAValue] = set()
-    virtual = virtual_values(block.ops)
     lowerings = {op: lowering_of(op) for op in block.ops}
     moves: set[Operation] = set()  # they only change the indices of a load
     for op, lowering in reversed(lowerings.items()):
@@ -106,7 +103,7 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
     chosen: dict[SSAValue, Expression | None] = dict.fromkeys(block.args)
     for op, lowering in lowerings.items():
         chosen |= dict.fromkeys(op.results)
-        if isinstance(op, ten.Attending):
+        if lowering.permutes:
             for result in op.results:
                 if result not in needed and (permute := output_permute(result)) is not None:
                     chosen[result] = Expression(frozenset([permute.result]))
@@ -125,7 +122,7 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
             )
             if expression.depth > MAX_DEPTH or expression.size > MAX_SIZE:
                 continue
-            if op in moves or not expression.cost or result in virtual:
+            if op in moves or not expression.cost:
                 chosen[result] = expression
                 continue
             if result in wanted or (result in serial and expression.cost > CHEAP):

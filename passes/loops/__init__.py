@@ -17,7 +17,6 @@ from ..editing import function_bodies
 from ..simplify import simplify
 from .hoist import hoist_invariants, hoist_products
 from .loop import Loop, outermost_loops
-from .masks import sink_masks
 from .prune import prune
 from .siblings import merge_products, split_products
 from .sink import sink_products
@@ -32,7 +31,7 @@ class OptimizeLoops(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for block in function_bodies(op):
             if any(outermost_loops(block)):
-                for step in (prune, simplify, _optimize, sink_masks, prune, simplify):
+                for step in (prune, simplify, _optimize, prune, simplify):
                     step(block)
 
 

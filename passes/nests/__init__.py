@@ -5,7 +5,7 @@ They mirror the `kern` dialect one to one. A pass reads them from the IR and wri
 
 # ruff: noqa: F401 (re-exports)
 
-from .attention import Attention, is_attention
+from . import attention  # it registers its readers
 from .form import Form, Product, contiguous_axis, form_of, rows_form
 from .kernel import Kernel
 from .nest import Dataflow, Nest
@@ -14,6 +14,7 @@ from .nodes import (
     Apply,
     Buffer,
     Check,
+    Composite,
     Const,
     Cumulate,
     Dot,
@@ -22,6 +23,7 @@ from .nodes import (
     Node,
     Position,
     Reduce,
+    Result,
     Store,
     Symbol,
     ancestors,

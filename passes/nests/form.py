@@ -5,7 +5,7 @@ rows       Reductions over the same axes, the row, whose results may feed furthe
            Beside them may stand reductions across the rows; what follows those, the late part,
            is only stored.
 product    Dots that give one block of results, elementwise work before them and after them.
-attention  Dots whose results feed other dots: see `attention.py`.
+composite  An op with a strategy of its own, such as attention, and elementwise work after it.
 ordered    A running reduction, or a store whose points may collide.
 """
 
@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...dialects.index import Var
-from .attention import Attention, attention_of, is_attention
 from .nest import Nest
 from .nodes import Cumulate, Dot, Node, Reduce, volume
 
@@ -40,13 +39,12 @@ class Product:
 
 @dataclass(frozen=True)
 class Form:
-    kind: Literal["cells", "rows", "product", "attention", "ordered"]
+    kind: Literal["cells", "rows", "product", "composite", "ordered"]
     row: tuple[Var, ...] = ()
     """The axes of a row, or those that go in order."""
     across: tuple[Reduce, ...] = ()
     """The reductions across rows: over all the other axes, with or without the row's."""
     product: Product | None = None
-    attention: Attention | None = None
 
 
 def contiguous_axis(nest: Nest, among: Iterable[Var] | None = None) -> Var | None:
@@ -72,9 +70,8 @@ def form_of(nest: Nest) -> Form | str:
         return Form("ordered", nest.ordered_axes)
     if not nest.foldings:
         return Form("cells") if everywhere else "their results have different sizes"
-    if is_attention(nest):
-        view = attention_of(nest)
-        return view if isinstance(view, str) else Form("attention", attention=view)
+    if nest.composite:
+        return nest.composite.fault_in(nest) or Form("composite")
     if any(isinstance(node, Dot) for node in nest.foldings):
         return _product_form(nest)
     contiguous = contiguous_axis(nest)

@@ -14,13 +14,13 @@ from ...dialects.base import Int, Word, flag
 from ...dialects.index import Var
 from ...dialects.index_syntax import Access, AccessAttr, Axes
 from ...dialects.types import buffer, count_of, dtype_of
-from .attention import is_attention
 from .nest import Nest
 from .nodes import (
     Addressed,
     Apply,
     Buffer,
     Check,
+    Composite,
     Const,
     Cumulate,
     Dot,
@@ -29,6 +29,7 @@ from .nodes import (
     Node,
     Position,
     Reduce,
+    Result,
     Store,
 )
 
@@ -80,8 +81,12 @@ class Kernel:
             argument.name_hint = "in" if each in self.inputs else "out"
         for nest in self.nests:
             body, values = Block(), dict[Node, SSAValue]()
+            ops: dict[Node, Operation] = {}
             for node in nest.nodes:
-                op = _write_node(node, [values[arg] for arg in node.args], memory)
+                if isinstance(node, Result):
+                    values[node] = ops[node.args[0]].results[node.number]
+                    continue
+                op = ops[node] = _write_node(node, [values[arg] for arg in node.args], memory)
                 op.location = node.location or op.location
                 body.add_op(op)
                 if op.results:
@@ -113,6 +118,8 @@ class Kernel:
                 node.location = each.location
                 if isinstance(node, Store):
                     stores.append(node)
+                elif isinstance(node, Composite):
+                    nodes |= {x: Result(node, number) for number, x in enumerate(each.results)}
                 else:
                     nodes[each.results[0]] = node
             schedule = nest.schedule.data if nest.schedule else None
@@ -130,7 +137,7 @@ def _axis_names() -> Iterator[str]:
 
 def _with_plain_names(nest: Nest) -> Nest:
     axes = [Var(name, axis.extent) for axis, name in zip(nest.axes, _axis_names(), strict=False)]
-    if tuple(axes) == nest.axes or is_attention(nest):  # whose axes are named for their roles
+    if tuple(axes) == nest.axes or nest.composite:  # whose axes are named for their roles
         return nest
     return nest.substituted(
         {old: new.index for old, new in zip(nest.axes, axes, strict=True)}, axes
@@ -151,6 +158,8 @@ def _local_access(node: Addressed) -> Access:
 
 
 def _write_node(node: Node, args: list[SSAValue], memory: dict[Buffer, SSAValue]) -> Operation:
+    if isinstance(node, Composite):
+        return node.write(args)
     types = [node.dtype.type]
     properties: dict[str, Attribute | None] = {}
     if isinstance(node, Addressed):
@@ -206,6 +215,8 @@ def _read_node(op: Operation, args: list[Node], memory: dict[SSAValue, Buffer]) 
         else:
             folding = Dot(args[0], args[1], over, flops, "tf32" in op.properties)
         return folding.shared(op.per.data[0]) if _proper(op.per) and op.per else folding
+    if isinstance(op, kern.Composite):
+        return Composite.READERS[type(op)](op, args)
     if isinstance(op, kern.CheckOp):
         return Check(args[0], op.extent.data, op.mode.data)
     if isinstance(op, kern.ConstantOp):

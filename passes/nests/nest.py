@@ -20,6 +20,7 @@ from .nodes import (
     Apply,
     Buffer,
     Check,
+    Composite,
     Const,
     Cumulate,
     Folding,
@@ -137,6 +138,10 @@ class Nest:
     @cached_property
     def foldings(self) -> list[Folding]:
         return self.of_type(Folding)
+
+    @cached_property
+    def composite(self) -> Composite | None:
+        return next((node for node in self.foldings if isinstance(node, Composite)), None)
 
     @cached_property
     def ordered_axes(self) -> tuple[Var, ...]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Operation, SSAValue
 
 from ...dialects.diagnostics import describe
 from ...dialects.index import Index, Var
@@ -255,6 +256,49 @@ class Cumulate(Folding):
 
     def find_axes(self) -> None:
         self.axes = self.args[0].axes.union(self.over)
+
+
+class Composite(Folding):
+    """A whole algorithm, with a strategy of its own: see `kern.Composite`. It is read by `Result`s.
+
+    Its nest keeps its axes, and takes in nothing but elementwise work on a result.
+    """
+
+    title: str
+    """What kernels and messages call it."""
+    roles: tuple[Var, ...]
+    """The axes that it names."""
+    READERS: ClassVar[dict[type[Operation], Callable[[Any, Sequence[Node]], Composite]]] = {}
+    """For each op, what makes its node from the op and the nodes of its operands."""
+
+    def write(self, operands: Sequence[SSAValue]) -> Operation:
+        raise NotImplementedError
+
+    def axes_of(self, result: int) -> frozenset[Var]:
+        raise NotImplementedError
+
+    def fault_in(self, nest: Any) -> str | None:
+        """Why its strategies could not lower `nest`."""
+        raise NotImplementedError
+
+    def substitute(self, values: Substitution) -> None:
+        super().substitute(values)
+        self.roles = _substituted(self.roles, values)
+
+
+class Result(Node):
+    def __init__(self, of: Composite, number: int) -> None:
+        self.args, self.number, self.dtype = (of,), number, of.dtype
+        self.find_axes()
+
+    @property
+    def fields(self) -> tuple[Hashable, ...]:
+        return (self.number,)
+
+    def find_axes(self) -> None:
+        (of,) = self.args
+        assert isinstance(of, Composite)
+        self.axes = of.axes_of(self.number)
 
 
 def _substituted(axes: tuple[Var, ...], values: Substitution) -> tuple[Var, ...]:

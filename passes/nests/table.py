@@ -6,7 +6,6 @@ from collections.abc import Hashable
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
-from .attention import is_attention
 from .kernel import Kernel
 from .nest import Nest
 from .nodes import Apply, Cumulate, Dot, Load, Reduce
@@ -35,8 +34,8 @@ class KernelTable:
 def _summary(nest: Nest) -> str:
     """A few words on what a nest does, for profiles and listings."""
     words: list[str] = []
-    if is_attention(nest):
-        return "attention" if nest.of_type(Reduce) else "attention_grad"
+    if nest.composite:
+        return nest.composite.title
     words += ["matmul"] * bool(nest.of_type(Dot))
     words += ["cumulate"] * bool(nest.of_type(Cumulate))
     words += ["scatter"] * any(store.symbols or store.kind for store in nest.stores)

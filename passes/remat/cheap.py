@@ -21,7 +21,6 @@ from ...dialects.types import BOOL, bytes_of, dtype_of
 from ..costs import is_cheap, is_heavy, is_view, viewed
 from ..editing import ancestors, copy, erase_dead, operands_of, rewire, splat_of
 from ..min_cut import NEVER, cheapest_to_keep
-from ..virtual import virtual_values
 
 FAR = 2
 """Heavy ops between a value and its use, from which the value counts as saved for later."""
@@ -47,7 +46,7 @@ class _Timeline:
         self.ops = list(block.ops)
         self.position: dict[object, int] = {op: at for at, op in enumerate(self.ops)}
         self.heavy = [at for at, op in enumerate(self.ops) if is_heavy(op)]
-        self.free = {*block.args, *map(viewed, self.ops[-1].operands), *virtual_values(self.ops)}
+        self.free = {*block.args, *map(viewed, self.ops[-1].operands)}
         """What takes no working memory."""
         self.cheap: set[SSAValue] = set()
         oldest: dict[SSAValue, int] = {}

@@ -18,7 +18,7 @@ from ...dialects.types import bytes_of, dtype_of
 from ..costs import cycles, is_heavy, is_view, viewed, work_of
 from ..editing import ancestors, sources_of, splat_of, terminator
 from ..fuse import Partition
-from ..fuse.operands import output_permute
+from ..fuse.lowerings import lowering_of, output_permute
 
 NEXT_TO_NOTHING = 64
 """A step whose results are this many times smaller than its inputs may run early. Tuned."""
@@ -175,8 +175,8 @@ def _takes_extremum(op: object) -> bool:
 
 
 def _read_from_homes(block: Block) -> None:
-    """Where attention writes a permute of its result, makes the other users read that too."""
-    for result in [x for op in block.ops if isinstance(op, ten.Attending) for x in op.results]:
+    """Where an op writes a permute of its result, makes the other users read that too."""
+    for result in [x for op in block.ops if lowering_of(op).permutes for x in op.results]:
         if (permute := output_permute(result)) is not None and not result.has_one_use():
             back = ten.PermuteOp(permute.result, ten.inverse_order(permute.order.data))
             assert isinstance(result.owner, Operation)

@@ -6,7 +6,7 @@ come before its stores. And a store happens in the first pass that can compute i
 
 from __future__ import annotations
 
-from ..nests import Buffer, Dot, Kernel, Nest, ancestors, is_attention
+from ..nests import Buffer, Dot, Kernel, Nest, ancestors
 from ..targets.row_passes import depths
 
 
@@ -26,7 +26,7 @@ def reusable(kernel: Kernel) -> list[tuple[Buffer, Buffer]]:
 
 
 def _reusable_in(nest: Nest) -> list[tuple[Buffer, Buffer]]:
-    if nest.is_ordered or is_attention(nest) or (nest.share and nest.of_type(Dot)):
+    if nest.is_ordered or nest.composite or (nest.share and nest.of_type(Dot)):
         return []
     passes = depths(nest.nodes)
     reread = set(ancestors(arg for dot in nest.of_type(Dot) for arg in dot.args))

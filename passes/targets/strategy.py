@@ -24,7 +24,6 @@ from ...dialects.target import Target
 from ..lowering import Code
 from ..lowering.points import Point
 from ..nests import Form, Nest, form_of
-from ..nests.attention import Attention
 from .fields import fields_of
 
 CodeT = TypeVar("CodeT", bound=Code)
@@ -101,12 +100,6 @@ def checked_form(nest: Nest) -> Form:
     if isinstance(form := form_of(nest), str):
         raise VerifyException(form)
     return form
-
-
-def attention_in(nest: Nest) -> Attention:
-    if (attention := checked_form(nest).attention) is None:
-        raise VerifyException("the nest is not attention")
-    return attention
 
 
 def cut_axes(nest: Nest, inner: int) -> tuple[tuple[Var, ...], tuple[Var, ...]]:

@@ -10,7 +10,6 @@ from xdsl.ir import Block, Operation
 from ...dialects import ten
 from ...dialects.diagnostics import failure_at
 from ...dialects.types import I64, dtype_of, layout_of, shape_of
-from .attention import evaluate_attention, evaluate_attention_grad
 from .collectives import evaluate_all_reduce, evaluate_exchange
 from .foreach import evaluate_foreach
 from .numerics import Array, combined, contract, reduce, rounded, summing_type, widened
@@ -22,8 +21,6 @@ Run = Callable[[Block, Sequence[Array]], list[Array]]
 RULES: dict[type[Operation], Rule] = {
     ten.ComputeOp: evaluate_compute,
     ten.ForeachOp: evaluate_foreach,
-    ten.AttentionOp: evaluate_attention,
-    ten.AttentionGradOp: evaluate_attention_grad,
     ten.AllReduceOp: evaluate_all_reduce,
     ten.ExchangeOp: evaluate_exchange,
 }

@@ -13,6 +13,7 @@ import numpy as np
 from backlit.dialects import ten
 from backlit.dialects.types import dtype_of
 from backlit.runtime import interpreter
+from backlit.runtime.interpreter.attention import run_region
 
 from .program import F64, kind_of
 
@@ -84,8 +85,8 @@ class Noisy:
 
         Those are its sums and `exp`, and the weights on their way to a product in 16 bits.
         """
-        dtype, (q, k, v, *rest) = dtype_of(op.operands[0]), (each.astype(F64) for each in inputs)
-        extras = dict(zip(op.extras, rest[len(op.ROLES) - 3 :], strict=True))
+        dtype, count = dtype_of(op.operands[0]), len(op.ROLES)
+        (q, k, v, *rest), arrays = (each.astype(F64) for each in inputs[:count]), inputs[count:]
         ulps, scale = 4 * STEP[dtype.accumulator.bytes], op.scale.data
 
         def shaken(x, error):
@@ -98,22 +99,25 @@ class Noisy:
             error = abs(x) * HALF_STEP.get(dtype.name, 0) / 2 + LEAST[dtype.name] / 2
             return shaken(x, np.minimum(error, abs(x)))
 
-        scores = product(q, k.mT) * scale + extras.get("bias", 0)
-        seen = (extras.get("mask", 1) != 0) & np.ones(scores.shape, bool)
-        scores = np.where(seen, scores, extras.get("fill", -np.inf))
-        if op.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
-        is_forward = isinstance(op, ten.AttentionOp)
+        def region(*scalars):
+            wide = (np.asarray(x, dtype.accumulator.numpy) for x in scalars)
+            outputs, factor = run_region(op, arrays, *wide)
+            return [x.astype(F64) for x in outputs], factor
+
+        scaled, is_forward = product(q, k.mT) * scale, isinstance(op, ten.AttentionOp)
+        (scores, *_), kept = region(scaled) if is_forward else region(scaled, 0)
         peak = scores.max(-1, initial=-np.inf) if is_forward else rest[1]
         shifted = scores - np.where(peak == -np.inf, 0, peak)[..., None]
-        exps, kept = np.exp(shaken(shifted, ulps * (1 + abs(scores)))), extras.get("dropout", 1)
+        exps = np.exp(shaken(shifted, ulps * (1 + abs(scores))))
         total = exps.sum(-1) if is_forward else rest[2]
         divisor = total if is_forward and not op.zeroing else np.where(total == 0, 1, total)
         if is_forward:
             results = product(narrowed(exps * kept), v) / divisor[..., None], peak, total
         else:
             dout, delta, p = rest[0], rest[3], exps / divisor[..., None]
-            ds = narrowed(np.where(seen, p * (product(dout, v.mT) * kept - delta[..., None]), 0))
+            dscores = p * (product(dout, v.mT) * kept - delta[..., None])
+            ds = region(scaled, dscores)[0][1]
+            ds = narrowed(shaken(ds, ulps * abs(dscores) * (ds != 0) * bool(op.regions)))
             dv = product(narrowed(p * kept).mT, dout)
             results = product(ds, k) * scale, product(ds.mT, q) * scale, dv
         return [x.astype(dtype_of(y).numpy) for x, y in zip(results, op.results, strict=True)]

@@ -93,20 +93,26 @@ def _address(
     address |= zip(op.other_axes, at[rank:], strict=True)
     valid: list[Guard] = []
     for axis, value in zip(op.axes.data, indices, strict=True):
-        node, extent, mode = flow.element(value, at[:rank], guards), shape[axis], op.mode.data
-        index = flow.as_index(node)
-        if index is not None and index.low >= 0 and index.high < extent:
-            address[axis] = index
-        elif mode == "drop":
-            # Clamped to one past either end, so that a guard can tell.
-            shifted = _clamped_below(flow, node, extent)
-            address[axis] = flow.checked(shifted, extent + 2, "clamp") - 1
-            valid.append(Guard(0, address[axis], extent))
-        else:
-            if guards and mode != "clamp":
-                node = flow.apply("select", flow.within(guards), node, flow.const(0, node.dtype))
-            address[axis] = flow.checked(node, extent, mode)
+        node = flow.element(value, at[:rank], guards)
+        address[axis], inside = safe_index(flow, node, shape[axis], op.mode.data, guards)
+        valid += inside
     return tuple(address[axis] for axis in range(len(shape))), tuple(valid)
+
+
+def safe_index(
+    flow: Elements, node: Node, extent: int, mode: str, guards: Guards
+) -> tuple[Index, Guards]:
+    """An integer as an index into an axis, and the guards under which it is not dropped."""
+    index = flow.as_index(node)
+    if index is not None and index.low >= 0 and index.high < extent:
+        return index, ()
+    if mode == "drop":
+        # Clamped to one past either end, so that a guard can tell.
+        index = flow.checked(_clamped_below(flow, node, extent), extent + 2, "clamp") - 1
+        return index, (Guard(0, index, extent),)
+    if guards and mode != "clamp":
+        node = flow.apply("select", flow.within(guards), node, flow.const(0, node.dtype))
+    return flow.checked(node, extent, mode), ()
 
 
 def _clamped_below(flow: Elements, node: Node, extent: int) -> Node:

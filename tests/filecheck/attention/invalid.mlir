@@ -45,3 +45,44 @@ func.func @f(%q: tensor<1x4xf32>) -> tensor<1x4xf32> {
   %r:3 = ten.attention %q, %q, %q scale 1.0 : tensor<1x4xf32>, tensor<1xf32>, tensor<1xf32>
   func.return %r#0 : tensor<1x4xf32>
 }
+
+// -----
+
+func.func @f(%q: tensor<3x4xf32>) {
+  // expected-error @+1 {{the body takes (tensor<f32>, tensor<i64>), not}}
+  %r:3 = ten.attention %q, %q, %q scale 1.0 score(%s) at(%i) {
+    ten.yield %s
+  } : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x4xf32>) {
+  // expected-error @+1 {{the region must yield the score and at most a factor}}
+  %r:3 = ten.attention %q, %q, %q scale 1.0 score(%s) at(%i, %j) {
+    ten.yield %i
+  } : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x4xf32>) {
+  // expected-error @+1 {{the factor depends on the score}}
+  %r:3 = ten.attention %q, %q, %q scale 1.0 score(%s) at(%i, %j) {
+    ten.yield %s, %s
+  } : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}
+
+// -----
+
+func.func @f(%q: tensor<3x4xf32>) {
+  // expected-error @+1 {{not this 'ten.reduce'}}
+  %r:3 = ten.attention %q, %q, %q scale 1.0 score(%s) at(%i, %j) with(%a = %q) {
+    %sum = ten.reduce add %a over [0, 1] : tensor<f32>
+    ten.yield %sum
+  } : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
+  func.return
+}

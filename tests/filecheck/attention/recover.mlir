@@ -31,10 +31,15 @@ func.func @causal(%q: tensor<3x4xf32>, %kt: tensor<4x5xf32>, %v: tensor<5x7xf32>
   func.return %y : tensor<3x7xf32>
 }
 
-// Any other mask keeps its fill, to which a later bias is added too.
+// Other work on the scores is copied into the region, in its order. A mask keeps its fill.
 // CHECK-LABEL: @masked
-// CHECK:       %[[FILL:\w+]] = ten.add %fill, %bias
-// CHECK-NEXT:  ten.attention %q, %k, %v scale 1.0 bias %bias mask %mask fill %[[FILL]] :
+// CHECK-NEXT:  ten.attention %q, %k, %v scale 1.0 score(%[[S:\w+]]) at(%[[I:\w+]], %[[J:\w+]]) with(%[[M:\w+]] = %mask, %[[B:\w+]] = %bias)
+// CHECK-NEXT:  %[[SEEN:\w+]] = ten.gather %[[M]][%[[I]], %[[J]]]
+// CHECK-NEXT:  %[[FILL:\w+]] = ten.constant -1
+// CHECK-NEXT:  %[[MASKED:\w+]] = ten.select %[[SEEN]], %[[S]], %[[FILL]]
+// CHECK-NEXT:  %[[BIAS:\w+]] = ten.gather %[[B]][%[[I]], %[[J]]]
+// CHECK-NEXT:  %[[SUM:\w+]] = ten.add %[[BIAS]], %[[MASKED]]
+// CHECK-NEXT:  ten.yield %[[SUM]]
 func.func @masked(%q: tensor<3x4xf32>, %k: tensor<5x4xf32>, %v: tensor<5x7xf32>, %mask: tensor<3x5xi1>, %bias: tensor<3x5xf32>) -> tensor<3x7xf32> {
   %product = ten.contract "id,jd->ij" %q, %k : tensor<3x5xf32>
   %fill = ten.constant -1.0e9 : tensor<3x5xf32>

@@ -18,6 +18,8 @@ Area = tuple[str, Node | int]
 class Blocking:
     lanes: Lanes
     """Elements of a vector."""
+    score_lanes: Lanes
+    """The same for the elementwise work on the scores, which may have wider types."""
     tile_rows: int
     """Rows of a register tile."""
     tile_vectors: int
@@ -64,4 +66,6 @@ class Blocking:
                 sizes["sums", outer.dot] = keys * head
         for number in range(max(len(view.inner), len({each.weights for each in view.outer}))):
             sizes["scores", number] = self.rows * self.line(view)
+        if view.blocks:
+            sizes["live", 0] = round_up(keys // self.panel, self.lanes)
         return sizes

@@ -1,7 +1,7 @@
 """Attention and its gradient on one matrix of the batch.
 
 pack the keys into panels, and the values into rows
-for each block of queries, over the keys that its band reaches:
+for each block of queries, over the panels of keys that its band and block mask leave:
     scores = the inner dots, tile by tile
     for each row: the softmax or its gradient, which leaves the weights in the scores' place
     each dot over the keys is complete, and is stored; each over the queries adds to its sums
@@ -12,20 +12,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 
 from xdsl.ir import SSAValue
 
 from .....dialects import simd
 from .....dialects.index import ZERO, Guard, Index, Var
+from .....dialects.types import I32, I64, dtype_of
 from ....lowering import Code
 from ....lowering.points import Point
 from ....nests import Folding, Load, Nest, Node, Reduce, volume
-from ....nests.attention import Attention, Inner, Outer
+from ....nests.attention import Attention, Inner, Outer, attention_in
 from ....rounding import ceil_div
+from ...attention_blocks import is_live
 from ...ordering import spread
-from ...strategy import attention_in
 from ..loops import fold, task_loop
 from ..matmul.microkernel import multiply_tile
 from ..packing import Packer, Span
@@ -41,9 +42,18 @@ def lower_attention(blocking: Blocking, start: Point, nest: Nest, task: Index, t
     areas = {area: base + at for area, at in zip(sizes, accumulate(sizes.values(), initial=0))}
     with task_loop(code, volume(view.batch) * blocking.parts, task, tasks) as unit:
         point = start.at(spread(view.batch, unit // blocking.parts))
-        point.hoist(nest.stores)
+        point.hoist(view.stores)
         matrix = _Matrix(code, point, view, blocking, start.memory[nest.scratch], areas)
         matrix.run(unit % blocking.parts)
+
+
+@dataclass(frozen=True)
+class _Keys:
+    """The keys that a block of queries visits. Its scores are held by position among them."""
+
+    count: Index
+    at: Callable[[Index], Index]
+    """The key at a position. Within a panel, they are consecutive."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,10 @@ class _Matrix:
         with code.loop(view.i.extent - part * blocking.rows, step=step) as loop:
             first = part * blocking.rows + loop.index
             queries = Span([view.i], first, code.minimum(blocking.rows, view.i.extent - first))
-            self._block(queries, self._reached(queries, own), over_keys, over_queries)
+            keys = self._visited(queries, own)
+            is_sparse = view.band or view.blocks
+            with code.when(code.below(0, keys.count) if is_sparse and not over_keys else None):
+                self._block(queries, keys, over_keys, over_queries)
         for outer in over_queries:
             with code.loop(own.count) as key:
                 sums = self.areas["sums", outer.dot] + (own.start + key.index) * self._head(outer)
@@ -85,7 +98,7 @@ class _Matrix:
                 self._finish(point, outer, ZERO, outer.axis.extent, self.scratch, sums)
 
     def _block(
-        self, queries: Span, keys: Span, over_keys: Sequence[Outer], over_queries: Sequence[Outer]
+        self, queries: Span, keys: _Keys, over_keys: Sequence[Outer], over_queries: Sequence[Outer]
     ) -> None:
         code, view = self.code, self.view
         sides = {inner.i_side: inner.axis for inner in view.inner}
@@ -105,6 +118,29 @@ class _Matrix:
         for outer in over_queries:
             self._sum_over_queries(outer, queries, keys)
 
+    def _visited(self, queries: Span, own: Span) -> _Keys:
+        """With a block mask, it first lists the panels that matter."""
+        code, view, panel = self.code, self.view, self.blocking.panel
+        reached = self._reached(queries, own)
+        if view.blocks is None:
+            return _Keys(Index.of(reached.count), lambda position: reached.start + position)
+        # The list is in the scratch, as the bits of its floats.
+        floats, area = dtype_of(self.scratch), self.areas["live", 0]
+        integers, panels = I64 if floats.bytes == 8 else I32, self.blocking.keys(view) // panel
+        with code.loop(reached.count, [code.constant(0, I64)], step=panel) as loop:
+            key, count = reached.start + loop.index, code.variable(loop.values[0], view.j.extent)
+            number = code.bitcast(code.index(key // panel, integers), floats)
+            code.store(number, self.scratch, area + count // panel)
+            spans = {view.i: (queries.start, self.blocking.rows), view.j: (key, panel)}
+            more = code.index(count + code.minimum(panel, reached.count - loop.index), I64)
+            loop.values = [code.select(is_live(self.point, view.blocks, spans), more, *loop.values)]
+
+        def at(position: Index) -> Index:
+            number = code.bitcast(code.load(self.scratch, area + position // panel), integers)
+            return code.variable(number, panels) * panel + position % panel
+
+        return _Keys(code.variable(loop.values[0], view.j.extent + 1), at)
+
     def _reached(self, queries: Span, keys: Span) -> Span:
         """The keys that are in the band of any of the queries, from the start of a panel."""
         if (band := self.view.band) is None:
@@ -119,12 +155,12 @@ class _Matrix:
     def _head(self, outer: Outer) -> int:
         return self.blocking.head(outer.axis)
 
-    def _scores(self, number: int, row: Index, key: Index) -> Index:
-        return self.areas["scores", number] + row * self.blocking.line(self.view) + key
+    def _scores(self, number: int, row: Index, position: Index) -> Index:
+        return self.areas["scores", number] + row * self.blocking.line(self.view) + position
 
-    def _weights(self, outer: Outer, row: Index, key: Index) -> SSAValue:
+    def _weights(self, outer: Outer, row: Index, position: Index) -> SSAValue:
         number = self._distinct_weights.index(outer.weights)
-        return self.code.load(self.scratch, self._scores(number, row, key))
+        return self.code.load(self.scratch, self._scores(number, row, position))
 
     @property
     def _distinct_weights(self) -> list[Node]:
@@ -166,39 +202,38 @@ class _Matrix:
     ) -> list[tuple[int, int, SSAValue]]:
         """Each row, column and sum of a tile. `right` gives an address in the scratch."""
         code, lanes, rows = self.code, self.blocking.lanes, range(self.blocking.tile_rows)
-        columns = range(0, vectors * lanes, lanes)
+        columns, address = range(0, vectors * lanes, lanes), cache(right)
         sums = multiply_tile(
             code,
             self.view.inner[0].dot.dtype,
             lanes,
             depth,
             [partial(left, row) for row in rows],
-            [lambda k, at=at: code.load(self.scratch, right(k) + at, lanes) for at in columns],
+            [lambda k, at=at: code.load(self.scratch, address(k) + at, lanes) for at in columns],
         )
         places = ((row, column) for row in rows for column in columns)
         return [(*place, value) for place, value in zip(places, sums, strict=True)]
 
-    def _score(self, number: int, inner: Inner, queries: Span, keys: Span) -> None:
+    def _score(self, number: int, inner: Inner, queries: Span, keys: _Keys) -> None:
         code, blocking = self.code, self.blocking
         start, head = self.areas["rows", inner.i_side], blocking.head(inner.axis)
         with (
             code.loop(keys.count, step=blocking.panel) as panel,
             code.loop(queries.count, step=blocking.tile_rows) as strip,
         ):
-            key = keys.start + panel.index
+            key = keys.at(panel.index)
             for row, column, value in self._tile(
                 inner.axis.extent,
                 lambda row, k: code.load(self.scratch, start + (strip.index + row) * head + k),
                 lambda k: self._panel(inner, k, key),
                 vectors=2,
             ):
-                code.store(
-                    value, self.scratch, self._scores(number, strip.index + row, key + column)
-                )
+                at = self._scores(number, strip.index + row, panel.index + column)
+                code.store(value, self.scratch, at)
 
-    def _weigh(self, point: Point, row: Index, keys: Span) -> None:
+    def _weigh(self, point: Point, row: Index, keys: _Keys) -> None:
         """Turns one row of the inner dots into weights, and leaves its statistics in `point`."""
-        code, view, lanes = self.code, self.view, self.blocking.lanes
+        code, view, lanes = self.code, self.view, self.blocking.score_lanes
         given: list[Node] = [inner.dot for inner in view.inner]
         # To the end of a tile of keys, which a dot over the queries reads whole.
         unit = max(lanes, self.blocking.tile_rows)
@@ -209,8 +244,8 @@ class _Matrix:
             point.hoist([*results, *(each.args[0] for each in reductions)])
 
             def visit(vector: Index) -> list[SSAValue]:
-                first = keys.start + vector * lanes
-                key = first + code.lane(lanes)
+                first = vector * lanes
+                key = keys.at(first) + code.lane(lanes)
                 mask = code.holds([Guard(0, key, view.j.extent)] if view.j.extent % unit else [])
                 places = [self._scores(n, row, first) for n in range(max(len(given), len(results)))]
                 known = {x: code.load(self.scratch, at, lanes) for x, at in zip(given, places)}
@@ -235,7 +270,7 @@ class _Matrix:
         point.store(softmax.stores if softmax else ())
 
     def _sum_over_keys(
-        self, outer: Outer, queries: Span, keys: Span, statistics: Mapping[Reduce, SSAValue]
+        self, outer: Outer, queries: Span, keys: _Keys, statistics: Mapping[Reduce, SSAValue]
     ) -> None:
         code, blocking, head = self.code, self.blocking, self._head(outer)
         vectors = blocking.vectors(outer.axis)
@@ -245,11 +280,11 @@ class _Matrix:
             code.loop(head, step=width) as part,
             code.loop(queries.count, step=blocking.tile_rows) as strip,
         ):
-            start = self.areas["rows", outer.operand] + keys.start * head + part.index
+            start = self.areas["rows", outer.operand] + part.index
             for row, column, value in self._tile(
                 keys.count,
-                lambda row, k: self._weights(outer, strip.index + row, keys.start + k),
-                lambda k: start + k * head,
+                lambda row, k: self._weights(outer, strip.index + row, k),
+                lambda k: start + keys.at(k) * head,
                 vectors,
             ):
                 code.store(value, tile, row * width + column)
@@ -266,17 +301,17 @@ class _Matrix:
                 )
                 self._finish(point, outer, part.index, count, tile, loop.index * width)
 
-    def _sum_over_queries(self, outer: Outer, queries: Span, keys: Span) -> None:
+    def _sum_over_queries(self, outer: Outer, queries: Span, keys: _Keys) -> None:
         code, blocking, head = self.code, self.blocking, self._head(outer)
         vectors = blocking.vectors(outer.axis)
         with (
             code.loop(keys.count, step=blocking.tile_rows) as strip,
             code.loop(head, step=vectors * blocking.lanes) as part,
         ):
-            key = keys.start + strip.index
+            key = keys.at(strip.index)
             for row, column, value in self._tile(
                 queries.count,
-                lambda row, k: self._weights(outer, k, key + row),
+                lambda row, k: self._weights(outer, k, strip.index + row),
                 lambda k: self.areas["rows", outer.operand] + k * head + part.index,
                 vectors,
             ):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from .....dialects.base import require
 from .....dialects.index import Index
 from .....dialects.target import Target
 from ....lowering import Code
 from ....lowering.points import Point
-from ....nests import Buffer, Form, Nest, form_of, volume
-from ....nests.attention import Attention
+from ....nests import Buffer, Form, Nest, volume
+from ....nests.attention import Attention, attention_in, is_attention
 from ....rounding import ceil_div, round_up
-from ...strategy import Choice, attention_in
+from ...strategy import Choice
 from ..base import CpuStrategy, require_scratch
 from ..sizing import lanes_for, most_tasks
 from .blocking import Blocking
@@ -26,9 +27,12 @@ MAX_TILE_ROWS = 8
 ROWS, ROWS_IF_LONG = 32, 64
 """Queries in a block. Where the keys outgrow the cache, a taller block reads them less often."""
 LONG = 1024
-"""Keys beyond which that is so."""
+"""Keys of one query beyond which that is so."""
 ROWS_PER_PART = 64
 """Each part packs the keys again, so it needs this many rows to pay for that."""
+
+NARROW = 4
+"""A band is narrow if the keys are this many times its width."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class FlashAttention(Blocking, CpuStrategy):
     """Attention and its gradient in memory that is linear in the length, as in flash attention.
 
     A task goes through blocks of queries. It holds one block's scores against all the keys that the
-    block can see, so the softmax need not be online.
+    block can see, so the softmax need not be online. Keys that a band or a block mask rules out are
+    skipped.
     """
 
     name = "attention"
@@ -45,10 +50,11 @@ class FlashAttention(Blocking, CpuStrategy):
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
         """For all attention. With few matrices for the threads, a gradient becomes two nests."""
-        if (view := form.attention) is None:
+        if not is_attention(nest):
             return None
-        by_queries = tuple(s for each in view.outer if each.summed == view.j for s in each.stores)
-        by_keys = tuple(s for each in view.outer if each.summed == view.i for s in each.stores)
+        view = attention_in(nest)
+        by_queries = tuple(store for store in nest.stores if view.i in store.axes)
+        by_keys = tuple(store for store in nest.stores if view.j in store.axes)
         work = volume((view.i, view.j, view.d))
         if (
             by_queries
@@ -59,31 +65,34 @@ class FlashAttention(Blocking, CpuStrategy):
             # In one nest, a task must own a whole matrix. In two, which both compute the scores,
             # the queries' gradient splits by queries and the other gradients by keys.
             halves = [replace(nest, stores=stores) for stores in (by_queries, by_keys)]
-            views = [form.attention for form in map(form_of, halves) if not isinstance(form, str)]
-            if len(views) == 2 and views[0] and views[1]:
-                first = cls._blocked(halves[0], views[0], target)
-                return Choice([first, cls._blocked(halves[1], views[1], target)])
+            return Choice([cls._blocked(half, attention_in(half), target) for half in halves])
         return Choice([cls._blocked(nest, view, target)])
 
     @classmethod
     def _blocked(cls, nest: Nest, view: Attention, target: Target) -> Nest:
-        lanes = min(lanes_for(nest, axis, target) for axis in (view.j, view.d, view.e))
+        lanes = min(lanes_for(nest, axis, target) for axis in (view.d, view.e))
+        score_lanes = min(lanes, lanes_for(nest, view.j, target))
         tile_rows = min(target.registers // 4, MAX_TILE_ROWS, 2 * lanes)
-        rows = ROWS_IF_LONG if view.j.extent > LONG else ROWS
+        seen = min(view.j.extent, view.band.high - view.band.low if view.band else view.j.extent)
+        rows = ROWS_IF_LONG if seen > LONG else ROWS
+        rows = min(rows, view.blocks.tile) if view.blocks else rows
         rows = min(rows, round_up(view.i.extent, tile_rows))
         matrices, work = volume(view.batch), volume((view.i, view.j, view.d))
         parts = 1
         if len({each.summed for each in view.outer}) == 1:
             longest = min(view.i.extent, view.j.extent) // ROWS_PER_PART
-            parts = max(1, min(ceil_div(most_tasks(target), matrices), longest, work // TASK_WORK))
+            # A narrow band gives all parts the same work, and little of it beside their packing.
+            wanted = target.threads if NARROW * seen <= view.j.extent else most_tasks(target)
+            parts = max(1, min(ceil_div(wanted, matrices), longest, work // TASK_WORK))
         tasks = max(1, min(matrices * parts, matrices * work // TASK_WORK))
         vectors = (target.registers - 1) // (tile_rows + 1)
-        strategy = cls(lanes, tile_rows, vectors, rows, parts, tasks=tasks)
+        strategy = cls(lanes, score_lanes, tile_rows, vectors, rows, parts, tasks=tasks)
         size = sum(strategy.scratch_sizes(view).values())
         scratch = Buffer(size * target.threads, view.inner[0].dot.dtype)
         return strategy.apply(replace(nest, scratch=scratch))
 
     def verify(self, nest: Nest, target: Target) -> None:
+        require(self.score_lanes <= self.lanes, "score_lanes cannot be more than lanes")
         require_scratch(nest, sum(self.scratch_sizes(attention_in(nest)).values()))
 
     def lower(self, code: Code, start: Point, nest: Nest, task: Index) -> None:

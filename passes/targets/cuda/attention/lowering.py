@@ -6,9 +6,9 @@ A block keeps `rows` of one axis, say queries, and goes along the other, keys, a
     weights = elementwise work on them  forward, an online softmax: a running maximum and sum
     results += weights x values         the outer dots
 
-The queries stay in shared memory, and keys and values pass through its `stages`. Steps outside a
-causal band are skipped. On the tensor cores a warp has whole rows, and its 16-bit weights are the
-next product's operand just where they are; others go through shared memory.
+The queries stay in shared memory, and keys and values pass through its `stages`. Steps that the
+band or the block mask rules out are skipped. On the tensor cores a warp has whole rows, and its
+16-bit weights are the next product's operand where they are; others go through shared memory.
 
 Axes d and e longer than `head` are taken in parts, and then nothing stays or is fetched ahead.
 """
@@ -28,8 +28,9 @@ from .....dialects.index import ZERO, Guard, Index, Var
 from .....dialects.types import BOOL, F32, I16, I32
 from ....lowering.points import Point
 from ....nests import Apply, Check, Folding, Load, Node, Position, ancestors, volume
-from ....nests.attention import Attention, Outer, Softmax
+from ....nests.attention import MOST_TILES, Attention, Blocks, Outer, Softmax
 from ....rounding import ceil_div, round_up
+from ...attention_blocks import is_live
 from ...ordering import spread
 from ..matmul.engines import Engine, FmaEngine, MmaEngine, WgmmaEngine
 from ..matmul.pipeline import Matrix, RowLoader, TileLoader, pipeline
@@ -61,6 +62,16 @@ def lower_attention(
             corner = tile * tiling.rows, own % slices * tiling.head
             _Block(code, attention, sweep, tiling, point, *corner).lower()
         first += count
+
+
+def _holds_throughout(node: Node, band: Guard) -> bool:
+    """Whether `node` is a condition that is true everywhere inside the band."""
+    if not (isinstance(node, Position) and node.dtype is BOOL):
+        return False
+    return all(
+        each.index == band.index and each.low <= band.low and band.high <= each.high
+        for each in node.access.guards
+    )
 
 
 class _Block:
@@ -102,17 +113,55 @@ class _Block:
         code, sweep = self.code, self.sweep
         self.start.hoist(store for outer in sweep.outer for store in outer.stores)
         self._prepare_rows()
-        first, count = self._range()
+        count, position = self._steps()
         self.weight_tiles = [
             engine.operand(0, self.tiling.step, False) if self.dtype.bytes > 2 else None
             for engine in self.engines
         ]
         if self.tiling.is_whole(sweep):
-            self._sweep_whole(first, count)
+            self._sweep_whole(count, position)
         else:
             with code.loop(count, unroll=1) as loop:
-                self._step_in_parts((first + loop.index) * self.tiling.step)
+                self._step_in_parts(position(loop.index))
         self._store()
+
+    def _steps(self) -> tuple[Index, Callable[[Index], Index]]:
+        """How many steps the block takes, and where each starts."""
+        (first, count), size = self._range(), self.tiling.step
+        if self.attention.blocks is None:
+            return count, lambda step: (first + step) * size
+        return self._listed(self.attention.blocks, first * size, (first + count) * size)
+
+    def _listed(
+        self, blocks: Blocks, start: Index, stop: Index
+    ) -> tuple[Index, Callable[[Index], Index]]:
+        """Stream compaction: each thread tests one tile, and writes its number at its rank."""
+        code, sweep, size = self.code, self.sweep, self.tiling.step
+        width = max(blocks.tile, size)
+        tiles, steps = ceil_div(sweep.summed.extent, width), width // size
+        listed, own = code.shared(MOST_TILES, I32), code.thread * width
+        spans = {sweep.kept: (self.top, self.tiling.rows), sweep.summed: (own, width)}
+        is_reached = code.both(code.below(start, own + width), code.below(own, stop))
+        is_reached = code.both(is_reached, code.below(code.thread, tiles))
+        matters = code.both(is_reached, is_live(self.start, blocks, spans))
+        zero = code.constant(0, I32)
+        code.store(code.select(matters, code.constant(1, I32), zero), listed, code.thread)
+        code.barrier()
+        with code.loop(tiles, [zero, zero]) as loop:
+            flag = code.load(listed, loop.index)
+            earlier = code.select(code.below(loop.index, code.thread), flag, zero)
+            loop.values = [code.apply("add", I32, *x) for x in zip(loop.values, (earlier, flag))]
+        rank, count = (code.variable(x, tiles + 1) for x in loop.values)
+        code.barrier()
+        with code.when(matters):
+            code.store(code.index(code.thread, I32), listed, rank)
+        code.barrier()
+
+        def position(step: Index) -> Index:
+            tile = code.variable(code.load(listed, step // steps), tiles)
+            return tile * width + step % steps * size
+
+        return count * steps, position
 
     def _range(self) -> tuple[Index, Index]:
         """The first step that meets the band, and how many do."""
@@ -140,7 +189,7 @@ class _Block:
         tile = engine.operand(1, self.tiling.step, matrix.is_column_major, stages)
         return TileLoader(self.start, matrix, tile)
 
-    def _sweep_whole(self, first: Index, count: Index) -> None:
+    def _sweep_whole(self, count: Index, position: Callable[[Index], Index]) -> None:
         code, sweep, size, stages = self.code, self.sweep, self.tiling.step, self.tiling.stages
         staying = [self._loader(0, sweep.sides(each)[0], each.axis) for each in sweep.inner]
         for loader in staying:
@@ -152,18 +201,18 @@ class _Block:
         tiles: dict[Node, Tile] = {}  # each as (summed, d or e)
         for inner in sweep.inner:
             loader = self._loader(1, load := sweep.sides(inner)[1], inner.axis, stages)
-            loaders.append((loader, lambda step: ((first + step) * size, ZERO)))
+            loaders.append((loader, lambda step: (position(step), ZERO)))
             tiles[load] = loader.tile
         for engine, outer in zip(self.engines, sweep.outer, strict=True):
             if outer.operand not in tiles:
                 loader = self._outer_loader(engine, outer, stages)
-                loaders.append((loader, lambda step: (ZERO, (first + step) * size)))
+                loaders.append((loader, lambda step: (ZERO, position(step))))
                 tiles[outer.operand] = loader.tile.T
         staged: dict[Node, Tile] = {}
         for node in [x for x in self._along_only(sweep.summed) if x.dtype is F32][:MAX_STAGED]:
             staged[node] = Tile.new(code, (1, size), F32, stages, step=0)
             loader = RowLoader(self.start, Matrix(node, [], [sweep.summed]), staged[node])
-            loaders.append((loader, lambda step: (ZERO, (first + step) * size)))
+            loaders.append((loader, lambda step: (ZERO, position(step))))
         if not any(loader.is_async for loader, _ in loaders):
             code.effect(simt.AsyncWaitOp, pending=Int(0))
 
@@ -177,7 +226,7 @@ class _Block:
         def mix(step: Index, stage: Index) -> None:
             self._wait(scores)
             self.by_column = {node: tile.in_stage(stage) for node, tile in staged.items()}
-            weights = self._weigh(scores, (first + step) * size)
+            weights = self._weigh(scores, position(step))
             self._mix(weights, [tiles[each.operand].in_stage(stage).T for each in sweep.outer])
 
         # With `wgmma`, the outer dots stay in flight until the next step waits for its inner ones.
@@ -311,7 +360,7 @@ class _Block:
         weights = [self.engine.array() for _ in self.sweep.outer]
         weigh = partial(self._weigh_rows, scores, position, weights)
         nodes = ancestors(outer.weights for outer in self.sweep.outer)
-        masks = [x for x in nodes if isinstance(x, Position) and x.access.guards == (band,)]
+        masks = [x for x in nodes if band and _holds_throughout(x, band)]
         with code.approximating(self.dtype.bytes == 2):
             if band and masks and self.tiling.tensor:
                 inside: dict[Node, SSAValue] = dict.fromkeys(masks, code.constant(1, BOOL))

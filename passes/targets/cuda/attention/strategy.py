@@ -10,9 +10,9 @@ from .....dialects.index import Index
 from .....dialects.target import Target
 from ....lowering.points import Point
 from ....nests import Form, Nest, volume
-from ....nests.attention import Attention
+from ....nests.attention import Attention, attention_in, is_attention
 from ....rounding import power_at_least
-from ...strategy import Choice, attention_in
+from ...strategy import Choice
 from ..base import CudaStrategy, require_warpgroups
 from ..matmul.choice import uses_tensor_cores
 from ..threads import Threads
@@ -36,8 +36,8 @@ PARTIAL_HEADS = (128, 64, 32)
 class FlashAttention(Tiling, CudaStrategy):
     """Flash attention with an online softmax. The scores exist only as a tile in registers.
 
-    Steps outside a causal band are skipped, and those inside it have no mask. The gradient computes
-    the scores twice, once for the queries and once for the keys, and so needs no atomics.
+    Steps that a band or a block mask rules out are skipped, and those inside a band need no mask.
+    The gradient computes the scores twice, for the queries and for the keys, so it has no atomics.
     """
 
     name = "attention"
@@ -49,8 +49,9 @@ class FlashAttention(Tiling, CudaStrategy):
 
         On Hopper, 16-bit heads of 33 to 128 use `wgmma`.
         """
-        if (attention := form.attention) is None:
+        if not is_attention(nest):
             return None
+        attention = attention_in(nest)
         sweeps = sweeps_of(attention)
         tiling = next(each for each in _tilings(attention, target) if all(map(each.fits, sweeps)))
         return Choice([cls(**vars(tiling)).apply(nest)])

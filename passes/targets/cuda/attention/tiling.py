@@ -10,7 +10,7 @@ from .....dialects.index import Var
 from .....dialects.simt import SLAB
 from .....dialects.target import CUDA, HOPPER
 from ....nests import Load, ancestors
-from ....nests.attention import Attention, Inner, Outer
+from ....nests.attention import MOST_TILES, Attention, Inner, Outer
 from ....rounding import ceil_div, power_at_least
 from ...fields import PowerOfTwo
 from ..sizing import BLOCK
@@ -19,6 +19,8 @@ MIN_WIDTH = 16
 """The shortest side of a tile: one fragment of the tensor cores."""
 MAX_STAGED = 3
 """Values that vary only from step to step, and pass through shared memory."""
+LIST_BYTES = 4 * MOST_TILES
+"""For the tiles that a block mask leaves."""
 
 REGISTERS = 168
 """For a thread's sums. The rest are for fragments, addresses and the work on the scores."""
@@ -38,6 +40,8 @@ class Sweep:
     summed: Var
     inner: tuple[Inner, ...]
     outer: tuple[Outer, ...]
+    is_listed: bool
+    """Whether a block first lists its steps in shared memory, from a block mask."""
 
     def sides(self, inner: Inner) -> tuple[Load, Load]:
         """The operand that stays with the block, and the one that goes past."""
@@ -58,7 +62,7 @@ def sweeps_of(attention: Attention) -> list[Sweep]:
         if outer := tuple(each for each in attention.outer if each.kept == kept):
             needed = ancestors(each.weights for each in outer)
             inner = tuple(each for each in attention.inner if each.dot in needed)
-            sweeps.append(Sweep(kept, summed, inner, outer))
+            sweeps.append(Sweep(kept, summed, inner, outer, attention.blocks is not None))
     return sweeps
 
 
@@ -106,6 +110,7 @@ class Tiling:
             elements += self.rows * self.step * len(sweep.outer)
         room = REGISTERS if self.tensor else REGISTERS // 2
         most = (HOPPER if self.tensor == Instruction.WGMMA else CUDA).shared_bytes
+        most -= LIST_BYTES * sweep.is_listed
         fits = elements * dtype.bytes + self.stages * self.step * 4 * MAX_STAGED <= most
         return fits and self.sums(sweep) * ceil_div(dtype.bytes, 4) <= room
 

@@ -1,10 +1,10 @@
-"""Which tensors around attention are in memory."""
+"""Which tensors before attention are in memory."""
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
-from ...dialects import ten
-from ...dialects.types import shape_of
-from ..editing import before_barrier
+from ....dialects import ten
+from ....dialects.types import shape_of
+from ...editing import before_barrier
 
 
 def source_of(operand: SSAValue) -> SSAValue:
@@ -25,15 +25,3 @@ def source_of(operand: SSAValue) -> SSAValue:
         if isinstance(op, ten.BroadcastOp) and not (is_last and set(op.axes.data[-2:]) == last):
             return value
         value = op.input
-
-
-def output_permute(result: SSAValue) -> ten.PermuteOp | None:
-    """A permute of a result of attention that keeps its rows whole, such as one that joins heads.
-
-    The result is written in that order, so that the next matmul reads a plain matrix.
-    """
-    op = result.owner
-    assert isinstance(op, Operation)
-    last = len(shape_of(op.operands[0])) - 1
-    permutes = [use.operation for use in result.uses if isinstance(use.operation, ten.PermuteOp)]
-    return permutes[0] if len(permutes) == 1 and permutes[0].order.data[-1] == last else None
