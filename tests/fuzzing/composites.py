@@ -154,6 +154,53 @@ def attention(p):
     p.add(f"attention {causal=} {names}", function, q, k, v, *extras)
 
 
+SCORE_STEPS = {
+    "cap": lambda s, i, j, table: 2 * bl.tanh(s / 2),
+    "alibi": lambda s, i, j, table: s - 0.125 * bl.astype(abs(i - j), s.dtype),
+    "table": lambda s, i, j, table: s + table[(i - j) % len(table)],
+    "gate": lambda s, i, j, table: s * bl.sin(table[j % len(table)]),
+    "fill": lambda s, i, j, table: bl.where((i + j) % 3 > 0, s, -1e4),
+}
+MASKS = {  # each leaves every query a key
+    "none": None,
+    "window": lambda i, j, doc: (abs(i - j) < 3) | (j == 0),
+    "band": lambda i, j, doc: j - i < 2,
+    "documents": lambda i, j, doc: doc[j] == doc[i % len(doc)],
+}
+
+
+@move(1.5)
+def flexible_attention(p):
+    """Work on the scores, as `score_mod` and `mask_mod`, or as plain code that is recovered."""
+    q = p.pick("f", rank=2)
+    (*batch, length, width), dtype = p[q].shape, p[q].dtype
+    keys = p.rng.choice([length, p.extent(), 300])
+    if not p[q].size or not keys or p[q].size // width * keys > p.most or p.wild:
+        raise Rejected
+    k, v = (p.like((*batch, keys, width), dtype) for _ in range(2))
+    table = p.like((p.rng.randint(1, 5),), dtype)
+    doc = p.input(np.arange(keys) // p.rng.choice([2, 100]))
+    names, masking = p.rng.sample(list(SCORE_STEPS), p.rng.randint(0, 3)), p.rng.choice([*MASKS])
+    is_plain, mask = p.chance(0.5) and dtype.itemsize > 2, MASKS[masking]
+
+    def function(*arrays):
+        q, k, v, table, doc = map(bl.asarray, arrays)
+
+        def score(s, b, h, i, j):
+            for name in names:
+                s = SCORE_STEPS[name](s, i, j, table)
+            return s
+
+        if is_plain and not IS_REFERENCE.get():
+            i, j = bl.arange(length)[:, None], bl.arange(keys)
+            scores = score(q @ k.mT * 0.375, 0, 0, i, j)
+            return bl.nn.softmax(bl.where(mask(i, j, doc), scores, -bl.inf) if mask else scores) @ v
+        seen = mask and (lambda b, h, i, j: mask(i, j, doc))
+        return bl.nn.attention(q, k, v, scale=0.375, score_mod=score, mask_mod=seen)
+
+    p.add(f"flexible attention {is_plain=} {names} {masking}", function, q, k, v, table, doc)
+
+
 @move(1.5)
 def window(p):
     x = p.pick("f", rank=3)
