@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
-.PHONY: bench-against torch-ops torch-programs
+.PHONY: bench-against bench-attention torch-ops torch-programs
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -89,6 +89,9 @@ bench-matmul: $(VENV)/.bench ## matrix products of real models' shapes
 
 bench-latency: $(VENV)/.base ## the import, a trivial call, and compiling 4 and 48 layers
 	$(VENV)/bin/python benchmarks/latency.py $(BENCH_FLAGS)
+
+bench-attention: $(VENV)/.base ## a sliding window with a tanh cap, beside causal attention
+	$(VENV)/bin/python benchmarks/attention.py $(BENCH_FLAGS)
 
 bench-memory: $(VENV)/.bench ## step time against memory, under budgets
 	$(VENV)/bin/python benchmarks/memory.py --chart docs/memory.svg $(BENCH_FLAGS)
