@@ -194,3 +194,18 @@ def test_recovered_16_bit_attention_is_nearer_to_f64_than_the_plain_code(compile
     for wanted, *found in zip(expected, fused, plain, strict=True):
         errors = [np.linalg.norm(np.asarray(each).astype(float) - wanted) for each in found]
         assert errors[0] < min(errors[1], float(bl.finfo(dtype).eps) / 2 * np.linalg.norm(wanted))
+
+
+def test_a_constant_bias_in_ir_text_gets_its_gradient(target):
+    text = """
+    func.func @main(%q: tensor<3x4xf32>) -> tensor<3x3xf32> {
+      %b = ten.constant 0.0 : tensor<3x3xf32>
+      %y:3 = ten.attention %q, %q, %q scale 0.5 bias %b
+          : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
+      %db = grad.of %y#0 given %q wrt %b : tensor<3x3xf32>
+      func.return %db : tensor<3x3xf32>
+    }"""
+    x = np.random.default_rng(5).standard_normal((3, 4), np.float32)
+    q, bias = leaves(x, np.zeros((3, 3)))
+    reference(q, q, q, bias, None, False).backward(q.detach())
+    assert_close(bl.compile(text, target=target)(x), bias.grad, 2e-5)

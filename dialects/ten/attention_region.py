@@ -188,8 +188,6 @@ class ScoreBuilder(Builder):
         self, array: SSAValue, indices: Sequence[SSAValue] = (), mode: str = "clamp"
     ) -> SSAValue:
         """An element of a tensor outside the region."""
-        if isinstance(source := array.owner, ConstantOp) and source.is_splat and mode == "clamp":
-            return self.value(ConstantOp(source.value.data, tensor((), dtype_of(array))))
         if array not in self.arrays:
             self.arrays[array] = self.block.insert_arg(array.type, len(self.block.args))
         if not indices:

@@ -58,30 +58,35 @@ def ceiling_of(
 def _applied(
     flow: Dataflow, node: Apply, args: list[Ceiling], varying: set[Node]
 ) -> Ceiling | None:
+    """The bound of an op from those of its operands. `varying` nodes depend on the product."""
     op, first, last = node.op, args[0], args[-1]
-    flags = any(x.masks for x in args), any(x.has_finite_fill for x in args)
+    masks, is_finite = any(x.masks for x in args), any(x.has_finite_fill for x in args)
     if op in (ten.TanhOp, ten.SigmoidOp):
         return Ceiling(flow.const(1, node.dtype))
-    if op is ten.CastOp and first.node.dtype.is_float:
-        return Ceiling(_folded(flow, node, first.node), flags[0], flags[1])
-    if op is ten.SelectOp and node.args[0] not in varying and flags[0]:
-        sides = (x.node if x.masks else _rough(flow, x.node) for x in args[1:])
-        return Ceiling(flow.apply("select", node.args[0], *sides), *flags)
-    if op is ten.SubOp and node.args[1] not in varying:
-        last = last._replace(node=flow.apply("neg", node.args[1]))
-    elif op is not ten.AddOp:
-        factors = (
-            (node.args[1:], node.args)[op is ten.MulOp] if op in (ten.MulOp, ten.DivOp) else ()
-        )
-        if any(isinstance(x, Const) and 0 < x.value < math.inf for x in factors):
-            return Ceiling(_folded(flow, node, first.node, last.node), *flags)
-        is_exact = node not in varying and op in (ten.MulOp, ten.NegOp, ten.MinOp, ten.MaxOp)
-        return Ceiling(node, *flags) if is_exact else None
-    if not flags[0]:
+    if _is_increasing(node):
+        return Ceiling(_folded(flow, node, *(x.node for x in args)), masks, is_finite)
+    if not masks:
         return None
-    # Beside -inf, any term will do. Beside a finite fill, its size matters.
-    terms = (x.node if x.masks or flags[1] else _rough(flow, x.node) for x in (first, last))
-    return Ceiling(flow.apply("add", *terms), *flags)
+    if op is ten.SelectOp and node.args[0] not in varying:
+        sides = (x.node if x.masks else _rough(flow, x.node) for x in args[1:])
+        return Ceiling(flow.apply("select", node.args[0], *sides), True, is_finite)
+    if op is ten.AddOp or (op is ten.SubOp and node.args[1] not in varying):
+        if op is ten.SubOp:
+            last = last._replace(node=flow.apply("neg", node.args[1]))
+        # Beside -inf, any term will do. Beside a finite fill, its size matters.
+        terms = (x.node if x.masks or is_finite else _rough(flow, x.node) for x in (first, last))
+        return Ceiling(flow.apply("add", *terms), True, is_finite)
+    if op in (ten.MulOp, ten.NegOp, ten.MinOp, ten.MaxOp) and node not in varying:
+        return Ceiling(node, True, is_finite)  # such as (1 - m) * -1e9
+    return None
+
+
+def _is_increasing(node: Apply) -> bool:
+    """A cast between floats, or a scaling by a positive number."""
+    if node.op is ten.CastOp:
+        return node.args[0].dtype.is_float
+    factors = {ten.MulOp: node.args, ten.DivOp: node.args[1:]}.get(node.op, ())
+    return any(isinstance(x, Const) and 0 < x.value < math.inf for x in factors)
 
 
 def _folded(flow: Dataflow, like: Apply, *args: Node) -> Node:

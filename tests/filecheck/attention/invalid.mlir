@@ -86,3 +86,51 @@ func.func @f(%q: tensor<3x4xf32>) {
   } : tensor<3x4xf32>, tensor<3xf32>, tensor<3xf32>
   func.return
 }
+
+// -----
+
+kern.kernel @k(%x: memref<128xf32>) -> (%y: memref<128xf32>) {
+  kern.nest (i: 32, j: 32, d: 4, e: 4) {
+    %q = kern.load %x[4 * i + d] : f32
+    %k = kern.load %x[4 * j + d] : f32
+    %v = kern.load %x[4 * j + e] : f32
+    %s = kern.dot %q, %k over (d: 4) : f32
+    %one = kern.constant 1.0 : f32
+    %live = kern.index [] if 0 <= i - j < 32 : i1
+    // expected-error @+1 {{size must be a power of two from 16}}
+    %out, %peak, %total = kern.attention %s, %one, %v (i: 32, j: 32, d: 4, e: 4) blocks %live of 24 : f32, f32, f32
+    kern.store %out into %y[4 * i + e]
+  }
+}
+
+// -----
+
+kern.kernel @k(%x: memref<128xf32>) -> (%y: memref<128xf32>) {
+  kern.nest (i: 32, j: 32, d: 4, e: 4) {
+    %q = kern.load %x[4 * i + d] : f32
+    %k = kern.load %x[4 * j + d] : f32
+    %v = kern.load %x[4 * j + e] : f32
+    %s = kern.dot %q, %k over (d: 4) : f32
+    %one = kern.constant 1.0 : f32
+    %live = kern.index [] if 0 <= i - j < 32 : i1
+    // expected-error @+1 {{must be an i1}}
+    %out, %peak, %total = kern.attention %s, %one, %v (i: 32, j: 32, d: 4, e: 4) blocks %s of 16 : f32, f32, f32
+    kern.store %out into %y[4 * i + e]
+  }
+}
+
+// -----
+
+kern.kernel @k(%x: memref<128xf32>) -> (%y: memref<128xf32>) {
+  kern.nest (i: 32, j: 32, d: 4, e: 4) {
+    %q = kern.load %x[4 * i + d] : f32
+    %k = kern.load %x[4 * j + d] : f32
+    %v = kern.load %x[4 * j + e] : f32
+    %s = kern.dot %q, %k over (d: 4) : f32
+    %one = kern.constant 1.0 : f32
+    %live = kern.index [] if 0 <= i - j < 32 : i1
+    // expected-error @+1 {{it needs four axes}}
+    %out = kern.attention_grad %s, %v (i: 32, j: 32) : f32
+    kern.store %out into %y[4 * i + e]
+  }
+}
