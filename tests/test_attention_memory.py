@@ -107,3 +107,12 @@ def test_a_learned_bias_stores_no_scores_for_the_whole_batch(compiled_target):
     loss = lambda q, bias: bl.sum(bl.nn.attention(q, q, q, bias=bias) ** 2)
     step = bl.jit(bl.grad(loss, (0, 1)), target=compiled_target).compile(q, bias)
     assert step.stats.arena_bytes < batch * bias.nbytes // 2
+
+
+def test_a_learned_temperature_stores_no_scores(compiled_target):
+    """It is a divisor, so each chunk of queries subtracts from its gradient."""
+    length = 2048
+    q = np.ones((2, 2, length, 4), np.float32)
+    loss = lambda q, t: bl.sum(bl.nn.attention(q, q, q, score_mod=lambda s, *_: s / t) ** 2)
+    step = bl.jit(bl.grad(loss, (0, 1)), target=compiled_target).compile(q, np.float32(2))
+    assert step.stats.arena_bytes < 4 * length**2

@@ -82,6 +82,8 @@ def _array_gradients(b: Backward, op: ten.AttentionOp, by_row: Sequence[SSAValue
     sums = body.args[: len(wanted)]
     positions, q, k, v, dout, peak, total, delta, *parameters = body.args[len(wanted) :]
     inner = Backward(b.program, body, b.location)
+    # Without the barrier, `optimize-loops` may compute the scores of all chunks before the loop.
+    (positions,) = inner.insert(ten.BarrierOp([positions], next(b.program.barrier_ids))).results
     rows = inner.apply("min", positions, queries - 1)
 
     def chunk(x: SSAValue) -> SSAValue:
