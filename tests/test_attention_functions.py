@@ -229,3 +229,9 @@ def test_bad_functions(options, message):
     with pytest.raises(bl.CompileError, match=message) as caught:
         bl.nn.attention(TABLE, TABLE, TABLE, **options)
     assert "test_attention_functions.py" in str(caught.value)
+
+
+def test_a_custom_gradient_is_refused_by_name():
+    loss = lambda q: bl.nn.attention(q, q, q, score_mod=lambda s, *_: bl.nn.relu(s)).sum()
+    with pytest.raises(bl.CompileError, match="a function with a custom gradient"):
+        bl.grad(loss)(TABLE)

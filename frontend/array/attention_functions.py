@@ -13,7 +13,7 @@ from typing import Any
 from numpy.typing import NDArray
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects import ten
+from ...dialects import grad, ten
 from ...dialects.diagnostics import CompileError
 from ...dialects.ten.attention_region import is_scalar_op
 from ...dialects.types import I64, count_of, dtype_of, shape_of
@@ -94,6 +94,12 @@ class _Copier:
                 self.scalars[op.results[0]] = self.b.read(part.array, indices, part.mode)
         elif is_scalar_op(op) and not any(map(shape_of, op.operands)):
             self.scalars[op.results[0]] = self.b.copy(op, [*map(self.scalar, op.operands)])
+        elif isinstance(op, grad.CustomOp):
+            raise CompileError(
+                op,
+                f"{self.name} calls a function with a custom gradient, such as nn.relu",
+                hint="write it out in elementwise functions, such as bl.where(x > 0, x, 0)",
+            )
         else:
             raise CompileError(
                 op,
