@@ -22,7 +22,9 @@ def _reusing_result(
 def relu(x: bl.ArrayLike) -> bl.Tensor:
     """max(x, 0), with derivative 0 at 0. NaN stays NaN."""
     gate = lambda sign, passed: bl.where(sign <= 0, 0, passed)
-    return _reusing_result(lambda x: gate(x, x), gate, bl.asarray(x))
+    if not (x := bl.asarray(x)).ndim:  # there is no memory to save, and `score_mod` needs plain ops
+        return gate(x, x)
+    return _reusing_result(lambda x: gate(x, x), gate, x)
 
 
 def sigmoid(x: bl.ArrayLike) -> bl.Tensor:

@@ -231,7 +231,17 @@ def test_bad_functions(options, message):
     assert "test_attention_functions.py" in str(caught.value)
 
 
+def test_relu_in_a_score_mod():
+    def gradient(relu):
+        loss = lambda q: bl.nn.attention(q, q, q, score_mod=lambda s, *_: relu(s)).sum()
+        return bl.grad(loss)(TABLE)
+
+    np.testing.assert_array_equal(gradient(bl.nn.relu), gradient(lambda s: bl.where(s > 0, s, 0)))
+
+
 def test_a_custom_gradient_is_refused_by_name():
-    loss = lambda q: bl.nn.attention(q, q, q, score_mod=lambda s, *_: bl.nn.relu(s)).sum()
+    clipped = bl.custom_vjp(lambda s: 2 * s)
+    clipped.defvjp(lambda s: (2 * s, None), lambda _, dy: (bl.clip(dy, -1, 1),))
+    loss = lambda q: bl.nn.attention(q, q, q, score_mod=lambda s, *_: clipped(s)).sum()
     with pytest.raises(bl.CompileError, match="a function with a custom gradient"):
         bl.grad(loss)(TABLE)

@@ -97,7 +97,7 @@ class _Copier:
         elif isinstance(op, grad.CustomOp):
             raise CompileError(
                 op,
-                f"{self.name} calls a function with a custom gradient, such as nn.relu",
+                f"{self.name} calls a function with a custom gradient",
                 hint="write it out in elementwise functions, such as bl.where(x > 0, x, 0)",
             )
         else:
