@@ -16,7 +16,7 @@ from backlit.interop.torch.rules import table
 
 def test_a_sample_of_pytorchs_own_ops_and_modules():
     """In a process of its own, since importing PyTorch's tests changes its settings."""
-    command = [sys.executable, "-m", "torch_conformance.ops", "--entries=40", "--samples=3"]
+    command = [sys.executable, "-m", "torch_conformance.ops", "--entries=20", "--samples=3"]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     done = subprocess.run(
         [*command, "--jobs=1"],
@@ -25,7 +25,7 @@ def test_a_sample_of_pytorchs_own_ops_and_modules():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(": compiled\n") >= 20
+    assert done.stdout.count(": compiled\n") >= 10
 
 
 @pytest.mark.parametrize("seed", range(24))

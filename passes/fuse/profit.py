@@ -17,10 +17,11 @@ from ..nests.form import LONG_ROW, MANY_ROWS
 
 SHORT_ROW = 10
 """A shorter row fills too little of a vector to be worth summing across many rows. Tuned."""
-DOUBT = 1.25
+DOUBT = {"cpu": 1.25, "cuda": 4}
 """A merge may take this many times the cycles of its parts: the model is no finer than that, and a
 merge that gains nothing often leads to one that does. One that adds strided accesses gets no such
-margin, since the model leaves out their conflicts in the caches and the TLB.
+margin, since the model leaves out their conflicts in the caches and the TLB. The model has not been
+checked against a GPU, so there it refuses only what is slower by far.
 """
 
 
@@ -40,7 +41,7 @@ class Scales:
             return None
         if whole.strided > a.strided + b.strided:
             return "it would be slower: no axis is contiguous in both"
-        if whole.cycles < DOUBT * (a.cycles + b.cycles):
+        if whole.cycles < DOUBT[self.target.kind] * (a.cycles + b.cycles):
             return None
         if whole.cores < max(a.cores, b.cores):
             return "it would be slower: cores would be idle"
