@@ -94,7 +94,7 @@ bench-attention: $(VENV)/.base ## a sliding window with a tanh cap, beside causa
 	$(VENV)/bin/python benchmarks/attention.py $(BENCH_FLAGS)
 
 bench-memory: $(VENV)/.bench ## step time against memory, under budgets
-	$(VENV)/bin/python benchmarks/memory.py --chart docs/memory.svg $(BENCH_FLAGS)
+	$(VENV)/bin/python benchmarks/memory.py $(BENCH_FLAGS)
 
 bench-distributed: $(VENV)/.bench ## two ranks beside DistributedDataParallel
 	$(VENV)/bin/python benchmarks/distributed.py $(BENCH_FLAGS)

@@ -50,13 +50,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("names", nargs="*", default=WORKLOADS, metavar="workload")
-    parser.add_argument("--rounds", type=int, default=1, help="of which the median counts")
+    parser.add_argument("--rounds", type=int, default=2, help="of which the median counts")
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         trees = check_out(options.commit, Path(folder))
         for name in options.names:
             for runner in OURS:
-                rounds = [compare(Harness(), runner, name, trees) for _ in range(options.rounds)]
+                steps = ((1, -1)[number % 2] for number in range(options.rounds))  # who goes first
+                rounds = [compare(Harness(), runner, name, trees[::by])[::by] for by in steps]
                 row = [f"{name}, {runner.partition(':')[2]}"]
                 for key in ("median", "first"):
                     old, new = (statistics.median(x[key] for x in side) for side in zip(*rounds))

@@ -50,12 +50,12 @@ def _empty_result(name: str) -> Any:
 
 
 @_empty_result("reordered")
-def _empty_in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+def _empty_in_order(x: Tensor, order: list[int]) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
 
 
 @_kernel("reordered")
-def _reordered(x: Tensor, order: Sequence[int]) -> Tensor:
+def _reordered(x: Tensor, order: list[int]) -> Tensor:
     return _empty_in_order(x, order).copy_(x)
 
 

@@ -76,7 +76,7 @@ class Problem:
 
     @staticmethod
     def of(product: Product, swap: bool, target: Target) -> Problem:
-        if len(product.dots) > 1:
+        if len(product.dots) != 1:
             raise CompileError(None, "CUDA takes one matmul in a nest", hint="cut the nest in two")
         (dot,) = product.dots
         dtype, tensor = dot.args[0].dtype, uses_tensor_cores(dot)
