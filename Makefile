@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
-.PHONY: bench-against bench-attention torch-ops torch-programs
+.PHONY: bench-models bench-against bench-attention torch-ops torch-programs
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -78,6 +78,9 @@ torch-programs: $(VENV)/.dev ## 2,000 random PyTorch programs, against eager; TO
 bench: $(VENV)/.bench ## time backlit beside PyTorch, torch.compile and JAX
 	$(VENV)/bin/python benchmarks/run.py --chart docs/speed.svg $(BENCH_FLAGS)
 
+bench-models: $(VENV)/.bench ## real models through torch.compile, beside eager and Inductor
+	$(VENV)/bin/python benchmarks/models.py $(BENCH_FLAGS)
+
 bench-against: $(VENV)/.base ## the workloads beside another commit: make bench-against REV=main
 	$(VENV)/bin/python benchmarks/against.py $(or $(REV),$(error name the commit with REV=...)) $(BENCH_FLAGS)
 
@@ -120,12 +123,6 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/bin/python
 	$(PIP) -e '.[dev,lit,mpi,cuda]'
 	@touch $@ $(VENV)/.base
 
-$(VENV)/.torch-ops: $(VENV)/.dev ## PyTorch's own op and module samples, against eager; TORCH_FLAGS=--help
-	PYTHONPATH=tests $(VENV)/bin/python -m torch_conformance.ops --jobs $(JOBS) $(TORCH_FLAGS)
-
-torch-programs: $(VENV)/.dev ## 2,000 random PyTorch programs, against eager; TORCH_FLAGS=--help
-	PYTHONPATH=tests $(VENV)/bin/python -m torch_conformance.programs --jobs $(JOBS) $(TORCH_FLAGS)
-
-bench: $(VENV)/.dev
+$(VENV)/.bench: $(VENV)/.dev
 	$(PIP) -e '.[bench]'
 	@touch $@

@@ -36,6 +36,24 @@ def speeds(path, results, peers, ours, title):
         axes.figure.legend(loc="outside lower center", ncols=len(runners), frameon=False)
 
 
+def ratios(path, groups, title):
+    """A bar for each entry of each group: backlit's speed over that of the best peer."""
+    with _axes(path, (9, 3.6)) as axes:
+        ticks, first = {}, 0
+        for group, gains in groups.items():
+            places = range(first, first + len(gains))
+            colors = [OUR_COLORS[0] if gain >= 1 else PEER_COLORS[-1] for gain in gains.values()]
+            axes.bar_label(axes.bar(places, gains.values(), color=colors), fmt="%.2f", fontsize=7)
+            above = {"transform": axes.get_xaxis_transform(), "ha": "center", "fontsize": 8}
+            axes.text((places[0] + places[-1]) / 2, 0.97, group, **above)
+            ticks, first = ticks | dict(zip(places, gains)), places[-1] + 2
+        axes.axhline(1, color="#444", linewidth=0.6, linestyle=":")
+        axes.margins(x=0.01, y=0.15)
+        axes.set_xticks(list(ticks), ticks.values(), rotation=45, ha="right", fontsize=8)
+        axes.set_ylabel("speed (best peer = 1)")
+        axes.set_title(title, fontsize=10)
+
+
 def time_against_memory(path, results):
     """A line for each library. `results` is by (library, setting)."""
     with _axes(path, (7, 3.6)) as axes:
