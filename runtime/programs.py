@@ -88,9 +88,14 @@ class Compiled(Program):
             call.note = LOST if given else INTACT  # a GPU's failures come when a result is read
         return list(map(Array, self.results, operands[len(leaves) :]))
 
-    def run_into(self, leaves: Sequence[Leaf], places: Mapping[int, Buffer]) -> list[Array]:
-        """Like `run` with nothing donated, but the results at these positions go to `places`."""
-        operands = self._operands(leaves, (), places)
+    def run_into(
+        self, leaves: Sequence[Leaf], places: Mapping[int, Buffer], writable: Collection[int] = ()
+    ) -> list[Array]:
+        """Like `run`, but the results at these positions go to `places`, and nothing is deleted.
+
+        A result that replaces one of the `writable` arguments may be made in its memory.
+        """
+        operands = self._operands(leaves, writable, places)
         self._executor.run(operands)
         return list(map(Array, self.results, operands[len(leaves) :]))
 
@@ -126,9 +131,10 @@ class Compiled(Program):
             operands[at] = private_copy(leaves[at], self.arguments[at], device)
         allocate = device.allocate
         if places:
-            assert not written, "a result that replaces an argument has its place already"
-            sizes = enumerate(self._outputs)
-            return operands + [places.get(at) or allocate(n) for at, (_, n) in sizes]
+            return operands + [
+                places.get(number) or allocate(n) if at is None else operands[at]
+                for number, (at, n) in enumerate(self._outputs)
+            ]
         return operands + [allocate(n) if at is None else operands[at] for at, n in self._outputs]
 
 

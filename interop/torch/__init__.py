@@ -3,7 +3,7 @@
 Dynamo's graph -> AOTAutograd's joint graph of core ATen ops and a few of ours (decompositions)
                -> a forward and a backward graph, by our choice of what to save (partition)
                -> each for one call's sizes and absent gradients (graph, sizes, absent)
-               -> compiled segments, and single ops left to PyTorch (steps, segment, rules)
+               -> compiled segments, and single ops left to PyTorch (steps, segment, updates, rules)
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ from torch.fx import GraphModule
 
 from . import history
 from .absent import pass_absent_gradients_as_none, with_hooks
-from .calls import needs_writes_in_graph, replace_calls
+from .calls import can_update_in_place, needs_writes_in_graph, replace_calls
 from .decompositions import DECOMPOSITIONS
 from .graph import Graph, Settings
 from .partition import partition
@@ -54,7 +54,7 @@ def backend(
         bw_compiler=lambda graph, _: Graph(graph, settings, "backward"),
         partition_fn=partial(partition, settings=settings, constant=constant),
         decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=needs_writes_in_graph(module),
+        keep_inference_input_mutations=needs_writes_in_graph(module) or can_update_in_place(module),
     )(module, example_inputs)
 
     def run(*args: Any) -> Any:

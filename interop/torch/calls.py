@@ -3,19 +3,22 @@
 Its parts would be slow, as attention's are, or would give other values or strides than its kernel.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, is_tensor
 from torch._C._functorch import peek_interpreter_stack
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
 from ...dialects.ten import inverse_order
 from .nodes import axis_order
@@ -53,7 +56,7 @@ def replace_calls(module: GraphModule) -> None:
 def needs_writes_in_graph(module: GraphModule) -> bool:
     """Whether AOTAutograd must keep the writes to inputs inside its graphs.
 
-    Otherwise they are better left to its wrapper: with them in the graph, PyTorch 2.13 takes some
+    Most others are better left to its wrapper: with them in the graph, PyTorch 2.13 takes some
     views from the wrong tensor. But the wrapper cannot give a tensor other memory, and its copy
     into an input that has a history is seen by autograd, even if the write was hidden from it.
     Nor can it handle two such inputs that share their memory.
@@ -64,6 +67,26 @@ def needs_writes_in_graph(module: GraphModule) -> bool:
     written = [x for x in inputs if isinstance(x, Tensor) and not x.is_leaf and x._version]
     are_aliased = len({id(x if x._base is None else x._base) for x in written}) < len(written)
     return replaces_memory or are_aliased or any(map(_is_write_hidden, written))
+
+
+def can_update_in_place(module: GraphModule) -> bool:
+    """Whether it is safe to keep the writes in the graph, where they need no copy.
+
+    It is if autograd records nothing, and no result or other input is a view of a written input.
+    """
+    examples = lambda nodes: [
+        x for node in nodes for x in tree_leaves(node.meta.get("example_value")) if is_tensor(x)
+    ]
+    inputs = examples(module.graph.find_nodes(op="placeholder"))
+    results = examples(module.graph.output_node().all_input_nodes)
+    tensors = [*inputs, *results]
+    if not _is_ordinary(*tensors) or any(x.layout != torch.strided for x in tensors):
+        return False
+    if any(x.requires_grad for x in results) or not all(x.is_leaf for x in inputs):
+        return False
+    sharing = Counter(StorageWeakRef(x.untyped_storage()) for x in tensors)
+    written = (x for x in inputs if x.is_inference() or x._version)
+    return all(sharing[StorageWeakRef(x.untyped_storage())] == 1 for x in written)
 
 
 def _is_write_hidden(x: Tensor) -> bool:

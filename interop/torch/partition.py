@@ -262,4 +262,4 @@ def _may_repeat(node: Node) -> bool:
     if node.target is operator.getitem:
         return _may_repeat(node.all_input_nodes[0])
     is_pinned = node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
-    return rule_for(node.target) is not None and not is_pinned
+    return rule_for(node.target) is not None and not (is_pinned or writes(node))

@@ -2,7 +2,7 @@
 
 import operator
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,26 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
 from xdsl.ir import Operation
 
 from ...dialects.diagnostics import Error
-from ...dialects.ten import inverse_order
+from ...dialects.ten import donate, inverse_order, public_functions
 from ...frontend import api as bl
 from ...frontend.driver import compile_module
 from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
+from ...runtime.array import Array
 from ...runtime.executable import Convention, Executable
 from ...runtime.programs import Compiled
 from .nodes import aten, fake, is_number, source_line
 from .rules import pointwise
 from .rules.table import element, rule_for
-from .tensors import can_be_written, crossing_order, empty_as, lent, memory_of, received
+from .tensors import (
+    can_be_written,
+    crossing_order,
+    empty_as,
+    lent,
+    memory_of,
+    overlapping,
+    received,
+)
+from .updates import Row, is_update, with_rows
 
 _NUMBER_TYPES = {torch.SymInt: bl.int64, torch.SymFloat: bl.float64, torch.SymBool: bl.bool}
 
@@ -37,7 +47,8 @@ class Segment:
     """Computes `outputs` from `inputs` through `nodes`.
 
     The outputs in `returned` reach the user, so PyTorch allocates them: only then can they be
-    resized. The others lie in backlit's memory, which is used again without page faults.
+    resized. The others lie in backlit's memory, which is used again without page faults. An output
+    that updates an input is made in that input's memory, which is donated to it.
     """
 
     def __init__(
@@ -51,9 +62,17 @@ class Segment:
         tensors = [node for node in (*inputs, *outputs) if not is_number(node)]
         self._orders = {node: crossing_order(fake(node)) for node in tensors}
         self._written_in_place: list[int] = []
+        self._input_bytes: list[int] = []
         self._divisions: list[Node] = []  # each has one more result: whether it divided by zero
+        positions = {node: at for at, node in enumerate(inputs)}
+        self._updated = {  # for each update among the outputs, the input that it writes
+            at: positions[x.all_input_nodes[0]] for at, x in enumerate(outputs) if is_update(x)
+        }
         started = time.perf_counter()
         self.module: ModuleOp = trace_module(self._trace, list(map(self._spec, inputs)))[0]
+        if self._updated:
+            replaced = {input: output for output, input in self._updated.items()}
+            donate(public_functions(self.module)[0], replaced)
         self._tracing_seconds = time.perf_counter() - started
         self.executable: Executable | None = None
 
@@ -72,8 +91,11 @@ class Segment:
             self._written_in_place = [
                 at
                 for at, node in enumerate(self.outputs)
-                if node in self._returned and can_be_written(fake(node), program.device)
+                if node in self._returned
+                and at not in self._updated
+                and can_be_written(fake(node), program.device)
             ]
+            self._input_bytes = [spec.nbytes for spec in program.arguments]
 
     def __call__(self, values: Sequence[Any]) -> list[torch.Tensor]:
         assert self.executable is not None
@@ -87,13 +109,17 @@ class Segment:
         made = {at: empty_as(fake(self.outputs[at])) for at in self._written_in_place}
         if isinstance(program, Compiled):
             places = {at: memory_of(x, orders[self.outputs[at]], device) for at, x in made.items()}
-            results = program.run_into(leaves, places)
+            if writable := set(self._updated.values()):
+                writable -= overlapping(leaves, self._input_bytes)
+            results = program.run_into(leaves, places, writable)
         else:
             results = program.run(leaves, ())
         for node, failed in zip(self._divisions, results[len(self.outputs) :], strict=True):
             if failed:
                 place = "{}:{}: ".format(*line) if (line := source_line(node)) else ""
                 raise RuntimeError(f"{place}ZeroDivisionError: an integer was divided by zero")
+        for at, input in self._updated.items():
+            made[at] = _updated(values[input], results[at], self.outputs[at])
         return [
             made[at] if at in made else received(result, fake(node), copy=node in self._returned)
             for at, (result, node) in enumerate(zip(results, self.outputs))
@@ -104,20 +130,62 @@ class Segment:
         for node in self.inputs:
             if node in self._orders:
                 values[node] = bl.permute_dims(values[node], inverse_order(self._orders[node]))
-        block, failures = current_trace().block, []
-        for node in self.nodes:
-            before = block.last_op
-            args, options = map_arg((node.args, node.kwargs), values.__getitem__)
-            try:
-                values[node] = _translate(node, args, options)
-                failed = pointwise.divides_by_zero(node.target, fake(node), args)
-            except Exception as error:
-                raise Untranslatable(node) from error
-            if failed is not None:
-                self._divisions.append(node)
-                failures.append(failed)
-            _locate(node, block.first_op if before is None else before.next_op)
-        return [bl.permute_dims(values[x], self._orders[x]) for x in self.outputs] + failures
+        failures: dict[Node, Any] = {}
+        for step in with_rows(self.nodes, self.outputs):
+            if not isinstance(step, Node):
+                values |= _trace_rows(step, values)
+            elif (failed := _trace_node(step, values)) is not None:
+                failures[step] = failed
+        self._divisions = list(failures)
+        results = [bl.permute_dims(values[x], self._orders[x]) for x in self.outputs]
+        return [*results, *failures.values()]
+
+
+def _trace_node(node: Node, values: dict[Node, Any]) -> Any:
+    """Adds the node to `values`. Gives whether it divides by zero, or None if it cannot."""
+    block = current_trace().block
+    before = block.last_op
+    args, options = map_arg((node.args, node.kwargs), values.__getitem__)
+    try:
+        values[node] = _translate(node, args, options)
+        failed = pointwise.divides_by_zero(node.target, fake(node), args)
+    except Exception as error:
+        raise Untranslatable(node) from error
+    _locate(node, block.first_op if before is None else before.next_op)
+    return failed
+
+
+def _trace_rows(rows: list[Row], values: Mapping[Node, Any]) -> dict[Node, Any]:
+    """The rows' results, from one `foreach`.
+
+    A row's elements go in the order in which they lie in memory, so that a channels-last weight is
+    not transposed. Elementwise rules cannot tell, as long as the shape is the one that they expect.
+    """
+    orders = {row: crossing_order(fake(row.results[0])) for row in rows}
+
+    def in_memory_order(x: Any, row: Row) -> Any:
+        return bl.reshape(bl.permute_dims(x, orders[row]), x.shape) if x.ndim else x
+
+    def one_row(row: Row, inputs: list[Any]) -> list[Any]:
+        own = dict(zip(row.inputs, inputs, strict=True))
+        for node in row.nodes:
+            _trace_node(node, own)
+        return [own[node] for node in row.results]
+
+    inputs = [[in_memory_order(values[x], row) for x in row.inputs] for row in rows]
+    found: dict[Node, Any] = {}
+    for row, results in zip(rows, bl.foreach(one_row, rows, inputs), strict=True):
+        for node, x in zip(row.results, results, strict=True):
+            x = bl.reshape(x, [x.shape[axis] for axis in orders[row]])
+            found[node] = bl.permute_dims(x, inverse_order(orders[row]))
+    return found
+
+
+def _updated(tensor: torch.Tensor, result: Array, node: Node) -> torch.Tensor:
+    """An input with its new elements. They are copied if the kernels could not write it."""
+    if result.buffer.address != tensor.data_ptr():
+        tensor.detach().copy_(received(result, fake(node), copy=False))
+    return tensor
 
 
 def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:

@@ -15,11 +15,23 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from .nodes import aten, base_of, has_offset, is_number, is_view, likely_size, tensors_of, writes
+from .nodes import (
+    aten,
+    base_of,
+    fake,
+    has_offset,
+    is_number,
+    is_view,
+    likely_size,
+    tensors_of,
+    writes,
+)
 from .operators import ours
 from .rules.table import Unsupported, element, rule_for, takes_numbers
 from .segment import Segment, Untranslatable
 from .sizes import is_symbolic
+from .tensors import is_dense
+from .updates import is_update
 
 # What PyTorch does for us, with no work in it worth a warning.
 _BOOKKEEPING = (operator.getitem, ours.seed.default, aten._assert_async.msg)
@@ -39,7 +51,7 @@ def obstacle(node: Node, gpu: torch.device | None) -> str | None:
     """Why a call has to run in PyTorch, as far as its op and its types tell."""
     if node.target is operator.getitem:
         return obstacle(node.all_input_nodes[0], gpu)
-    if rule_for(node.target) is None:
+    if rule_for(node.target) is None or (writes(node) and not is_update(node)):
         return ""
     operands = [
         x for x in node.all_input_nodes if not (is_number(x) and takes_numbers(node.target))
@@ -97,6 +109,9 @@ class Steps:
         ]
         gpu = main_gpu(self.nodes)
         self.left = {node: why for node in self.calls if (why := obstacle(node, gpu)) is not None}
+        # PyTorch runs an update too, unless `_plan` moves it into the segment of its source.
+        self._updates = {x for x in self.calls if is_update(x) and x not in self.left}
+        self.left |= dict.fromkeys(self._updates, "")
         self.faulty: set[Node] = set()
         while True:
             try:
@@ -112,6 +127,7 @@ class Steps:
         node, cause = error.node, error.__cause__
         parts = (user for user in node.users if user.target is operator.getitem)
         self.left |= dict.fromkeys([node, *parts], str(cause))
+        self._updates.discard(node)
         if not isinstance(cause, Unsupported):
             self.faulty.add(node)
             message = f"backlit met an internal error at {node.target}: {cause!r}"
@@ -155,21 +171,42 @@ class Steps:
         stage, output = self._stages(views), self.nodes[-1]
         computed = [node for node in self.calls if node not in views]
         stage[output] = -1
-        readers: dict[Node, set[int]] = {node: set() for node in self.nodes}
+        readers: dict[Node, set[Node]] = {node: set() for node in self.nodes}
         for node in (*computed, output):
             for each in node.all_input_nodes:
                 while each in views:
                     each = each.all_input_nodes[0]
-                readers[each].add(stage[node])
+                readers[each].add(node)
+        stage |= self._stages_in_place(stage, readers)
+        leaves = lambda node: writes(node) or any(stage[x] != stage[node] for x in readers[node])
         returned = {base_of(x) for x in output.all_input_nodes if not x.meta.get("is_only_saved")}
         steps: list[Segment | Node] = []
         for number in sorted({stage[node] for node in computed}):
             members = [node for node in computed if stage[node] == number]
             if number % 2 == 0:
                 steps += members
-            elif outputs := [node for node in members if readers[node] - {number}]:
+            elif outputs := list(filter(leaves, members)):
                 steps.append(self._segment(members, outputs, views, returned))
         return steps
+
+    def _stages_in_place(
+        self, stage: dict[Node, int], readers: dict[Node, set[Node]]
+    ) -> dict[Node, int]:
+        """For each update that the segment of its source can do in place, that segment's stage.
+
+        Nothing later may read the old value, be it through a view that PyTorch has taken.
+        """
+        if any(writes(node) and not is_update(node) for node in self.calls):
+            return {}  # an input may get other memory
+        found: dict[Node, int] = {}
+        for node in self._updates:
+            target, number = node.all_input_nodes[0], stage[base_of(node.all_input_nodes[-1])]
+            is_last = all(
+                0 <= stage[x] <= number and not is_view(x) for x in readers[target] - {node}
+            )
+            if number % 2 and is_last and is_dense(fake(target)):
+                found[node] = number
+        return found
 
     def _segment(
         self, members: list[Node], outputs: list[Node], views: set[Node], returned: set[Node]

@@ -1,18 +1,23 @@
-"""How tensors cross between PyTorch and a compiled function: by DLPack, uncopied.
+"""How tensors cross between PyTorch and a compiled function: by address or DLPack, uncopied.
 
 A tensor whose axes lie in memory in another order, such as a transposed weight, crosses in that
 order, and the permutation is part of the compiled function. So results have PyTorch's strides.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ...dialects.types import BY_NUMPY_NAME
 from ...runtime.array import Array
 from ...runtime.cpu.memory import prefer_huge_pages
-from ...runtime.device import DLPACK_CUDA, Buffer, Device
+from ...runtime.device import ALIGNMENT, DLPACK_CUDA, Buffer, Device
 from ...runtime.operands import Leaf, as_leaf
+from ...runtime.plan import Spec
 from .nodes import axis_order
+
+_NUMPY_TYPES = {getattr(torch, name): dtype.numpy for name, dtype in BY_NUMPY_NAME.items()}
 
 
 def default_target(device: torch.device) -> str:
@@ -37,7 +42,24 @@ def crossing_order(tensor: torch.Tensor) -> list[int]:
 def lent(tensor: torch.Tensor, order: list[int], device: Device) -> Leaf:
     if tensor._is_zerotensor():  # a gradient that autograd knows to be zero has no memory
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if device.name == "cpu" and tensor.is_cpu and not tensor.is_neg():
+        # DLPack takes ten times as long, which counts for the many tensors of an optimizer.
+        x = tensor if order == sorted(order) else tensor.detach().permute(order)
+        if x.is_contiguous() and (address := x.data_ptr()) and not address % ALIGNMENT:
+            return Array(Spec(x.shape, _NUMPY_TYPES[x.dtype]), Buffer(device, address, x))
     return as_leaf(tensor.detach().resolve_neg().permute(order), device)
+
+
+def overlapping(leaves: Sequence[Leaf], sizes: Sequence[int]) -> set[int]:
+    """The positions of the leaves that share memory with another. `sizes` has their bytes."""
+    starts = [(x.buffer.address, at) for at, x in enumerate(leaves) if type(x) is Array]
+    found, end, longest = set[int](), 0, 0
+    for start, at in sorted(starts):
+        if start < end:
+            found |= {at, longest}
+        if start + sizes[at] > end:
+            end, longest = start + sizes[at], at
+    return found
 
 
 def empty_as(like: torch.Tensor) -> torch.Tensor:

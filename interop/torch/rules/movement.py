@@ -70,7 +70,7 @@ def _expand(out: torch.Tensor, x: Any, *_: Any, **options: Any) -> Any:
     return bl.broadcast_to(x, out.shape)
 
 
-@rule("copy")
+@rule("copy", "copy_.default")
 def _copy(out: torch.Tensor, x: Any, source: Any, non_blocking: bool = False) -> Any:
     return bl.broadcast_to(_same(out, source), out.shape)
 

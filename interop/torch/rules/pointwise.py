@@ -23,10 +23,13 @@ def _operand(x: Any, out: torch.Tensor, is_factor: bool) -> Any:
     return widened(x if is_exact else converted(x, element(out.dtype)), out.dtype)
 
 
+_WITH_FACTORS = ("mul", "div", "prims::fma")
+
+
 def _pointwise(name: str, function: Callable[..., Any]) -> None:
     @rule(name, takes_numbers=True)
     def _(out: torch.Tensor, *args: Any, **options: Any) -> Any:
-        take = functools.partial(_operand, out=out, is_factor=name in ("mul", "div"))
+        take = functools.partial(_operand, out=out, is_factor=name in _WITH_FACTORS)
         return function(*map(take, args), **{key: take(x) for key, x in options.items()})
 
 
@@ -51,11 +54,15 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
 _DIVISIONS = ("aten::div", "aten::fmod", "aten::remainder", "prims::div")
 
 
+def may_divide_by_zero(op: Any, out: Any) -> bool:
+    if not (isinstance(op, torch._ops.OpOverload) and op._schema.name in _DIVISIONS):
+        return False
+    return out.is_cpu and out.numel() > 0 and not out.is_floating_point()
+
+
 def divides_by_zero(op: Any, out: Any, args: Sequence[Any]) -> Any:
     """Whether a division of integers fails, as it does on a CPU; None for an op that cannot."""
-    if not (isinstance(op, torch._ops.OpOverload) and op._schema.name in _DIVISIONS):
-        return None
-    if out.is_floating_point() or not (out.is_cpu and out.numel()):
+    if not may_divide_by_zero(op, out):
         return None
     if not isinstance(args[1], Tracer) and args[1] % (1 << 8 * out.element_size()):
         return None
@@ -85,6 +92,7 @@ _POINTWISE |= {
     "mul": bl.multiply,
     "div": _divide,
     "prims::div": lambda x, y: _divide(x, y, None if x.element.is_float else "trunc"),
+    "prims::fma": lambda x, y, z: x * y + z,
     "fmod": _truncated_remainder,
     "neg": bl.negative,
     "exp2": lambda x: bl.pow(2.0, x),
