@@ -82,6 +82,11 @@ class Program:
     settings: dict = field(default_factory=dict)
 
     @property
+    def is_recorded(self):
+        """Every fifth program runs without autograd, and so writes its inputs in place."""
+        return self.seed % 5 != 4
+
+    @property
     def source(self):
         lines = (*self.lines, f"return [{', '.join(self.results)}]")
         return "\n    ".join(["def forward(self, x, y, z, ids, step):", *lines])
@@ -99,7 +104,8 @@ class Program:
             x, y, z = (torch.randn(rows, WIDTH, dtype=torch.float64) for _ in range(3))
             leaves += [x.requires_grad_(), y.requires_grad_()]
             inputs = [x, y * 1, eval(self.layout, {"z": z}), torch.randint(WIDTH, (rows,))]
-            with torch.autograd.graph.save_on_cpu() if self.hooks else contextlib.nullcontext():
+            hooks = torch.autograd.graph.save_on_cpu() if self.hooks else contextlib.nullcontext()
+            with hooks, torch.set_grad_enabled(self.is_recorded):
                 results = forward(model, *inputs, step)
             for each in self.written:
                 eval(each, {"results": results, "inputs": inputs, "model": model}).add_(1)
