@@ -26,6 +26,9 @@ from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from .sizes import as_extent
+from .syntax.sizes import parse_extent
+
 T = TypeVar("T")
 
 
@@ -55,7 +58,7 @@ class Int(Plain[int]):
 
     @classmethod
     def parse_bare(cls, parser: AttrParser) -> int:
-        return parser.parse_integer(allow_boolean=False)
+        return parse_extent(parser)
 
 
 @irdl_attr_definition
@@ -64,7 +67,7 @@ class Ints(Plain[tuple[int, ...]]):
 
     @classmethod
     def of(cls, values: Iterable[int]) -> Ints:
-        return cls(tuple(int(value) for value in values))
+        return cls(tuple(as_extent(value) for value in values))
 
     @classmethod
     def parse_bare(cls, parser: AttrParser) -> tuple[int, ...]:

@@ -15,6 +15,8 @@ from xdsl.printer import Printer
 
 from .base import Plain
 from .index import Guard, Index, Var
+from .sizes import bound, lowest
+from .syntax.sizes import parse_extent, parse_optional_size
 
 MAX_NESTING = 64
 
@@ -34,7 +36,10 @@ class Axes(Plain[tuple[Var, ...]]):
         def axis() -> Var:
             name = parser.parse_identifier()
             parser.parse_punctuation(":")
-            return Var(name, parser.parse_integer(allow_boolean=False, allow_negative=False))
+            start, extent = parser.pos, parse_extent(parser)
+            if lowest(extent) < 0:
+                parser.raise_error(f"an extent cannot be negative, unlike {extent}", start)
+            return Var(name, extent)
 
         return tuple(parser.parse_comma_separated_list(parser.Delimiter.PAREN, axis))
 
@@ -102,12 +107,12 @@ class IndexParser:
         return Access(tuple(indices), tuple(guards))
 
     def guard(self) -> Guard:
-        low = self.parser.parse_integer(allow_boolean=False)
+        low = parse_extent(self.parser)
         self.parser.parse_punctuation("<")
         self.parser.parse_punctuation("=")
         index = self.index()
         self.parser.parse_punctuation("<")
-        return Guard(low, index, self.parser.parse_integer(allow_boolean=False))
+        return Guard(low, index, parse_extent(self.parser))
 
     def index(self) -> Index:
         total = self._product()
@@ -129,7 +134,7 @@ class IndexParser:
                 if left.terms and right.terms:
                     parser.raise_error("an index may only be multiplied by a number", start)
                 left = left * right.constant if left.terms else right * left.constant
-            elif right.terms or right.constant <= 0:
+            elif right.terms or bound(right.constant) <= 0 or lowest(right.constant) < 0:
                 parser.raise_error(f"'{operator}' needs a positive number on its right", start)
             else:
                 left = left // right.constant if operator == "floordiv" else left % right.constant
@@ -149,6 +154,8 @@ class IndexParser:
             return inner * sign
         if (number := parser.parse_optional_integer(allow_boolean=False)) is not None:
             return Index.of(number * sign)
+        if (size := parse_optional_size(parser)) is not None:
+            return Index.of(size * sign)
         if (variable := self.other()) is not None:
             return variable.index * sign
         start, name = parser.pos, parser.parse_identifier(context_msg=" in an index")

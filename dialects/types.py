@@ -10,11 +10,14 @@ from typing import Any, Literal
 
 import numpy as np
 from xdsl.dialects import builtin
-from xdsl.dialects.builtin import IntegerType, MemRefType, Signedness, TensorType
+from xdsl.dialects.builtin import IntAttr, IntegerType, MemRefType, Signedness, TensorType
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from .sizes import VaryingSizeError, as_extent, bound, lowest, ranges_of, varies
+
 Shape = tuple[int, ...]
+"""An extent may be a `Size`, which varies between calls."""
 
 MAX_RANK = 24
 MAX_ELEMENTS = 1 << 40
@@ -97,9 +100,13 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return BY_NUMPY_NAME[dtype.name]
 
 
+def _extents(shape: Iterable[int]) -> list[IntAttr]:
+    return [IntAttr(as_extent(extent)) for extent in shape]
+
+
 @lru_cache(maxsize=1 << 14)
 def _tensor(shape: Shape, dtype: DType) -> TensorType:
-    type = TensorType(dtype.type, [int(extent) for extent in shape])
+    type = TensorType(dtype.type, _extents(shape))
     layout_of(type)
     return type
 
@@ -110,9 +117,13 @@ def tensor(shape: Iterable[int], dtype: DType) -> TensorType:
 
 
 @lru_cache(maxsize=1 << 12)
+def memref(shape: Shape, dtype: DType) -> MemRefType:
+    return MemRefType(dtype.type, _extents(shape))
+
+
 def buffer(count: int, dtype: DType) -> MemRefType:
-    """The type of a kernel's flat buffer."""
-    return MemRefType(dtype.type, [count])
+    """The type of a flat buffer."""
+    return memref((count,), dtype)
 
 
 def layout_of(value: SSAValue | Attribute) -> tuple[Shape, DType]:
@@ -131,11 +142,14 @@ def _read_layout(type: Attribute) -> tuple[Shape, DType]:
         shape, element = type.get_shape(), type.element_type
     if element not in _BY_TYPE:
         raise VerifyException(f"{type} is not supported; element types are {', '.join(BY_NAME)}")
-    if any(extent < 0 for extent in shape):
+    if negative := [extent for extent in shape if lowest(extent) < 0]:
+        if varies(negative[0]):
+            problem = f"{negative[0]} may be negative ({ranges_of(negative[:1])})"
+            raise VaryingSizeError(f"{type} is no shape, since {problem}")
         raise VerifyException(f"{type} needs a static shape with no negative size")
     if len(shape) > MAX_RANK:
         raise VerifyException(f"a tensor has rank {len(shape)}, and the limit is {MAX_RANK}")
-    if math.prod(max(extent, 1) for extent in shape) > MAX_ELEMENTS:
+    if math.prod(max(bound(extent), 1) for extent in shape) > MAX_ELEMENTS:
         raise VerifyException(f"{type} is past the limit of 2^40 elements")
     return shape, _BY_TYPE[element]
 
@@ -149,12 +163,27 @@ def dtype_of(value: SSAValue | Attribute) -> DType:
 
 
 def count_of(value: SSAValue | Attribute) -> int:
-    return math.prod(layout_of(value)[0])
+    """The most elements that it can have: what memory is planned for, and costs are told at."""
+    return bound(math.prod(layout_of(value)[0]))
 
 
 def bytes_of(value: SSAValue | Attribute) -> int:
     shape, dtype = layout_of(value)
-    return math.prod(shape) * dtype.bytes
+    return bound(math.prod(shape)) * dtype.bytes
+
+
+def real_count_of(value: SSAValue | Attribute) -> int:
+    """Its elements in one call, which is a `Size` if its shape varies."""
+    return math.prod(layout_of(value)[0])
+
+
+def real_bytes_of(value: SSAValue | Attribute) -> int:
+    return real_count_of(value) * dtype_of(value).bytes
+
+
+def is_static(value: SSAValue | Attribute) -> bool:
+    """Whether it has the same shape in every call."""
+    return not any(map(varies, layout_of(value)[0]))
 
 
 def strides_of(shape: Shape) -> Shape:

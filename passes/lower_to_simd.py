@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..dialects import kern, simd
+from ..dialects.sizes import Dim
 from ..dialects.target import Target, target_of
 from .lowering import Code
 from .lowering.kernels import lower_kernels, memory_of
@@ -30,7 +31,7 @@ class LowerToSimd(ModulePass):
         lower_kernels(op, partial(_lower, target), partial(_lower_foreach, target))
 
 
-def _lower(target: Target, op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
+def _lower(target: Target, op: kern.KernelOp, kernel: Kernel) -> tuple[simd.KernelOp, list[Dim]]:
     strategies = BACKEND.read(op, kernel, target)
     code = Code(simd.SHARED, op.body.block.arg_types)
     code.location = op.location
@@ -46,7 +47,7 @@ def _lower(target: Target, op: kern.KernelOp, kernel: Kernel) -> simd.KernelOp:
         first += 0 if together else count
     for each in streamed(kernel, strategies, target):
         stream(memory[each])
-    return simd.KernelOp(op.sym_name.data, code.finish(), total)
+    return simd.KernelOp(op.sym_name.data, code.finish(), total), code.dims
 
 
 def _lower_foreach(target: Target, op: kern.ForeachOp) -> simd.KernelOp:

@@ -15,6 +15,7 @@ from ..dialects import host, kern, simt
 from ..dialects.base import Int
 from ..dialects.diagnostics import CompileError
 from ..dialects.index import Var
+from ..dialects.sizes import Dim
 from ..dialects.target import CUDA, Target, target_of
 from ..dialects.types import I8, I32, bytes_of
 from .lowering.kernels import lower_kernels, memory_of
@@ -56,7 +57,7 @@ class LowerToSimt(ModulePass):
 
 def _lower(
     target: Target, sliced: Container[tuple[str, int]], op: kern.KernelOp, kernel: Kernel
-) -> simt.KernelOp:
+) -> tuple[simt.KernelOp, list[Dim]]:
     name, arguments = op.sym_name.data, op.body.block.args
     strategies = BACKEND.read(op, kernel, target)
     slices = [(name, position) in sliced for position in range(len(arguments))]
@@ -75,7 +76,8 @@ def _lower(
     resident = min(code.resident, target.shared_bytes // max(code.shared_bytes, 1))
     if ends[-1] <= target.threads and any(each.wants_registers for each in strategies):
         resident = 1  # no two blocks share a multiprocessor, so each may use all its registers
-    return simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, resident)
+    lowered = simt.KernelOp(name, code.finish(), ends[-1], BLOCK, code.shared_bytes, resident)
+    return lowered, code.dims
 
 
 def _lower_foreach(target: Target, op: kern.ForeachOp) -> simt.KernelOp:

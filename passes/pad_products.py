@@ -11,6 +11,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import ten
+from ..dialects.sizes import bound, varies
 from ..dialects.target import target_of
 from ..dialects.types import dtype_of, shape_of
 
@@ -54,8 +55,9 @@ class PadProducts(ModulePass):
         left, right, result = map(set, product.terms)
         extents, dtype = product.extents, dtype_of(product.lhs)
         sides = left - right, right - left, left - result
-        sizes = (math.prod(extents[letter] for letter in side) for side in sides)
+        sizes = (bound(math.prod(extents[letter] for letter in side)) for side in sides)
         if not (dtype.is_float and dtype.bytes == 2) or min(sizes) < max(self.least, 1):
             return {}
-        last = (term[-1] for term in product.terms if term and extents[term[-1]] >= self.least)
+        last = (term[-1] for term in product.terms if term and not varies(extents[term[-1]]))
+        last = (letter for letter in last if extents[letter] >= self.least)
         return {letter: n for letter in last if (n := -extents[letter] % MULTIPLE)}

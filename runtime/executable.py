@@ -11,11 +11,13 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.diagnostics import Error
+from ..dialects.sizes import varies
 from . import hooks
 from .array import Array
 from .operands import Leaf, as_leaf, number_as
 from .plan import Plan, Spec
 from .programs import INTACT, Compiled, Program
+from .sizes import SizeError
 
 if TYPE_CHECKING:
     from .profile import Profile
@@ -93,13 +95,15 @@ class Executable:
     def run(self, leaves: Sequence[Leaf]) -> Any:
         """Calls the function on flat arguments that are known to match its signature."""
         convention = self.convention
-        if convention.check is not None:
-            try:
+        try:
+            if (signature := self.program.signature).dims:
+                signature.at(leaves, convention.name)
+            if convention.check is not None:
                 convention.check(leaves)
-            except OverflowError as error:
-                if convention.donated:
-                    error.add_note(INTACT)
-                raise
+        except (OverflowError, SizeError) as error:
+            if convention.donated:
+                error.add_note(INTACT)
+            raise
         if not self._check_nans:
             return convention.unflatten(self.program.run(leaves, convention.donated))
         from .nans import run_checked
@@ -155,10 +159,12 @@ class Executable:
             values = self.convention.flatten(args, kwargs)
             if len(values) != len(specs):
                 raise TypeError(f"the function takes {len(specs)} arguments, not {len(values)}")
-            return [
+            leaves = [
                 value if type(value) is Array and value.spec == spec else self._check(at, value)
                 for at, (value, spec) in enumerate(zip(values, specs))
             ]
+            self.program.signature.at(leaves, self.convention.name)
+            return leaves
         except Exception as error:
             if self.convention.donated:
                 error.add_note(INTACT)
@@ -171,7 +177,10 @@ class Executable:
         except TypeError as error:
             raise TypeError(f"{self.convention.name(position)}: {error}") from None
         if isinstance(leaf, Array | np.ndarray):
-            if (leaf.shape, leaf.dtype) == spec:
+            # The signature checks a shape that varies.
+            if leaf.dtype == spec.dtype and (
+                leaf.shape == spec.shape or any(map(varies, spec.shape))
+            ):
                 return leaf
             given = str(Spec(leaf.shape, leaf.dtype))
         elif not spec.shape and _holds(spec.dtype, leaf):

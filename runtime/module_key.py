@@ -19,10 +19,13 @@ from xdsl.dialects.builtin import (
     FileLineColLoc,
     FunctionType,
     IntegerAttr,
+    MemRefType,
+    TensorType,
 )
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from ..dialects.base import Int, Ints, Text, Word
+from ..dialects.sizes import key_of
 from . import cache
 
 _PACKAGE = Path(__file__).parent.parent
@@ -77,6 +80,8 @@ class _Hasher:
         if (text := self._texts.get(id(attribute))) is None:
             if isinstance(attribute, Int | Ints | Word | Text):
                 text = repr(attribute.data)
+            elif isinstance(attribute, TensorType | MemRefType):  # its text leaves out the bounds
+                text = f"{attribute}{[*map(key_of, attribute.get_shape())]}"
             elif isinstance(attribute, ArrayAttr):
                 text = f"[{','.join(map(self._text, attribute.data))}]"
             elif isinstance(attribute, DictionaryAttr):

@@ -8,6 +8,7 @@ Kernels find their operands through one table of 64-bit words, written afresh fo
     slot 3..  the arguments, then the results
 
 A launch operand is one word, `slot << 44 | byte offset`, so nothing else changes between calls.
+If shapes vary, the last arguments are the values of the dims, as i64, in the order of their names.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..dialects.sizes import bound, from_json, to_json
 from ..dialects.types import BY_NUMPY_NAME, layout_of
 
 if TYPE_CHECKING:
@@ -41,7 +43,15 @@ class Spec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """At the bound, if the shape varies."""
+        return bound(math.prod(self.shape)) * self.dtype.itemsize
+
+    def to_json(self) -> list[Any]:
+        return [[*map(to_json, self.shape)], self.dtype.name]
+
+    @staticmethod
+    def from_json(data: list[Any]) -> Spec:
+        return Spec(tuple(map(from_json, data[0])), numpy_dtype(data[1]))
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
@@ -172,8 +182,8 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         """Everything but `constants`, as lists, strings and numbers."""
         return {
-            "arguments": [(spec.shape, spec.dtype.name) for spec in self.arguments],
-            "results": [(spec.shape, spec.dtype.name) for spec in self.results],
+            "arguments": [spec.to_json() for spec in self.arguments],
+            "results": [spec.to_json() for spec in self.results],
             "aliases": list(self.aliases.items()),
             "arena_bytes": self.arena_bytes,
             "kernels": self.kernels,
@@ -185,8 +195,8 @@ class Plan:
     @staticmethod
     def from_json(data: dict[str, Any], constants: bytes) -> Plan:
         return Plan(
-            arguments=tuple(Spec(tuple(s), numpy_dtype(d)) for s, d in data["arguments"]),
-            results=tuple(Spec(tuple(s), numpy_dtype(d)) for s, d in data["results"]),
+            arguments=tuple(map(Spec.from_json, data["arguments"])),
+            results=tuple(map(Spec.from_json, data["results"])),
             aliases=dict(data["aliases"]),
             arena_bytes=data["arena_bytes"],
             constants=constants,

@@ -7,20 +7,26 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
+from ..dialects.sizes import dims_in
 from .array import Array
 from .device import Binary, Buffer, Device, EarlierIndexError
 from .operands import Leaf, number_as, private_copy
 from .plan import Plan, Spec, spec_of
+from .sizes import Call, Signature
 from .targets import host_device
 
 LOST = "The donated arguments did not survive this call."
 INTACT = "The donated arguments are intact."
 
+_MOST_SPECIALIZED = 16
+"""Sets of sizes for which the interpreter keeps a copy of the function."""
+_pack_size = struct.Struct("q").pack
 _ARRAYS = (np.ndarray, Array)
 _PACKERS: dict[np.dtype[Any], Callable[[Any], bytes]] = {
     np.dtype(np.float64): struct.Struct("d").pack,
@@ -43,9 +49,9 @@ def given_up_after(leaves: Sequence[Leaf], donated: Collection[int]) -> Iterator
 
 
 class Program(ABC):
-    device: Device
-    arguments: tuple[Spec, ...]
-    results: tuple[Spec, ...]
+    def __init__(self, device: Device, arguments: Sequence[Spec], results: Sequence[Spec]) -> None:
+        self.device, self.signature = device, Signature(arguments, results)
+        self.arguments, self.results = self.signature.arguments, self.signature.results
 
     @abstractmethod
     def run(self, leaves: Sequence[Leaf], donated: Collection[int]) -> list[Array]:
@@ -54,17 +60,17 @@ class Program(ABC):
 
 class Compiled(Program):
     def __init__(self, device: Device, plan: Plan, binary: Binary) -> None:
-        self.device, self.plan, self.source = device, plan, binary.source
-        self.arguments, self.results = plan.arguments, plan.results
+        dims = dims_in(extent for spec in plan.arguments for extent in spec.shape)
+        super().__init__(device, plan.arguments[: len(plan.arguments) - len(dims)], plan.results)
+        self.plan, self.source = plan, binary.source
         self._executor = device.load(plan, binary)
         self._written = frozenset(plan.aliases.values())
-        self._outputs = [
-            (plan.aliases.get(position), spec.nbytes) for position, spec in enumerate(plan.results)
-        ]
+        self._aliases = [plan.aliases.get(position) for position in range(len(plan.results))]
 
     def run(self, leaves: Sequence[Leaf], donated: Collection[int]) -> list[Array]:
         try:
-            operands = self._operands(leaves, donated)
+            call = self.signature.at(leaves)
+            operands = self._operands(call, leaves, donated)
         except Exception as error:
             if donated:
                 error.add_note(INTACT)
@@ -84,9 +90,9 @@ class Compiled(Program):
         finally:
             for array in given:
                 array.delete()
-        if donated and self.results and (call := operands[-1].pending):
-            call.note = LOST if given else INTACT  # a GPU's failures come when a result is read
-        return list(map(Array, self.results, operands[len(leaves) :]))
+        if donated and self.results and (pending := operands[-1].pending):
+            pending.note = LOST if given else INTACT  # a GPU's failures come when a result is read
+        return list(map(Array, call.results, operands[len(self.plan.arguments) :]))
 
     def run_into(
         self, leaves: Sequence[Leaf], places: Mapping[int, Buffer], writable: Collection[int] = ()
@@ -95,15 +101,16 @@ class Compiled(Program):
 
         A result that replaces one of the `writable` arguments may be made in its memory.
         """
-        operands = self._operands(leaves, writable, places)
+        operands = self._operands(call := self.signature.at(leaves), leaves, writable, places)
         self._executor.run(operands)
-        return list(map(Array, self.results, operands[len(leaves) :]))
+        return list(map(Array, call.results, operands[len(self.plan.arguments) :]))
 
     def profile(self, leaves: Sequence[Leaf]) -> dict[str, dict[str, float]]:
-        return self._executor.profile(self._operands(leaves, ()))
+        return self._executor.profile(self._operands(self.signature.at(leaves), leaves, ()))
 
     def _operands(
         self,
+        call: Call,
         leaves: Sequence[Leaf],
         donated: Collection[int],
         places: Mapping[int, Buffer] | None = None,
@@ -117,7 +124,7 @@ class Compiled(Program):
                 if at in written and (buffer.views or at not in donated):
                     copied.append(at)
             elif at in written:
-                operands.append(private_copy(leaf, self.arguments[at], device))
+                operands.append(private_copy(leaf, call.arguments[at], device))
             elif isinstance(leaf, _ARRAYS):
                 operands.append(device.borrow(np.asarray(leaf)))
             elif pack := _PACKERS.get(dtype := self.arguments[at].dtype):
@@ -128,23 +135,29 @@ class Compiled(Program):
             counts = Counter(map(id, operands))
             copied = [*{*copied, *(at for at in written if counts[id(operands[at])] > 1)}]
         for at in copied:
-            operands[at] = private_copy(leaves[at], self.arguments[at], device)
-        allocate = device.allocate
+            operands[at] = private_copy(leaves[at], call.arguments[at], device)
+        operands += map(_pack_size, call.values.values())
+        allocate, outputs = device.allocate, zip(self._aliases, call.result_bytes)
         if places:
             return operands + [
                 places.get(number) or allocate(n) if at is None else operands[at]
-                for number, (at, n) in enumerate(self._outputs)
+                for number, (at, n) in enumerate(outputs)
             ]
-        return operands + [allocate(n) if at is None else operands[at] for at, n in self._outputs]
+        return operands + [allocate(n) if at is None else operands[at] for at, n in outputs]
 
 
 class Interpreted(Program):
     """The target `numpy`."""
 
     def __init__(self, function: FuncOp, *, check_nans: bool = False) -> None:
-        self.device, self._function, self._check_nans = host_device(), function, check_nans
-        self.arguments = tuple(map(spec_of, function.function_type.inputs))
-        self.results = tuple(map(spec_of, function.function_type.outputs))
+        from ..dialects.specialize import specialize
+
+        type = function.function_type
+        super().__init__(host_device(), [*map(spec_of, type.inputs)], [*map(spec_of, type.outputs)])
+        self._check_nans = check_nans
+        self._function_at = lru_cache(_MOST_SPECIALIZED)(
+            lambda *values: specialize(function, dict(values)) if values else function
+        )
 
     def run(self, leaves: Sequence[Leaf], donated: Collection[int]) -> list[Array]:
         from .interpreter import interpret
@@ -154,5 +167,6 @@ class Interpreted(Program):
                 np.asarray(leaf) if isinstance(leaf, Array | np.ndarray) else number_as(leaf, dtype)
                 for leaf, (_, dtype) in zip(leaves, self.arguments)
             ]
-            results = interpret(self._function, arrays, check_nans=self._check_nans)
+            function = self._function_at(*self.signature.at(leaves).values.items())
+            results = interpret(function, arrays, check_nans=self._check_nans)
         return [Array.from_numpy(result) for result in results]

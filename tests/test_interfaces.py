@@ -41,6 +41,7 @@ NEEDS = {
             *GRAD,
             *WITH_BODIES,
             ten.ConstantOp,
+            ten.SizeOp,
             ten.ForeachOp,
             ten.FoldOp,
             ten.ExchangeOp,
@@ -50,7 +51,7 @@ NEEDS = {
     "gradient rule": (
         lambda op: op in PULLBACKS or op.has_trait(ZeroGradient),
         {*NO_RESULT, *ON_BITS, ten.ConstantOp, ten.IotaOp, ten.FoldOp, ten.ExchangeOp}
-        | {grad.OfOp, grad.AttributeOp},
+        | {ten.SizeOp, grad.OfOp, grad.AttributeOp},
     ),
     "lowering": (
         lambda op: any(each.when is None for each in LOWERINGS.get(op, ())),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ from xdsl.utils.exceptions import VerifyException
 from ..base import Int, Ints, Op, Plain, Word, listed, parse_operand, require, require_word
 from ..index import Var
 from ..index_syntax import AccessAttr, Axes, IndexParser
+from ..sizes import bound
 from ..ten.constants import Literal
 from ..ten.elementwise import Elementwise
 from ..ten.reductions import check_combiner
@@ -226,7 +226,7 @@ class NestOp(Op):
     def verify_(self) -> None:
         axes = self.axes.data
         require(len({axis.name for axis in axes}) == len(axes), "each axis needs its own name")
-        require(all(axis.extent > 0 for axis in axes), "an axis cannot be empty")
+        require(all(axis.extent for axis in axes), "an axis cannot be empty")
         for op in self.body.ops:
             named: set[Var] = set()
             if isinstance(op, Addressed):
@@ -287,7 +287,7 @@ class CheckOp(Op):
     def verify_(self) -> None:
         require_word(self.mode.data, ("wrap", "strict", "clamp"), "mode")
         require(dtype_of(self.input).is_integer, "an index must be an integer")
-        require(self.extent.data > 0, "no index is below 0")
+        require(bound(self.extent.data) > 0, "no index is below 0")
         self.expect(I64.type)
 
 
@@ -316,7 +316,7 @@ class Addressed(Op):
         require(len(access.indices) == 1, "a buffer is flat, and takes one index")
         offset = access.indices[0]
         inside = offset.low >= 0 and offset.high < count_of(buffer)
-        if offset.is_linear and not access.guards and not inside:
+        if offset.is_linear and not (access.guards or offset.has_sizes or inside):
             raise VerifyException(f"{offset} can lie outside {buffer.type}")
 
     def print_access(self, printer: Printer) -> None:
@@ -416,7 +416,7 @@ class Folding(Op):
     PRINTS_OPERAND_TYPES = False
 
     def verify_(self) -> None:
-        require(math.prod(axis.extent for axis in self.over.data) > 1, "nothing is combined")
+        require(any(axis.high for axis in self.over.data), "nothing is combined")
         require(not self.per or len(self.per.data) == 1, "'per' takes one axis")
         require(len(set(self.operand_types)) == 1, "the operands need one type")
         dtype = dtype_of(self.operands[0])

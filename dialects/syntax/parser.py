@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from math import prod
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
@@ -30,15 +31,18 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 from .. import dense
 from ..diagnostics import CompileError
 from ..foreign import format_of
+from ..sizes import bound
 from ..types import MAX_ELEMENTS, MAX_RANK
 from ..verifier import named
 from .lexer import Lexer
+from .sizes import parse_declaration, parse_optional_size
 from .text import SourceText
 
 MAX_NESTING = 64  # of regions
 
-_SIMPLE_TENSOR = re.compile(r"tensor<[0-9a-z]+>")
+_SIMPLE_TENSOR = re.compile(r"tensor<(?:[0-9a-z]|\{[^{}<>]*\})+>")
 _LOCATION_ALIAS = re.compile(r"^[ \t]*(#[\w$.-]+)\s*=\s*(?=loc\()", re.MULTILINE)
+_DIM_DECLARATION = re.compile(r"#([\w$.-]+)\s*=\s*#ten\.dim\b")
 _DENSE_BODY = re.compile(r"<([^<>]*)>")
 
 
@@ -155,6 +159,21 @@ class LocatingParser(Parser):
 
     # Types and constants
 
+    def _parse_alias_def(self) -> None:
+        if (match := _DIM_DECLARATION.match(self.text, self.pos)) is None:
+            return super()._parse_alias_def()
+        self._resume_from(match.end())
+        parse_declaration(self, match[1])
+
+    def parse_ranked_shape(self) -> tuple[list[int], Attribute]:
+        """An extent may be a size in braces."""
+        extents: list[Any] = []
+        while self._current_token.kind in (Kind.INTEGER_LIT, Kind.QUESTION, Kind.L_BRACE):
+            size = parse_optional_size(self)
+            extents.append(self.parse_shape_dimension() if size is None else IntAttr(size))
+            self.parse_shape_delimiter()
+        return extents, self.expect(self.parse_optional_type, "expected an element type")
+
     def _parse_optional_builtin_type(self) -> TypeAttribute | None:
         """Most of a program's text is a few tensor types over and over: parse each once."""
         start = self.pos
@@ -166,7 +185,7 @@ class LocatingParser(Parser):
         if isinstance(type, TensorType):
             if len(shape := type.get_shape()) > MAX_RANK:
                 self.raise_error(f"this has rank {len(shape)}, and the limit is {MAX_RANK}", start)
-            if prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+            if prod(max(bound(size), 1) for size in shape) > MAX_ELEMENTS:
                 self.raise_error("this tensor is past the limit of 2^40 elements", start)
         if match and type is not None:
             self._tensor_types[match[0]] = type

@@ -7,6 +7,8 @@ from xdsl.ir import Attribute, BlockArgument, Operation
 from xdsl.printer import Printer
 
 from .. import dense
+from ..specialize import dims_of
+from .sizes import declarations
 
 
 class TextPrinter(Printer):
@@ -32,4 +34,4 @@ def to_text(op: Operation, *, locations: bool = False, generic: bool = False) ->
     """Text that `parse` reads back."""
     stream = StringIO()
     TextPrinter(stream, print_generic_format=generic, print_debuginfo=locations).print_op(op)
-    return stream.getvalue() + "\n"
+    return declarations(dims_of(op)) + stream.getvalue() + "\n"

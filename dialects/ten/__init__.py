@@ -11,7 +11,7 @@ from .attention_region import ScoreBuilder, ScoreRegion
 from .builder import Builder
 from .collectives import AllReduceOp, ExchangeOp
 from .compute import ComputeOp
-from .constants import ConstantOp, IotaOp
+from .constants import ConstantOp, IotaOp, SizeOp
 from .elementwise import (
     ELEMENTWISE,
     AbsOp,
@@ -97,6 +97,7 @@ Ten = Dialect(
         *ELEMENTWISE.values(),
         ConstantOp,
         IotaOp,
+        SizeOp,
         GatherOp,
         ScatterOp,
         BarrierOp,

@@ -30,6 +30,7 @@ from ..interfaces import (
     HasAxisMaps,
     HasCost,
 )
+from ..sizes import bound
 from ..types import BOOL, F32, F64, Shape, dtype_of, layout_of, shape_of, tensor
 from .attention_region import INDEX, ScoreRegion, region_of_operands
 from .constants import encode, number_text
@@ -140,7 +141,8 @@ class Attending(Op, HasCost, HasAxisMaps):
     @property
     def is_degenerate(self) -> bool:
         """Whether some product in it is empty, or has a vector for a matrix."""
-        return 0 in self.score_shape or min(*self.score_shape[-2:], *self.widths) < 2
+        lengths = (*self.score_shape[-2:], *self.widths)
+        return 0 in self.score_shape or min(map(bound, lengths)) < 2
 
     def verify_(self) -> None:
         is_complete = len(self.operands) >= len(self.ROLES) and (self.regions or not self.arrays)
@@ -227,12 +229,12 @@ class Attending(Op, HasCost, HasAxisMaps):
 
     @property
     def points(self) -> int:
-        return math.prod(self.score_shape)
+        return bound(math.prod(self.score_shape))
 
     @property
     def instructions(self) -> int:
         inner = (op for region in self.regions for op in region.ops if isinstance(op, HasCost))
-        return ExpOp.COST + sum(self.widths) + sum(op.instructions for op in inner)
+        return ExpOp.COST + bound(sum(self.widths)) + sum(op.instructions for op in inner)
 
     @property
     def combiner(self) -> str:
@@ -310,7 +312,7 @@ class AttentionOp(Attending):
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.score_shape) * sum(self.widths)
+        return 2 * self.points * bound(sum(self.widths))
 
     def axis_maps(self) -> list[AxisMap]:
         """Also the queries, unless `causal` ties each to its position."""
@@ -344,7 +346,7 @@ class AttentionGradOp(Attending):
     @property
     def flops(self) -> int:
         d, e = self.widths
-        return 2 * math.prod(self.score_shape) * (3 * d + 2 * e)
+        return 2 * self.points * bound(3 * d + 2 * e)
 
     def verify_(self) -> None:
         super().verify_()

@@ -24,7 +24,7 @@ from ..index import Index
 from ..interfaces import Axis, Forwarding
 from ..types import I64, DType, Shape, dtype_of, shape_of, tensor
 from .builder import Builder
-from .constants import ConstantOp
+from .constants import ConstantOp, SizeOp
 from .elementwise import Elementwise
 from .indexing import GatherOp
 from .regions import YieldOp, check_body, yielded
@@ -36,7 +36,9 @@ def is_scalar_op(op: Operation) -> bool:
     """Whether `op` may stand in a score region."""
     if isinstance(op, Forwarding):  # such as `grad.stop`
         return len(op.results) == 1 and not shape_of(op.results[0])
-    return isinstance(op, Elementwise | ConstantOp | GatherOp) and not shape_of(op.results[0])
+    return isinstance(op, Elementwise | ConstantOp | SizeOp | GatherOp) and not shape_of(
+        op.results[0]
+    )
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,8 @@ class ScoreRegion:
                 continue
             if isinstance(op, ConstantOp):
                 index = Index.of(int(op.array()))
+            elif isinstance(op, SizeOp):
+                index = Index.of(op.value.data)
             elif isinstance(op, Elementwise) and all(x in found for x in op.operands):
                 index = _affine(op.MNEMONIC, *(found[x] for x in op.operands))
             if index is not None and dtype.lowest <= index.low and index.high <= dtype.highest:
@@ -163,7 +167,7 @@ def _affine(mnemonic: str, x: Index, *others: Index) -> Index | None:
             return x + y if mnemonic == "add" else x - y
         case "mul" if not (x.terms and y.terms):
             return x * y.constant if x.terms else y * x.constant
-        case "div" | "rem" if x.low >= 0 and not y.terms and y.constant > 0:
+        case "div" | "rem" if x.low >= 0 and not y.terms and y.low > 0:
             return x // y.constant if mnemonic == "div" else x % y.constant
         case _:
             return None
@@ -198,7 +202,7 @@ class ScoreBuilder(Builder):
         """The element of a tensor that broadcasts to the scores."""
         shape = shape_of(array)
         pairs = zip(self.indices[len(self.indices) - len(shape) :], shape, strict=True)
-        return self.read(array, [x if n > 1 else self.full((), 0, I64) for x, n in pairs])
+        return self.read(array, [x if n != 1 else self.full((), 0, I64) for x, n in pairs])
 
     def copy(self, op: Operation, operands: Sequence[SSAValue]) -> SSAValue:
         """A scalar op of another block."""

@@ -8,8 +8,9 @@ from typing import TypeVar
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, Operation, SSAValue
 
+from ..sizes import varies
 from ..types import BOOL, DType, dtype_of, layout_of, shape_of
-from .constants import ConstantOp, IotaOp, Number
+from .constants import ConstantOp, IotaOp, Number, SizeOp
 from .elementwise import ELEMENTWISE, CastOp
 from .movement import BroadcastOp, ConcatOp, PadOp, PermuteOp, ReshapeOp, SliceOp
 from .reductions import ContractOp, ReduceOp
@@ -45,6 +46,9 @@ class Builder:
         return self.insert(op).results[0]
 
     def full(self, shape: Sequence[int], value: Number, dtype: DType) -> SSAValue:
+        """`value` may be a size."""
+        if varies(value):
+            return self.broadcast(self.cast(self.value(SizeOp(value)), dtype), shape)
         return self.value(ConstantOp.full(shape, value, dtype))
 
     def full_like(self, like: SSAValue, value: Number) -> SSAValue:

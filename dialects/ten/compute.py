@@ -32,8 +32,9 @@ from ..interfaces import (
     HasAxisMaps,
     HasCost,
 )
+from ..sizes import bound, possibly
 from ..types import dtype_of, shape_of, tensor
-from .constants import ConstantOp
+from .constants import ConstantOp, SizeOp
 from .elementwise import CastOp, ChainOp, Elementwise, MulOp
 from .reductions import check_combiner
 from .regions import YieldOp, check_body, parse_binding, print_binding, yielded
@@ -105,7 +106,8 @@ class ComputeOp(Op, HasCost, HasAxisMaps):
         require(len(self.reads) == len(self.inputs), "each input needs one access")
         check_body(block, [tensor((), dtype_of(input)) for input in self.inputs])
         for op in block.ops:
-            scalar = isinstance(op, Elementwise | ConstantOp) and not shape_of(op.results[0])
+            scalar = isinstance(op, Elementwise | ConstantOp | SizeOp)
+            scalar = scalar and not shape_of(op.results[0])
             if not scalar and not isinstance(op, YieldOp):
                 raise VerifyException(f"the body takes rank-0 elementwise ops, not '{op.name}'")
         require(len(yielded(block)) == 1, "the body must yield one value")
@@ -154,7 +156,7 @@ class ComputeOp(Op, HasCost, HasAxisMaps):
 
     @property
     def points(self) -> int:
-        return math.prod(axis.extent for axis in self.axes.data + self.over.data)
+        return bound(math.prod(axis.extent for axis in self.axes.data + self.over.data))
 
     @property
     def instructions(self) -> int:
@@ -239,8 +241,9 @@ def _check_access(input: SSAValue, access: Access, is_read: bool) -> None:
         return
     for axis, (index, extent) in enumerate(zip(access.indices, shape, strict=True)):
         low, high = bounds(index, access.guards)
-        if low <= high and (low < 0 or high >= extent):
+        if possibly(low <= high) and (possibly(low < 0) or possibly(high >= extent)):
+            outside = low if possibly(low < 0) else high
             raise VerifyException(
-                f"the index {index} can be {low if low < 0 else high}, outside axis {axis} of "
+                f"the index {index} can be {outside}, outside axis {axis} of "
                 f"{input.type}; guard it with 0 <= {index} < {extent}"
             )

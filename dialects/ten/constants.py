@@ -26,12 +26,14 @@ from ..interfaces import (
 from ..types import (
     BF16,
     BOOL,
+    I64,
     MAX_RANK,
     DType,
     Shape,
     count_of,
     dtype_of,
     from_numpy,
+    is_static,
     shape_of,
     tensor,
 )
@@ -128,6 +130,7 @@ class Literal(Op):
             len(data) in (size, size * count_of(result)),
             f"the literal has {len(data)} bytes, and needs {size} or {size * count_of(result)}",
         )
+        require(self.is_splat or is_static(result), "a literal of varying shape is one number")
         require(dtype_of(result) is not BOOL or not data.strip(b"\0\1"), "an i1 is 0 or 1")
 
     def print(self, printer: Printer) -> None:
@@ -194,6 +197,27 @@ class ConstantOp(Literal, PerElement):
         flat = np.frombuffer(self.value.data, dtype_of(self.result).numpy)
         shape = shape_of(self.result)
         return np.broadcast_to(flat.reshape(()), shape) if self.is_splat else flat.reshape(shape)
+
+    @property
+    def instructions(self) -> int:
+        return 0
+
+
+@irdl_op_definition
+class SizeOp(Op, PerElement):
+    """The value that a size has in this call, as a `tensor<i64>`."""
+
+    name = "ten.size"
+    value = prop_def(Int)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX = "$value"
+
+    def __init__(self, size: int) -> None:
+        self.setup((), [tensor((), I64)], value=Int(size))
+
+    def verify_(self) -> None:
+        self.expect(tensor((), I64))
 
     @property
     def instructions(self) -> int:

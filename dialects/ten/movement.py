@@ -28,7 +28,8 @@ from ..interfaces import (
     later,
     same_axes,
 )
-from ..types import count_of, dtype_of, layout_of, shape_of, tensor
+from ..sizes import lowest, maximum, surely
+from ..types import count_of, dtype_of, layout_of, real_count_of, shape_of, tensor
 
 
 def check_axes(axes: Sequence[int], of: SSAValue) -> None:
@@ -119,14 +120,16 @@ class ReshapeOp(Movement):
     @staticmethod
     def infer(input: SSAValue, shape: Sequence[int]) -> TensorType:
         result = tensor(shape, dtype_of(input))
-        if math.prod(shape) != count_of(input):
+        if math.prod(shape) != real_count_of(input):
             raise VerifyException(f"cannot reshape {input.type} to {result}: the sizes differ")
         return result
 
     def axis_maps(self) -> list[AxisMap]:
         """Axes match if as many rows lie before each: t in (t, b, n) and t * b in (t * b, n)."""
         source, shape = shape_of(self.input), shape_of(self.result)
-        starts = {math.prod(source[:axis]): axis for axis, n in enumerate(source) if n > 1}
+        starts = {
+            math.prod(source[:axis]): axis for axis, n in enumerate(source) if n not in (0, 1)
+        }
         pairs = ((starts.get(math.prod(shape[:axis])), axis) for axis in range(len(shape)))
         return [AxisMap((old,), (new,)) for old, new in pairs if old is not None]
 
@@ -212,9 +215,9 @@ class SliceOp(Movement):
         _check_lengths(input, start, stop, step)
         shape: list[int] = []
         for extent, first, end, stride in zip(shape_of(input), start, stop, step, strict=True):
-            if not 0 <= first <= end <= extent or stride < 1:
+            if not all(map(surely, (first >= 0, first <= end, end <= extent, stride >= 1))):
                 raise VerifyException(f"the slice {first}:{end}:{stride} does not fit {input.type}")
-            shape.append(len(range(first, end, stride)))
+            shape.append((end - first + stride - 1) // stride)
         return tensor(shape, dtype_of(input))
 
     def axis_maps(self) -> list[AxisMap]:
@@ -265,11 +268,13 @@ class PadOp(Op, Rearranging, HasAxisMaps):
     def infer(input: SSAValue, value: SSAValue, *amounts: Sequence[int]) -> TensorType:
         shape, dtype = layout_of(input)
         _check_lengths(input, *amounts)
-        require(all(n >= 0 for each in amounts for n in each), "padding cannot be negative")
+        require(all(lowest(n) >= 0 for each in amounts for n in each), "padding cannot be negative")
         if layout_of(value) != ((), dtype):
             raise VerifyException(f"{input.type} is padded with tensor<{dtype}>, not {value.type}")
         sizes = zip(shape, *amounts, strict=True)
-        return tensor((low + n + max(n - 1, 0) * gap + high for n, low, high, gap in sizes), dtype)
+        return tensor(
+            (low + n + maximum(n - 1, 0) * gap + high for n, low, high, gap in sizes), dtype
+        )
 
     def axis_maps(self) -> list[AxisMap]:
         return [AxisMap((axis, None), (axis,)) for axis in _whole_axes(self)]

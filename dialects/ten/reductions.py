@@ -29,6 +29,7 @@ from ..interfaces import (
     position_in,
     same_axes,
 )
+from ..sizes import bound
 from ..types import BOOL, F32, I64, DType, count_of, dtype_of, layout_of, shape_of, tensor
 from .constants import Number
 from .movement import check_axes
@@ -208,7 +209,7 @@ class ContractOp(Op, HasCost, HasAxisMaps):
 
     @property
     def points(self) -> int:
-        return math.prod(self.extents.values())
+        return bound(math.prod(self.extents.values()))
 
     @property
     def instructions(self) -> int:

@@ -27,6 +27,7 @@ from ..interfaces import (
     Flow,
     HasRegionFlow,
 )
+from ..sizes import bound, lowest
 from ..types import dtype_of, layout_of, shape_of, tensor
 from .regions import check_body, parse_binding, print_binding, yielded
 
@@ -102,7 +103,7 @@ class ScanOp(Op, HasRegionFlow):
 
     def verify_(self) -> None:
         length, counts = self.length.data, (self.carry_count.data, self.sequence_count.data)
-        require(min(length, *counts) >= 0, "a length or count cannot be negative")
+        require(min(lowest(length), *counts) >= 0, "a length or count cannot be negative")
         require(sum(counts) <= len(self.inputs), "there are too few operands")
         carries, sequences, invariants = self.split(self.inputs)
         for sequence in sequences:
@@ -148,7 +149,7 @@ class ScanOp(Op, HasRegionFlow):
 
     @property
     def bodies(self) -> Sequence[Body]:
-        return [Body(self.body.block, self.length.data)]
+        return [Body(self.body.block, bound(self.length.data))]
 
     @property
     def flows(self) -> Sequence[Flow]:

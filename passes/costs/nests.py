@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...dialects.index import Var
+from ...dialects.index import Var, magnitude
 from ...dialects.target import Target
 from ..nests import (
     Apply,
@@ -35,7 +35,7 @@ from ..nests import (
     volume,
 )
 from ..nests.form import LONG_ROW, MANY_ROWS
-from ..rounding import round_up
+from ..rounding import ceil_div, round_up
 from ..targets.splitting import is_terminal
 from .roofline import Work, cycles, private_cache_bytes
 
@@ -98,7 +98,7 @@ def estimate(nest: Nest, form: Form, target: Target) -> Estimate:
             instructions += cost * lanes_of(node)
             visits, each = once if loops.hoists(node) else points, size
             if cost >= GATHER_COST:  # each element brings its whole line
-                stride = abs(node.offset.stride(loops.lane) or target.line_bytes)
+                stride = magnitude(node.offset.stride(loops.lane) or target.line_bytes)
                 strided, each = strided + visits, min(stride * size, target.line_bytes)
             if node.buffer.bytes > private_cache_bytes(target):
                 cache_bytes += visits * each - once * size
@@ -117,7 +117,7 @@ def vector_cost(nest: Nest, axis: Var, target: Target) -> float:
     """Instructions for each point, if the lanes run along `axis`."""
     cost = LOOP_COST + sum(node.op.COST for node in nest.of_type(Apply) if axis in node.axes)
     cost += sum(_access_cost(x, axis) for x in (*nest.loads, *nest.stores) if axis in x.axes)
-    return cost * (round_up(axis.extent, target.lanes) // target.lanes) / axis.extent
+    return cost * ceil_div(length := volume([axis]), target.lanes) / length
 
 
 def worthwhile_tasks(nest: Nest, lanes: int) -> int:
@@ -169,7 +169,7 @@ class _Loops(NamedTuple):
             return points * width, outer * width
         if target.is_cuda:  # a warp is filled from further rows
             return points, min(points, outer * width) if lane in self.inner else outer
-        inside = points // lane.extent * round_up(lane.extent, width)
+        inside = points // volume([lane]) * round_up(volume([lane]), width)
         return inside, outer * width if lane in self.inner else inside // volume(self.inner)
 
 

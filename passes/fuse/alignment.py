@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ...dialects.index import Index, Var, row_major
-from ..nests import volume
+from ...dialects.index import Index, Var, magnitude, row_major
+from ...dialects.sizes import exact_quotient, lowest
+from ..nests import extent_of
 
 
 class Alignment:
@@ -43,7 +44,7 @@ class Alignment:
     def pair_leftovers(self) -> bool:
         """Tries to lay the remaining axes of the two nests over one another."""
         ends = self.leftover(0), self.leftover(1)
-        if not all(ends) or volume(ends[0]) != volume(ends[1]):
+        if not all(ends) or extent_of(ends[0]) != extent_of(ends[1]):
             return not all(ends)
         return self.equate(*map(row_major, ends))
 
@@ -61,10 +62,10 @@ class Alignment:
             if a.extent == b.extent:
                 step = self._replace(b, [a])
             else:
-                short, long = sorted((a, b), key=lambda axis: axis.extent)
-                if long.extent % short.extent:
+                short, long = (a, b) if exact_quotient(b.extent, a.extent) else (b, a)
+                if not (times := exact_quotient(long.extent, short.extent)) or lowest(times) < 0:
                     return False
-                step = self._replace(long, [self.new_axis(long.extent // short.extent), short])
+                step = self._replace(long, [self.new_axis(times), short])
             first, second = first.substitute(step), second.substitute(step)
         return True
 
@@ -82,4 +83,4 @@ class Alignment:
 def _finest(terms: Iterable[tuple[object, int]]) -> tuple[Var, int] | None:
     """The axis with the smallest stride, and that stride."""
     axes = [(atom, factor) for atom, factor in terms if isinstance(atom, Var)]
-    return min(axes, key=lambda term: (abs(term[1]), term[0].key), default=None)
+    return min(axes, key=lambda term: (magnitude(term[1]), term[0].key), default=None)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Container, Sequence
 from typing import cast
 
 from ...dialects.index import Index, Var
-from ..nests import Buffer, Dataflow, Dot, Load, Nest, Node, Store, ancestors, volume
+from ...dialects.sizes import bound, varies
+from ..nests import Buffer, Dataflow, Dot, Load, Nest, Node, Store, ancestors, extent_of, volume
 from .alignment import Alignment
 
 NewAxis = Callable[[int], Var]
@@ -59,7 +60,7 @@ def inlined(producer: Nest, consumer: Nest) -> Nest | str:
     """The consumer, computing each element that it loaded from the producer's one store."""
     (store,) = producer.stores
     strides = {axis: store.offset.stride(axis) or 0 for axis in producer.axes}
-    if volume(producer.axes) != store.buffer.count or min(strides.values(), default=1) <= 0:
+    if bound(extent_of(producer.axes)) != store.buffer.count or not _is_dense(strides):
         return "the tensor is written in pieces"
     if any(load.access.guards for load in consumer.loads if load.buffer is store.buffer):
         return "it reads the tensor with padding"
@@ -80,6 +81,8 @@ def in_slices(producer: Nest, loads: Sequence[Load], new_axis: NewAxis) -> Nest:
 
     A matmul whose result is split into gates becomes one dot for each gate.
     """
+    if any(varies(load.offset.constant) for load in loads):
+        return producer
     starts = sorted({load.offset.constant for load in loads})
     store = next(store for store in producer.stores if store.buffer is loads[0].buffer)
 
@@ -94,7 +97,7 @@ def in_slices(producer: Nest, loads: Sequence[Load], new_axis: NewAxis) -> Nest:
         width, rest = divmod(axis.extent, len(starts))
         step = width * (store.offset.stride(axis) or 0)
         is_shared = all(axis in arg.axes for dot in producer.of_type(Dot) for arg in dot.args)
-        if rest or is_shared or width < 2 or not step:
+        if rest or is_shared or varies(width) or width < 2 or not step:
             continue
         if starts != [n * step for n in range(len(starts))]:
             continue
@@ -119,7 +122,8 @@ def with_epilogue(first: Nest, after: Nest, dead: Container[Buffer]) -> Nest | s
     (load,) = loads
     store = next(store for store in first.stores if store.buffer is load.buffer)
     strides = {axis: load.offset.stride(axis) or 0 for axis in after.axes}
-    whole = volume(after.axes) == volume(store.axes) == load.buffer.count
+    points = extent_of(store.axes)
+    whole = points == extent_of(after.axes) and bound(points) == load.buffer.count
     if not whole or load.access.guards or load.symbols or not _is_dense(strides):
         return "it does not read each element of the result once"
     point = {axis: store.offset // stride % axis.extent for axis, stride in strides.items()}
@@ -137,9 +141,9 @@ def with_epilogue(first: Nest, after: Nest, dead: Container[Buffer]) -> Nest | s
 
 def _is_dense(strides: dict[Var, int]) -> bool:
     """Whether the strides are those of the axes in some row-major order."""
-    expected = 1
-    for axis in sorted(strides, key=strides.__getitem__):
-        if strides[axis] != expected:
+    axes, expected = {stride: axis for axis, stride in strides.items()}, 1
+    for _ in strides:
+        if expected not in axes:
             return False
-        expected *= axis.extent
+        expected *= axes[expected].extent
     return True

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from ...dialects import ten
 from ...dialects.index import Var, flatten
 from ...dialects.types import dtype_of, shape_of
-from ..nests import Buffer, Dot, Nest, Node, Reduce, Store, volume
+from ..nests import Buffer, Dot, Nest, Node, Reduce, Store, long_axes, volume
 from .elements import Elements, Indices
 from .stored import Expression
 
@@ -41,7 +41,7 @@ class NestBuilder(Elements):
         node = self.cast(node, node.dtype.accumulator)
         if volume(over) <= 1:
             return node if volume(over) else self.const(ten.identity(kind, node.dtype), node.dtype)
-        return self.add(Reduce(kind, node, _long(over), flops))
+        return self.add(Reduce(kind, node, long_axes(over), flops))
 
     def sum_of_products(
         self, lhs: Node, rhs: Node, over: Sequence[Var], flops: int, tf32: bool = False
@@ -49,7 +49,7 @@ class NestBuilder(Elements):
         """A dot if both operands are used many times over; else a reduction, which fuses better."""
         left, right = (volume(x.axes.difference(y.axes, over)) for x, y in ((lhs, rhs), (rhs, lhs)))
         if lhs.dtype.is_float and min(left, right, volume(over)) > 1:
-            return self.add(Dot(lhs, rhs, _long(over), flops, tf32))
+            return self.add(Dot(lhs, rhs, long_axes(over), flops, tf32))
         wide = lhs.dtype.accumulator
         product = self.apply("mul", self.cast(lhs, wide), self.cast(rhs, wide))
         return self.fold("add", product, over, flops)
@@ -63,13 +63,9 @@ class NestBuilder(Elements):
         return self.nest_around(store, (*axes, *(over if volume(over) else ())))
 
     def nest_around(self, store: Store, axes: Sequence[Var]) -> Nest:
-        return Nest(_long(axes), (store,)).normalized()
+        return Nest(long_axes(axes), (store,)).normalized()
 
     def nest_of_elements(self, result: SSAValue) -> Nest:
         """Stores a result of an op that has an element rule."""
         axes = self.axes(shape_of(result))
         return self.nest(result, axes, self.computed(result, indices_of(axes)))
-
-
-def _long(axes: Iterable[Var]) -> tuple[Var, ...]:
-    return tuple(axis for axis in axes if axis.extent > 1)

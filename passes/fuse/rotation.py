@@ -13,6 +13,7 @@ from __future__ import annotations
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import bound
 from ...dialects.types import I32, shape_of
 from ..editing import ancestors, body_ops, copy, users
 from ..loops.loop import Carry, Loop, outermost_loops
@@ -23,7 +24,7 @@ def rotate_loops(block: Block) -> None:
     for op in outermost_loops(block):
         rotate_loops(op.body.block)
         products = [each for each in op.body.ops if isinstance(each, ten.ContractOp)]
-        if len(products) == 1 and 2 < op.length.data < 1 << 31:
+        if len(products) == 1 and 2 < bound(op.length.data) < 1 << 31:
             loop = Loop(op)
             if carries := _carries_after(products[0], loop):
                 _rotate(loop, products[0], carries)

@@ -58,7 +58,7 @@ def _reads_like_an_earlier_operand(op: Operation, position: int) -> bool:
 
 def _pads_rows(value: SSAValue) -> bool:
     """Whether `value` lengthens rows, as `pad-products` does so that they are aligned in memory."""
-    return isinstance(op := value.owner, ten.PadOp) and op.high.data[-1:] > (0,)
+    return isinstance(op := value.owner, ten.PadOp) and any(op.high.data[-1:])
 
 
 def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | None]:

@@ -15,6 +15,7 @@ from ...dialects import shared
 from ...dialects.base import Int, Text
 from ...dialects.index import Index
 from ...dialects.registers import lanes_of, register, stored
+from ...dialects.sizes import bound, maximum, terms_of
 from ...dialects.ten.reductions import identity
 from ...dialects.types import BOOL, I32, I64, DType, buffer, dtype_of
 from ..nests import Folding
@@ -32,7 +33,7 @@ class Code(Indices):
     def address(self, index: Index | int) -> tuple[SSAValue, Int | None]:
         """A scalar index, as the operand and the `offset` property of an access."""
         index = Index.of(index)
-        offset = index.constant
+        offset = terms_of(index.constant).get((), 0)
         varying = self.index(index - offset)
         if self._width(index, index + 64) is I64:  # the offset and a lane are added in its type
             varying = self.convert(varying, I64)
@@ -154,13 +155,13 @@ class Code(Indices):
 
         A lane that is out of range becomes 0, and fails unless it is masked off.
         """
-        wide = I64 if dtype.bytes == 8 or extent >= 1 << 31 else I32
+        wide = I64 if dtype.bytes == 8 or bound(extent) >= 1 << 31 else I32
         signed = dtype.kind == "i"
         value = self.convert(value, wide, unsigned=not signed)
-        zero, size = self.constant(0, wide), self.constant(extent, wide)
+        zero, size = self.constant(0, wide), self.index(extent, wide)
         if mode == "clamp":
             value = self.apply("max", wide, value, zero) if signed else value
-            other = self.constant(extent - 1, wide)
+            other = self.index(maximum(extent - 1, 0), wide)
         else:
             if mode == "wrap" and signed:
                 wrapped = self.apply("add", wide, value, size)
@@ -172,4 +173,4 @@ class Code(Indices):
             with self.when(self.any(wrong)):
                 self.fail(f"an index is out of range for an axis of size {extent}")
         safe = self.select(outside, other, value)
-        return self.variable(safe, extent)
+        return self.variable(safe, maximum(extent, 1))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import count
 
 from xdsl.dialects import arith, scf
@@ -16,9 +17,10 @@ from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ...dialects import shared
-from ...dialects.index import ZERO, Atom, FloorDiv, Guard, Index, Mod, Var
+from ...dialects.index import ZERO, Atom, FloorDiv, Guard, Index, Mod, Var, magnitude
 from ...dialects.registers import lanes_of, register, register_of
-from ...dialects.types import BOOL, I32, I64, DType
+from ...dialects.sizes import Dim, Least, Named, Quotient, Size, bound, lowest, minimum, surely
+from ...dialects.types import BOOL, I32, I64, DType, buffer
 from .values import Values
 
 _NO_WRAP = arith.IntegerOverflowAttr([arith.IntegerOverflowFlag.NSW])
@@ -43,6 +45,9 @@ class Indices(Values):
         self._bound: dict[Var, SSAValue] = {}
         self._vector_variables: set[Var] = set()
         self._serial = count()
+        self.dims: list[Dim] = []
+        """Each has a parameter that holds its value. They come before `buffers`, in this order."""
+        self._dim_values: dict[str, SSAValue] = {}
 
     def bind(self, variable: Var, value: SSAValue) -> None:
         """From now on `variable` stands for `value`, a scalar or a vector of i32 or i64."""
@@ -56,7 +61,7 @@ class Indices(Values):
         """A value in low <= value < extent, as an index."""
         variable = Var(f"${next(self._serial)}", extent - low)
         if low:
-            element = register_of(value.type)[0] if extent - low < 1 << 31 else I64
+            element = register_of(value.type)[0] if bound(extent) - low < 1 << 31 else I64
             value = self.convert(value, element)
             value = self._arithmetic(arith.AddiOp, value, self.constant(-low, element))
         self.bind(variable, value)
@@ -64,7 +69,7 @@ class Indices(Values):
 
     def within(self, index: Index, extent: int) -> Index:
         """An index that an enclosing condition keeps in range(extent), with that range."""
-        if index.low >= 0 and index.high < extent:
+        if Guard(0, index, extent).always:
             return index
         return self.variable(self.index(index), extent)
 
@@ -95,8 +100,8 @@ class Indices(Values):
         if not self.narrow and all(self._vector_variables.isdisjoint(i.variables) for i in indices):
             return I64
         for index in indices:
-            sizes = (abs(factor) * max(-atom.low, atom.high) for atom, factor in index.terms)
-            if abs(index.constant) + sum(sizes) >= 1 << 31:
+            sizes = (magnitude(factor) * max(-atom.low, atom.high) for atom, factor in index.terms)
+            if magnitude(index.constant) + sum(sizes) >= 1 << 31:
                 return I64
         return I32
 
@@ -106,32 +111,67 @@ class Indices(Values):
         for atom, factor in index.terms:
             value = self.convert(self._atom(atom), element)
             if factor != 1:
-                value = self._arithmetic(arith.MuliOp, value, self.constant(factor, element))
+                value = self._arithmetic(arith.MuliOp, value, self._extent(factor, element))
             terms.append((self.depth(value), lanes_of(value), value))
         if index.constant or not terms:
-            terms.append((0, 1, self.constant(index.constant, element)))
+            terms.append((0, 1, self._extent(index.constant, element)))
         terms.sort(key=lambda term: term[:2])
         total = terms[0][2]
         for _, _, value in terms[1:]:
             total = self._arithmetic(arith.AddiOp, total, value)
         return total
 
+    def _extent(self, n: int, element: DType) -> SSAValue:
+        """An integer, or the value of a size in this call. It is computed at the kernel's top."""
+        if not isinstance(n, Size):
+            return self.constant(n, element)
+        terms = [
+            [*map(self._factor, term), *([self.constant(k, I64)] if k != 1 or not term else [])]
+            for term, k in n.terms.items()
+        ]
+        products = (reduce(partial(self._arithmetic, arith.MuliOp), each) for each in terms)
+        return self.convert(reduce(partial(self._arithmetic, arith.AddiOp), products), element)
+
+    def _factor(self, factor: object) -> SSAValue:
+        if isinstance(factor, Named):
+            return self._dim(factor.dim)
+        assert isinstance(factor, Least | Quotient)
+        if isinstance(factor, Least):
+            return self._arithmetic(
+                arith.MinSIOp, self._extent(factor.first, I64), self._extent(factor.second, I64)
+            )
+        return self.convert(self._atom(FloorDiv(Index.of(factor.first), factor.second)), I64)
+
+    def _dim(self, dim: Dim) -> SSAValue:
+        if dim.name not in self._dim_values:
+            parameter = self._scopes[0].block.insert_arg(buffer(1, I64), len(self.dims))
+            parameter.name_hint = "size"
+            operands = parameter, self.constant(0, I64)
+            load = self._append(shared.LoadOp, operands, (I64.type,), {}, depth=0)
+            self._dim_values[dim.name] = load.results[0]
+            self.dims.append(dim)
+        return self._dim_values[dim.name]
+
     def _atom(self, atom: Atom) -> SSAValue:
         if isinstance(atom, Var):
             return self._bound[atom]
         assert isinstance(atom, FloorDiv | Mod)
         divisor, is_quotient = atom.divisor, isinstance(atom, FloorDiv)
-        if divisor & (divisor - 1) == 0:  # in two's complement, shifts and masks round down
+        if (
+            not isinstance(divisor, Size) and divisor & (divisor - 1) == 0
+        ):  # in two's complement, shifts and masks round down
             of = self._sum(atom.of, element := self._width(atom.of, Index.of(divisor)))
             if is_quotient:
                 shift = self.constant(divisor.bit_length() - 1, element)
                 return self._arithmetic(arith.ShRSIOp, of, shift)
             return self._arithmetic(arith.AndIOp, of, self.constant(divisor - 1, element))
-        lift = max(-(atom.of.low // divisor), 0)  # multiples of the divisor that make it unsigned
+        if lowest(divisor) == 0:  # then no point is there, but this may have left its loop
+            divisor = divisor + 1 - minimum(divisor, 1)
+        lift = max(-(atom.of.low // lowest(divisor)), 0)  # multiples that make it unsigned
         lifted = atom.of + lift * divisor
         of = self._sum(lifted, element := self._width(lifted, Index.of(divisor)))
         kind = arith.DivUIOp if is_quotient else arith.RemUIOp
-        value = self._arithmetic(kind, of, self.constant(divisor, element))
+        value = self._arithmetic(kind, of, self._extent(divisor, element))
         if is_quotient and lift:
             return self._arithmetic(arith.AddiOp, value, self.constant(-lift, element))
         return value
@@ -151,6 +191,8 @@ class Indices(Values):
         first, second = Index.of(first), Index.of(second)
         if (gap := first - second).high <= 0 or gap.low >= 0:
             return first if gap.high <= 0 else second
+        if not (first.terms or second.terms):
+            return Index.of(minimum(first.constant, second.constant))
         value = self._arithmetic(arith.MinSIOp, *self._pair(first, second))
         low = min(first.low, second.low, 0)
         return self.variable(value, min(first.high, second.high) + 1, low)
@@ -166,7 +208,7 @@ class Indices(Values):
     def xor(self, first: Index, second: Index) -> Index:
         """Of two indices that are not negative, as swizzles need."""
         assert first.low >= 0 and second.low >= 0
-        if not first.terms and not second.terms:
+        if first.low == first.high and second.low == second.high:
             return Index.of(first.constant ^ second.constant)
         value = self._arithmetic(arith.XOrIOp, *self._pair(first, second))
         return self.variable(value, 1 << max(first.high, second.high).bit_length())
@@ -184,9 +226,9 @@ class Indices(Values):
                 return self.constant(0, BOOL)
             index = guard.index - guard.index.constant
             low, high = guard.low - guard.index.constant, guard.high - guard.index.constant
-            if index.low < low:
+            if not surely(index.least >= low):
                 tests.append(self.compare("ge", *self._pair(index, Index.of(low))))
-            if index.high >= high:
+            if not surely(index.most < high):
                 tests.append(self.compare("lt", *self._pair(index, Index.of(high))))
         mask = None
         for test in sorted(tests, key=lambda test: (self.depth(test), lanes_of(test))):
@@ -213,7 +255,7 @@ class Indices(Values):
         types = [value.type for value in values]
         block = Block(arg_types=[element.type, *types])
         self._open(block, conditional=False)
-        counter = self.variable(block.args[0], max(trips.high, 1))
+        counter = self.variable(block.args[0], trips.most if trips.high > 1 else 1)
         body = Body(list(block.args[1:]), counter * step + start)
         yield body
         self._yield(body.values, types)

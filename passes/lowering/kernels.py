@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import kern, shared
+from ...dialects import host, kern, shared
+from ...dialects.base import Int
 from ...dialects.diagnostics import CompileError
+from ...dialects.sizes import Dim, dims_in
+from ...dialects.types import I64, memref, shape_of
 from ..nests import Buffer, Kernel
 from .code import Code
 
 
 def lower_kernels(
     module: ModuleOp,
-    lower: Callable[[kern.KernelOp, Kernel], Operation],
+    lower: Callable[[kern.KernelOp, Kernel], tuple[Operation, Sequence[Dim]]],
     lower_foreach: Callable[[kern.ForeachOp], Operation],
 ) -> None:
-    """Replaces each `kern.kernel` and each `kern.foreach` by what its function makes of it."""
+    """Replaces each `kern.kernel` and each `kern.foreach` by what its function makes of it.
+
+    `lower` also gives the dims whose values the new kernel takes before its buffers.
+    """
+    dims: dict[str, Sequence[Dim]] = {}
+    is_lowered = any(isinstance(op, shared.KernelOp) for op in module.ops)
     for op in list(module.ops):
         if isinstance(op, kern.ForeachOp):
             lowered = lower_foreach(op)
         elif isinstance(op, kern.KernelOp):
-            lowered = lower(op, Kernel.read(op))
+            lowered, dims[op.sym_name.data] = lower(op, Kernel.read(op))
         else:
             continue
         lowered.location = op.location
@@ -31,7 +39,32 @@ def lower_kernels(
         op.detach()
     if call := next((op for op in module.walk() if isinstance(op, kern.CallOp)), None):
         raise CompileError(call, "this call has no buffers yet", hint="run 'plan-memory' first")
+    for program in module.ops:
+        if isinstance(program, host.ProgramOp) and not is_lowered:
+            _pass_dims(program, dims)
     shared.number_failures(module)
+
+
+def _pass_dims(program: host.ProgramOp, wanted: Mapping[str, Sequence[Dim]]) -> None:
+    """Gives the program an argument for the value of each dim, and passes it to the kernels."""
+    arguments = program.arguments
+    dims = dims_in(extent for op in arguments for extent in shape_of(op.buffer))
+    if not any(wanted.values()) and not dims:
+        return
+    values: dict[Dim, SSAValue] = {}
+    for dim in dims:
+        added = host.ArgumentOp(len(arguments), memref((), I64))
+        added.location, added.buffer.name_hint = program.location, "size"
+        program.body.block.insert_op_after(added, arguments[-1])
+        arguments.append(added)
+        values[dim] = added.buffer
+    for launch in program.walk():
+        if isinstance(launch, host.LaunchOp):
+            own = wanted.get(launch.kernel.root_reference.data, ())
+            if missing := [dim for dim in own if dim not in values]:
+                raise CompileError(launch, f"no argument tells the value of {missing[0]}")
+            launch.operands = [*(values[dim] for dim in own), *launch.operands]
+            launch.input_count = Int(launch.input_count.data + len(own))
 
 
 def memory_of(code: Code, op: kern.KernelOp, kernel: Kernel) -> dict[Buffer, SSAValue]:

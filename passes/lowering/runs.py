@@ -11,7 +11,7 @@ from functools import partial
 
 from xdsl.ir import SSAValue
 
-from ...dialects.index import ZERO, Index, Var
+from ...dialects.index import ZERO, Index, Mod, Var
 from ...dialects.types import BOOL, I32, dtype_of
 from .code import Code
 
@@ -70,9 +70,17 @@ def _usual_stride(code: Code, offset: Index) -> int | None:
         return None
     if offset.high - offset.low >= 1 << 31:
         return None
+    if offset.has_sizes and not offset.is_linear:  # a run may be of any length
+        return 1 if _is_in_runs(offset, lane) else None
     at_start = offset.substitute(dict.fromkeys(others, ZERO))
     first, second = (at_start.substitute({lane: Index.of(n)}).constant for n in (0, 1))
     return second - first
+
+
+def _is_in_runs(offset: Index, lane: Var) -> bool:
+    """Whether the lane steps by 1, beside jumps, as it does in `stride * (x // t) + x % t`."""
+    steps = (atom.of.stride(lane) for atom, n in offset.terms if n == 1 and isinstance(atom, Mod))
+    return 1 in steps
 
 
 def _split(

@@ -27,6 +27,8 @@ from .nodes import (
     Store,
     Symbol,
     ancestors,
+    extent_of,
+    long_axes,
     volume,
 )
 from .table import KernelTable

@@ -266,7 +266,7 @@ def attention_in(nest: Nest) -> Attention:
     )
     blocks = None
     if first.live and (tile := first.options.tile):
-        require(max(i.extent, j.extent) <= MOST_TILES * tile, "it has too many tiles in a row")
+        require(max(i.high, j.high) < MOST_TILES * tile, "it has too many tiles in a row")
         is_known = set(nest.foldings).isdisjoint(ancestors([first.live]))
         require(
             is_known and first.live.axes.isdisjoint((d, e)), "'blocks' must follow from i and j"

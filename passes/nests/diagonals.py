@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ...dialects import ten
 from ...dialects.index import Guard, Index, Var
+from ...dialects.sizes import varies
 from ...dialects.types import BOOL, I64
 from .nodes import Apply, Buffer, Const, Load, Node, Position, ancestors
 
@@ -34,8 +35,8 @@ class Diagonals:
         self, root: Node, i: Var, j: Var, arrays: Mapping[Buffer, Array] | None = None
     ) -> None:
         self.root, self.i, self.j, self.arrays = root, i, j, arrays or {}
-        is_studied = i.extent + j.extent <= _MOST_DIAGONALS
-        self.differences = np.arange(1 - j.extent, i.extent) if is_studied else np.arange(0)
+        is_studied = i.high + j.high < _MOST_DIAGONALS
+        self.differences = np.arange(-j.high, i.high + 1) if is_studied else np.arange(0)
         self.known: dict[Node, Known] = {}
         for node in ancestors([self.root]):
             self.known[node] = self._evaluate(node) if is_studied else None
@@ -69,7 +70,7 @@ class Diagonals:
 
     def _along(self, index: Index) -> Array | None:
         step = index.stride(self.i) or 0
-        if index != (self.i.index - self.j.index) * step + index.constant:
+        if index.has_sizes or index != (self.i.index - self.j.index) * step + index.constant:
             return None
         return self.differences * step + index.constant
 
@@ -94,17 +95,18 @@ class Diagonals:
     def _holds(self, guards: Sequence[Guard]) -> Array | None:
         holds = np.ones(1, bool)
         for guard in guards:
-            if (values := self._along(guard.index)) is None:
+            values = self._along(guard.index)
+            if values is None or varies(guard.low) or varies(guard.high):
                 return None
             holds = holds & (guard.low <= values) & (values < guard.high)
         return holds
 
     def _read(self, flat: Array, offset: Index) -> Known:
         i, j = self.i, self.j
-        if not offset.is_linear or not offset.variables <= {i, j}:
+        if offset.has_sizes or not offset.is_linear or not offset.variables <= {i, j}:
             return None
         steps = [offset.stride(axis) or 0 for axis in (i, j)]
-        extents = [axis.extent if step else 1 for axis, step in zip((i, j), steps, strict=True)]
+        extents = [axis.high + 1 if step else 1 for axis, step in zip((i, j), steps, strict=True)]
         matrix = as_strided(flat[offset.constant :], extents, [n * flat.itemsize for n in steps])
         if matrix.size == 1:
             return matrix.reshape(1)

@@ -31,6 +31,7 @@ from .nodes import (
     Reduce,
     Result,
     Store,
+    long_axes,
 )
 
 
@@ -145,7 +146,7 @@ def _with_plain_names(nest: Nest) -> Nest:
 
 
 def _proper(axes: Axes | None) -> tuple[Var, ...]:
-    return tuple(axis for axis in axes.data if axis.extent > 1) if axes else ()
+    return long_axes(axes.data) if axes else ()
 
 
 def _local_access(node: Addressed) -> Access:

@@ -13,6 +13,7 @@ from ...dialects import ten
 from ...dialects.index import ZERO, FloorDiv, Guard, Index, Mod, Var
 from ...dialects.index_syntax import Access
 from ...dialects.kern import NestSchedule
+from ...dialects.sizes import exact_quotient, lowest, varies
 from ...dialects.ten.constants import Number, encode
 from ...dialects.types import BOOL, DType
 from .nodes import (
@@ -64,7 +65,7 @@ class Dataflow:
         return node if node.dtype is dtype else self.apply("cast", node, dtype=dtype)
 
     def position(self, index: Index, dtype: DType) -> Node:
-        if not index.terms:
+        if not (index.terms or varies(index.constant)):
             return self.const(index.constant, dtype)
         return self.add(Position(Access((index,)), dtype))
 
@@ -155,6 +156,14 @@ class Nest:
         scatters = (store.kind or store.symbols or store.access.guards for store in self.stores)
         return bool(self.ordered_axes) or any(scatters)
 
+    @cached_property
+    def varies(self) -> bool:
+        """Whether the extent of an axis, or a number in an address or a guard, is a `Size`."""
+        guards = [guard for node in self.of_type(Addressed) for guard in node.access.guards]
+        numbers = [n for guard in guards for n in (guard.low, guard.high)]
+        numbers += [x.extent for x in (*self.axes, *self.of_type(Check))]
+        return any(map(varies, numbers)) or any(index.has_sizes for index in self.indices())
+
     @property
     def share(self) -> Var | None:
         """The axis of shares into which `schedule` has split some reductions."""
@@ -191,11 +200,13 @@ class Nest:
                     continue
                 pending.append(atom.of)
                 for axis, factor in atom.of.terms:
-                    if not isinstance(axis, Var) or axis not in free or atom.divisor % factor:
+                    if not isinstance(axis, Var) or axis not in free:
                         continue
-                    inner = atom.divisor // abs(factor)
-                    exact = atom.of.low % atom.divisor == 0
-                    if exact and 1 < inner < axis.extent and axis.extent % inner == 0:
+                    inner = exact_quotient(atom.divisor, abs(factor))
+                    if not inner or exact_quotient(atom.of.least, atom.divisor) is None:
+                        continue
+                    outer = exact_quotient(axis.extent, inner)
+                    if outer and 1 not in (inner, outer) and min(lowest(inner), lowest(outer)) >= 0:
                         return axis, inner
         return None
 

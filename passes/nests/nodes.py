@@ -24,13 +24,23 @@ NO_AXES: frozenset[Var] = frozenset()
 
 
 def volume(axes: Iterable[Var]) -> int:
-    """The number of points that some axes span."""
+    """The most points that some axes span: what strategies and scratch are chosen for."""
+    return math.prod(axis.high + 1 if axis.extent else 0 for axis in axes)
+
+
+def extent_of(axes: Iterable[Var]) -> int:
+    """The points that some axes span in one call, where loops end. It may be a `Size`."""
     return math.prod(axis.extent for axis in axes)
+
+
+def long_axes(axes: Iterable[Var]) -> tuple[Var, ...]:
+    """Those that may have several points. A nest has no others."""
+    return tuple(axis for axis in axes if axis.high)
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Flat memory that a kernel reads or writes."""
+    """Flat memory that a kernel reads or writes. If its shape varies, `count` is the bound."""
 
     count: int
     dtype: DType

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 from xdsl.dialects.builtin import IndexType, MemRefType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ...dialects import host, kern, ten
-from ...dialects.types import I64, DType, Shape, buffer, layout_of
+from ...dialects.types import I64, buffer, layout_of, memref
 from ..targets.registry import work_table
 from .layout import Layout
 from .places import Alternate, Copy, Launch, Loop, Part, Place, Result, Same, Send, Step, Wait
@@ -36,12 +35,7 @@ def emit(function: FuncOp, layout: Layout) -> host.ProgramOp:
 
 
 def _shaped(type: Attribute) -> MemRefType:
-    return _memref(*layout_of(type))
-
-
-@lru_cache(maxsize=1 << 12)
-def _memref(shape: Shape, dtype: DType) -> MemRefType:
-    return MemRefType(dtype.type, shape)
+    return memref(*layout_of(type))
 
 
 class _Emitter:

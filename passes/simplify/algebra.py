@@ -6,7 +6,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
-from ...dialects.types import BOOL, F16, DType, count_of, dtype_of, shape_of, tensor
+from ...dialects.types import BOOL, F16, DType, count_of, dtype_of, real_count_of, shape_of, tensor
 from ..editing import respecified, splat_of
 from .sweep import rewrite
 
@@ -176,7 +176,7 @@ def before_broadcast(b: ten.Builder, op: ten.Elementwise) -> SSAValue | None:
 @rewrite(ten.ReduceOp)
 def reduce_one_element(b: ten.Builder, op: ten.ReduceOp) -> SSAValue | None:
     """reduce(x) over axes of size 1 -> reshape(x)"""
-    if op.kind.data not in ten.COMBINERS or count_of(op.input) != count_of(op.result):
+    if op.kind.data not in ten.COMBINERS or real_count_of(op.input) != real_count_of(op.result):
         return None
     return b.reshape(op.input, shape_of(op.result))
 

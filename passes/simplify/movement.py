@@ -4,10 +4,12 @@ At its simplest a broadcast reads no axis of size 1, and comes after any other m
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import surely
 from ...dialects.ten.movement import Movement
 from ...dialects.types import shape_of, strides_of
 from ..editing import respecified
@@ -80,41 +82,50 @@ def compose_reverses(b: ten.Builder, op: ten.ReverseOp) -> SSAValue | None:
     return op.input if all(shape_of(op.input)[axis] == 1 for axis in op.axes.data) else None
 
 
+class _Run(NamedTuple):
+    """The positions that a slice takes along one axis."""
+
+    start: int
+    length: int
+    step: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + (self.length - 1) * self.step + 1
+
+
 @rewrite(ten.SliceOp)
 def compose_slices(b: ten.Builder, op: ten.SliceOp) -> SSAValue | None:
     """A slice looks through a slice or broadcast, and into a concat or pad where it fits inside."""
     inner, shape = op.input.owner, shape_of(op.result)
-    ranges = [range(*each) for each in zip(op.start.data, op.stop.data, op.step.data, strict=True)]
+    runs = list(map(_Run, op.start.data, shape, op.step.data))
     if isinstance(inner, ten.SliceOp):
-        outer = zip(inner.start.data, inner.stop.data, inner.step.data, ranges, strict=True)
-        return _slice(
-            b, inner.input, [range(*each)[r.start : r.stop : r.step] for *each, r in outer]
-        )
+        outer = zip(inner.start.data, inner.step.data, runs, strict=True)
+        runs = [_Run(start + r.start * step, r.length, r.step * step) for start, step, r in outer]
+        return _slice_inside(b, inner.input, runs)
     if isinstance(inner, ten.BroadcastOp):
-        x = _slice(b, inner.input, [ranges[axis] for axis in inner.axes.data])
-        return b.broadcast(x, shape, inner.axes.data)
+        x = _slice_inside(b, inner.input, [runs[axis] for axis in inner.axes.data])
+        return x and b.broadcast(x, shape, inner.axes.data)
     if isinstance(inner, ten.PadOp) and not any(inner.interior.data):
-        return _slice_inside(b, inner.input, ranges, inner.low.data)
+        return _slice_inside(b, inner.input, runs, inner.low.data)
     if isinstance(inner, ten.ConcatOp):
         axis, offset = inner.axis.data, [0] * len(shape)
         for piece in inner.inputs:
-            if ranges[axis].start < offset[axis] + shape_of(piece)[axis]:
-                return _slice_inside(b, piece, ranges, offset)
+            if (x := _slice_inside(b, piece, runs, offset)) is not None:
+                return x
             offset[axis] += shape_of(piece)[axis]
     return None
 
 
-def _slice(b: ten.Builder, x: SSAValue, ranges: Sequence[range]) -> SSAValue:
-    starts, stops = [r.start for r in ranges], [r[-1] + 1 for r in ranges]
-    return b.slice(x, starts, stops, [r.step for r in ranges])
-
-
 def _slice_inside(
-    b: ten.Builder, x: SSAValue, ranges: Sequence[range], offsets: Sequence[int]
+    b: ten.Builder, x: SSAValue, runs: Sequence[_Run], offsets: Sequence[int] = ()
 ) -> SSAValue | None:
-    moved = [range(r.start - at, r.stop - at, r.step) for r, at in zip(ranges, offsets)]
-    fits = all(r.start >= 0 and r[-1] < extent for r, extent in zip(moved, shape_of(x)))
-    return _slice(b, x, moved) if fits else None
+    """None unless the runs, less the offsets, lie inside `x` in every call."""
+    runs = [r._replace(start=r.start - at) for r, at in zip(runs, offsets or [0] * len(runs))]
+    ends = ((r.start >= 0, r.start <= r.stop, r.stop <= n) for r, n in zip(runs, shape_of(x)))
+    if not all(surely(each) for comparisons in ends for each in comparisons):
+        return None
+    return b.slice(x, [r.start for r in runs], [r.stop for r in runs], [r.step for r in runs])
 
 
 @rewrite(ten.PadOp)

@@ -12,6 +12,7 @@ from xdsl.ir import Operation
 from xdsl.utils.exceptions import VerifyException
 
 from ...dialects import kern
+from ...dialects.base import require
 from ...dialects.diagnostics import CompileError
 from ...dialects.target import Target
 from ..nests import Form, Kernel, Nest
@@ -43,16 +44,22 @@ class Backend(Generic[NestStrategyT]):
 
     def choose(self, nest: Nest, form: Form, target: Target) -> Launches:
         for strategy in self.strategies:
+            if nest.varies and not strategy.takes_varying_sizes:
+                continue
             if (choice := strategy.choose(nest, form, target)) is not None:
                 second = [self.finish(each, target) for each in choice.finishing]
                 return [list(choice.nests), second] if second else [list(choice.nests)]
-        raise AssertionError(f"{self.title} has no strategy for the form '{form.kind}'")
+        assert nest.varies, f"{self.title} has no strategy for the form '{form.kind}'"
+        where, hint = (nest.foldings or nest.stores)[0].location, "give these axes fixed sizes"
+        problem = f"{self.title} cannot run this op on sizes that vary"
+        raise CompileError(where, problem, hint=hint)
 
     def read(self, op: kern.KernelOp, kernel: Kernel, target: Target) -> list[NestStrategyT]:
         """The verified strategy of each nest of a kernel."""
         found: list[NestStrategyT] = []
         for nest in kernel.nests:
             with self._reading(op, nest, self.strategies) as strategy:
+                require(strategy.takes_varying_sizes or not nest.varies, "its sizes must be fixed")
                 strategy.verify(nest, target)
                 strategy.verify_grid(nest)
                 found.append(strategy)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ...dialects.index import Var
 from ...dialects.types import DType
-from ..nests import Dot, Nest, Node, Product, form_of, volume
+from ..nests import Dot, Nest, Node, Product, extent_of, form_of, volume
 from ..rounding import ceil_div
 from .ordering import by_stride
+
+
+class Extents(NamedTuple):
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    height: int
+    width: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,13 @@ class Matrices:
     @property
     def shares(self) -> int:
         return self.nest.share.extent if self.nest.share else 1
+
+    @cached_property
+    def real(self) -> Extents:
+        """The sizes in one call, at which loops end. The four below are their bounds."""
+        count, length = extent_of(self.batch) * self.shares, extent_of(self.summed)
+        sides = extent_of(self.rows), extent_of(self.columns)
+        return Extents(count, *sides, ceil_div(length, self.shares))
 
     @cached_property
     def count(self) -> int:

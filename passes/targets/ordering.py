@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ...dialects.index import Index, Var, unflatten
+from ...dialects.index import Index, Var, magnitude, unflatten
 from ..nests import Addressed
 
 
@@ -12,7 +12,9 @@ def by_stride(axes: Iterable[Var], accesses: Sequence[Addressed]) -> list[Var]:
     """`axes` from the longest stride to the shortest, in the first of `accesses` that has each."""
 
     def stride(axis: Var) -> int:
-        return next(filter(None, (abs(each.offset.stride(axis) or 0) for each in accesses)), 0)
+        return next(
+            filter(None, (magnitude(each.offset.stride(axis) or 0) for each in accesses)), 0
+        )
 
     return sorted(axes, key=stride, reverse=True)
 

@@ -68,6 +68,9 @@ class Choice(NamedTuple):
 class NestStrategy(Strategy, ABC, Generic[CodeT]):
     """A strategy for the nests of a `kern.kernel`, whose code is built with a `CodeT`."""
 
+    takes_varying_sizes: ClassVar[bool] = False
+    """Whether its loops end at `extent_of` the axes. If not, it never gets a nest that varies."""
+
     @classmethod
     @abstractmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:

@@ -44,6 +44,11 @@ def _constant(op: ten.ConstantOp) -> Array:
     return op.array()
 
 
+@rule(ten.SizeOp)
+def _size(op: ten.SizeOp) -> Array:
+    return np.array(op.value.data, np.int64)
+
+
 @rule(ten.IotaOp)
 def _iota(op: ten.IotaOp) -> Array:
     shape, dtype = layout_of(op.result)

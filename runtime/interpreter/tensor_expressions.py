@@ -77,6 +77,9 @@ class _Expression:
             if isinstance(op, ten.ConstantOp):
                 values[op.result] = op.array()
                 continue
+            if isinstance(op, ten.SizeOp):
+                values[op.result] = np.array(op.value.data, np.int64)
+                continue
             assert isinstance(op, ten.Elementwise)
             operands = [values[each] for each in op.inputs]
             values[op.result] = op.evaluate(operands, dtype_of(op.inputs[-1]), dtype_of(op.result))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import cast
 
 from xdsl.ir import SSAValue
@@ -10,6 +9,7 @@ from xdsl.ir import SSAValue
 from ....dialects import ten
 from ....dialects.diagnostics import CompileError
 from ....dialects.index import Var, flatten
+from ....dialects.sizes import bound
 from ....dialects.types import BOOL, dtype_of, shape_of
 from ...nests import Apply, Dot, Nest, Node, Result, Store, ancestors
 from ...nests.attention import Attend, Options, exp_below, reciprocal
@@ -33,7 +33,7 @@ def attention_nests(b: NestBuilder, op: ten.Attending) -> list[Nest]:
         raise CompileError(op, problem, hint="run decompose-attention first")
     writer = _Writer(b, op)
     stores = writer.forward() if isinstance(op, ten.AttentionOp) else writer.backward()
-    batch = (axis for axis in writer.batch if axis.extent > 1)
+    batch = (axis for axis in writer.batch if axis.high)
     return [*writer.sparsity.nests, Nest((*batch, *writer.roles), tuple(stores))]
 
 
@@ -105,7 +105,7 @@ class _Writer:
         return self.b.add(Dot(lhs, rhs, (over,), self._flops(over), bool(self.op.tf32)))
 
     def _flops(self, width: Var) -> int:
-        return 2 * math.prod(self.op.score_shape) * width.extent
+        return 2 * self.op.points * bound(width.extent)
 
     def _at(self, value: SSAValue, *axes: Var) -> Node:
         return self.b.element(value, indices_of((*self.batch, *axes)))

@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 
 from ....dialects import ten
 from ....dialects.index import Guard, Index, bounds
+from ....dialects.sizes import surely
 from ....dialects.types import I32, I64, dtype_of, shape_of
 from ...editing import ancestors
 from ...nests import Const, Node
@@ -122,7 +123,7 @@ class Scores:
         at, valid = list[Index](), list[Guard]()
         for axis, x in sorted(zip(op.axes.data, op.indices, strict=True)):
             low, high = bounds(self.affine[x], guards) if x in self.affine else (-1, -1)
-            if low >= 0 and high < shape[axis]:
+            if surely(low >= 0) and surely(high < shape[axis]):
                 at.append(self.affine[x])
                 continue
             index, inside = safe_index(flow, self._held(x), shape[axis], op.mode.data, guards)

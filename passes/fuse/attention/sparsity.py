@@ -19,6 +19,7 @@ import numpy as np
 
 from ....dialects import ten
 from ....dialects.index import ZERO, Guard, Index, Var, flatten, row_major
+from ....dialects.sizes import bound, lowest
 from ....dialects.types import dtype_of
 from ...nests import Buffer, Load, Nest, Node, ancestors, volume
 from ...nests.attention import MOST_TILES
@@ -54,10 +55,12 @@ class Sparsity:
     def __init__(self, b: NestBuilder, op: ten.Attending, axes: Sequence[Var]) -> None:
         self.b, self.op, self.dtype = b, op, dtype_of(op.operands[0]).accumulator
         (*self.batch, self.queries, self.keys), (i, j) = op.score_shape, axes[-2:]
-        self.tile = power_at_least(ceil_div(max(i.extent, j.extent), MOST_TILES))
+        self.tile = power_at_least(ceil_div(max(i.high, j.high) + 1, MOST_TILES))
         self.nests: list[Nest] = []
-        self.band = (0, i.extent) if op.causal else None
+        self.band = (0, i.high + 1) if op.causal else None
         self.live: Node | None = None
+        # A row's floor is its score at one key, so there must be one.
+        self.has_many_keys = bound(self.keys) >= FEWEST_KEYS and lowest(self.keys) > 0
         if op.score_region is None or not (ceiling := self._ceiling(indices_of(axes))).masks:
             return
         diagonals = Diagonals(ceiling.node, i, j)
@@ -66,7 +69,7 @@ class Sparsity:
         tiles = (*indices_of(axes[:-2]), i.index // self.tile, j.index // self.tile)
         if values is not None:
             self._use_band(diagonals.differences, values, tiles)
-        elif self.keys >= FEWEST_KEYS:
+        elif self.has_many_keys:
             self._use_block_mask(ceiling, tiles)
 
     def _use_band(self, gaps: np.ndarray, ceilings: np.ndarray, tiles: Indices) -> None:
@@ -74,7 +77,7 @@ class Sparsity:
         if self.op.causal:
             ceilings = np.where(gaps >= 0, ceilings, -np.inf)
         self.band = _hull(gaps[ceilings != -np.inf]) if (ceilings == -np.inf).any() else None
-        if (inner := _hull(open := gaps[~(ceilings <= LOW)])) is None or self.keys < FEWEST_KEYS:
+        if (inner := _hull(open := gaps[~(ceilings <= LOW)])) is None or not self.has_many_keys:
             return
         fill = ceilings[(gaps < inner[0]) | (gaps >= inner[1])].max(initial=-np.inf)
         if fill == -np.inf:
@@ -126,9 +129,9 @@ class Sparsity:
         batch, (tile, row, i, guards) = b.axes(self.batch), self._tiled(self.queries)
         at = (*indices_of(batch), i)
         floor = floors.at(b, at, guards) if floors else b.element(self.op.tensors[4], at, guards)
-        lowest = b.const(LOW, self.dtype)
-        limit = b.apply("min", b.apply("add", floor, floor), lowest)
-        limit = b.apply("select", b.within(guards), limit, lowest)
+        low = b.const(LOW, self.dtype)
+        limit = b.apply("min", b.apply("add", floor, floor), low)
+        limit = b.apply("select", b.within(guards), limit, low)
         return self._stored(b.fold("min", limit, [row]), (*batch, tile), [row])
 
     def _floors(self, gap: int | None) -> _Table:
@@ -163,7 +166,7 @@ class Sparsity:
 
     def _tiled(self, extent: int) -> tuple[Var, Var, Index, Guards]:
         """An axis as tiles and their elements; its index; and the guard of a ragged last tile."""
-        size = min(self.tile, extent)
+        size = min(self.tile, bound(extent))
         tile, inner = self.b.axes([ceil_div(extent, size), size])
         index = tile.index * size + inner.index
         return tile, inner, index, (Guard(0, index, extent),) if extent % size else ()

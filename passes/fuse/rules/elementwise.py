@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ....dialects import ten
+from ....dialects.index import Index
 from ....dialects.types import I32, I64, dtype_of
 from ...nests import Apply, Const, Node
 from ..elements import Element, Elements, fits, narrowest
@@ -14,6 +15,11 @@ keep(ten.ConstantOp, when=lambda op: not op.is_splat)
 @element_rule(ten.ConstantOp)
 def splat_element(flow: Elements, op: ten.ConstantOp, element: Element) -> Node:
     return flow.add(Const(op.value.data, dtype_of(op.result)))
+
+
+@element_rule(ten.SizeOp)
+def size_element(flow: Elements, op: ten.SizeOp, element: Element) -> Node:
+    return flow.position(Index.of(op.value.data), I64)
 
 
 @element_rule(ten.IotaOp)

@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 
 from ....dialects import ten
 from ....dialects.index import Index, Var
-from ....dialects.types import DType, dtype_of, shape_of
+from ....dialects.types import I64, DType, dtype_of, shape_of
 from ...nests import Apply, Const, Nest, Node
 from ..elements import Element, Elements, Guards
 from ..lowerings import element_rule, nest_rule
@@ -40,6 +40,8 @@ def _term(
     for each in inner:
         if isinstance(each, ten.ConstantOp):
             nodes[each.result] = flow.add(Const(each.value.data, dtype_of(each.result)))
+        elif isinstance(each, ten.SizeOp):
+            nodes[each.result] = flow.position(Index.of(each.value.data), I64)
         else:
             assert isinstance(each, ten.Elementwise)
             nodes[each.result] = applied(flow, each, [nodes[x] for x in each.operands])

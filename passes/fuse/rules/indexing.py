@@ -8,8 +8,9 @@ from xdsl.ir import SSAValue
 from ....dialects import ten
 from ....dialects.index import ZERO, Guard, Index, Var, flatten
 from ....dialects.index_syntax import Access
+from ....dialects.sizes import bound, lowest
 from ....dialects.ten.indexing import Indexing
-from ....dialects.types import I32, I64, count_of, dtype_of, shape_of
+from ....dialects.types import I32, I64, count_of, dtype_of, real_count_of, shape_of
 from ...nests import Buffer, Nest, Node, Store, Symbol
 from ..elements import Element, Elements, Guards, Indices
 from ..lowerings import element_rule, nest_rule
@@ -51,17 +52,17 @@ def one_hot_element(flow: Elements, op: ten.ScatterOp, element: Element) -> Node
 @nest_rule(ten.ScatterOp, in_memory=lambda op: [underlying(op.input)], in_order=True)
 def scatter_nests(b: NestBuilder, op: ten.ScatterOp) -> list[Nest]:
     """y = x, and then y[index[i], j] is combined with u[i, j], in place"""
-    start, result = b.buffer_of(op.input), b.buffer_of(op.result)
+    start, result, count = b.buffer_of(op.input), b.buffer_of(op.result), real_count_of(op.input)
     if not count_of(op.updates):
-        return [_converted(b, start, result)]
+        return [_converted(b, start, result, count)]
     axes, kind = b.axes(shape_of(op.updates)), op.combiner
     address, valid = _address(b, op, op.indices, indices_of(axes), ())
     listed = axes[len(op.batch_axes) : len(shape_of(op.indices[0]))]
-    over = tuple(a for a in listed if a.extent > 1 and not any(_tells(i, a) for i in address))
+    over = tuple(a for a in listed if a.high and not any(_tells(i, a) for i in address))
     target, before, after = result, [], []
     if over and kind in ("add", "mul") and result.dtype.accumulator is not result.dtype:
         wide, target = (Buffer(result.count, result.dtype.accumulator) for _ in range(2))
-        before, after = [_converted(b, start, wide)], [_converted(b, target, result)]
+        before, after = [_converted(b, start, wide, count)], [_converted(b, target, result, count)]
         start = wide
     b.starts[target] = start
     update = b.cast(b.element(op.updates, indices_of(axes)), target.dtype)
@@ -71,8 +72,8 @@ def scatter_nests(b: NestBuilder, op: ten.ScatterOp) -> list[Nest]:
     return [*before, b.nest_around(store, axes), *after]
 
 
-def _converted(b: NestBuilder, source: Buffer, target: Buffer) -> Nest:
-    (axis,) = b.axes([source.count])
+def _converted(b: NestBuilder, source: Buffer, target: Buffer, count: int) -> Nest:
+    (axis,) = b.axes([count])
     value = b.cast(b.load(source, axis.index), target.dtype)
     return b.nest_around(b.store(target, axis.index, value), [axis])
 
@@ -104,7 +105,7 @@ def safe_index(
 ) -> tuple[Index, Guards]:
     """An integer as an index into an axis, and the guards under which it is not dropped."""
     index = flow.as_index(node)
-    if index is not None and index.low >= 0 and index.high < extent:
+    if index is not None and Guard(0, index, extent).always:
         return index, ()
     if mode == "drop":
         # Clamped to one past either end, so that a guard can tell.
@@ -112,11 +113,15 @@ def safe_index(
         return index, (Guard(0, index, extent),)
     if guards and mode != "clamp":
         node = flow.apply("select", flow.within(guards), node, flow.const(0, node.dtype))
-    return flow.checked(node, extent, mode), ()
+    index = flow.checked(node, extent, mode)
+    if lowest(extent) == 0:  # no index is safe in an axis that is empty
+        return index, (Guard(0, Index.of(extent - 1), bound(extent)),)
+    return index, ()
 
 
 def _clamped_below(flow: Elements, node: Node, extent: int) -> Node:
     """min(node, extent) + 1, in a type that holds it."""
+    extent = bound(extent)  # the check clamps it to the real one
     if extent < node.dtype.highest:
         node = flow.apply("min", node, flow.const(extent, node.dtype))
     wide = flow.cast(node, I32 if node.dtype.bytes <= 4 and extent < I32.highest - 1 else I64)

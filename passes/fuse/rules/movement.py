@@ -5,6 +5,7 @@ A view only changes the indices at which its operand is asked for, so it costs n
 
 from ....dialects import ten
 from ....dialects.index import ZERO, Guard, Index, flatten, unflatten
+from ....dialects.sizes import maximum
 from ....dialects.types import count_of, shape_of
 from ...editing import before_barrier
 from ...nests import Nest, Node
@@ -73,7 +74,7 @@ def pad_element(flow: Elements, op: ten.PadOp, element: Element) -> Node:
     for index, n, low, gap in zip(
         element.at, shape_of(op.input), op.low.data, op.interior.data, strict=True
     ):
-        inside.append(Guard(0, index - low, max((n - 1) * (gap + 1) + 1, 0)))
+        inside.append(Guard(0, index - low, maximum((n - 1) * (gap + 1) + 1, 0)))
         inside.append(Guard(0, (index - low) % (gap + 1), 1))
         source.append((index - low) // (gap + 1))
     fill = flow.element(op.value, (), element.guards)

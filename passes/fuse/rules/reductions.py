@@ -40,7 +40,7 @@ def cumulate_nests(b: NestBuilder, op: ten.CumulateOp) -> list[Nest]:
     """y[i] = fold(k <= i) x[k]"""
     axes = b.axes(shape_of(op.result))
     node, axis = b.element(op.input, indices_of(axes)), axes[op.axis.data]
-    if axis.extent > 1:
+    if axis.high:
         wide = b.cast(node, node.dtype.accumulator)
         node = b.add(Cumulate(op.kind.data, wide, axis, op.reverse is not None))
     return [b.nest(op.result, axes, node)]

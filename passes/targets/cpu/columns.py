@@ -10,10 +10,11 @@ from xdsl.ir import SSAValue
 
 from ....dialects.base import require
 from ....dialects.index import ZERO, Guard, Index, Var
+from ....dialects.sizes import bound
 from ....dialects.target import Target
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import Cumulate, Dot, Folding, Form, Nest, Reduce, contiguous_axis, volume
+from ...nests import Cumulate, Dot, Folding, Form, Nest, Reduce, contiguous_axis, extent_of, volume
 from ...rounding import ceil_div
 from ..fields import Between
 from ..ordering import spread
@@ -37,6 +38,7 @@ class Columns(CpuStrategy):
 
     name = "columns"
     example = "bl.cumulative_sum(f32[1000, 512], axis=0)"
+    takes_varying_sizes = True
 
     inner: Annotated[int, Between(0)]
     """How many axes go in order. They come last, or with several lanes, just before the last."""
@@ -64,7 +66,7 @@ class Columns(CpuStrategy):
             axes, columns = [*free, *ordered], volume(free)
         else:
             axes = [*free[:-1], *ordered, free[-1]]
-            columns = volume(free[:-1]) * ceil_div(free[-1].extent, lanes)
+            columns = volume(free[:-1]) * ceil_div(volume(free[-1:]), lanes)
         tasks, owners = tasks_for(nest, lanes, target), 1
         symbols = [symbol for store in nest.stores for symbol in store.symbols]
         if ordered and lanes > 1 and symbols and not any(free[-1] in s.check.axes for s in symbols):
@@ -95,15 +97,18 @@ class Columns(CpuStrategy):
         outer, ordered, across = self._axes(nest)
         vectors = ceil_div(across.extent, lanes)
         # A scatter keeps nothing in registers, so it takes a run of vectors at each step down.
-        run = 1 if nest.foldings else ceil_div(vectors, ceil_div(tasks, volume(outer) * owners))
-        runs = ceil_div(vectors, run)
+        run, runs = 1, vectors
+        if not nest.foldings:
+            longest = ceil_div(bound(vectors), ceil_div(tasks, volume(outer) * owners))
+            runs = ceil_div(bound(vectors), longest)
+            run = ceil_div(vectors, runs)
 
         def at_vector(point: Point, vector: Index) -> Point:
             column = vector * lanes + code.lane(lanes)
             return point.at({across: column}, code.holds([Guard(0, column, across.extent)]))
 
         start.hoist(nest.stores)
-        with task_loop(code, volume(outer) * runs * owners, task, tasks) as number:
+        with task_loop(code, extent_of(outer) * runs * owners, task, tasks) as number:
             unit, owner = number // owners, number % owners
             point, first = start.at(spread(outer, unit // runs)), unit % runs * run
             if nest.of_type(Cumulate):
@@ -112,7 +117,7 @@ class Columns(CpuStrategy):
                 passes = plan_passes(nest.stores, frozenset(ordered))
                 run_passes(at_vector(point, first), _Column(ordered, lanes), passes, {})
             else:
-                with code.loop(volume(ordered)) as down:
+                with code.loop(extent_of(ordered)) as down:
                     point = point.at(spread(ordered, down.index))
                     point.hoist(nest.stores)
                     is_own = None
@@ -125,7 +130,7 @@ class Columns(CpuStrategy):
 
 def _suits_vectors(nest: Nest, row: Sequence[Var]) -> bool:
     """Whether a row is contiguous and long enough for vectors. A pooling window is not."""
-    is_long = volume(row) >= SHORT_ROW and max(axis.extent for axis in row) > SHORT_ROW // 2
+    is_long = volume(row) >= SHORT_ROW and max(volume([axis]) for axis in row) > SHORT_ROW // 2
     return is_long and contiguous_axis(nest) in row
 
 
@@ -138,15 +143,16 @@ class _Column(Row):
             values = visit(point.at(spread(self.axes, position)), ZERO)
             return [point.code.splat(value, self.lanes) for value in values]
 
-        return fold(point.code, volume(self.axes), foldings, [self.lanes] * len(foldings), terms)
+        lanes = [self.lanes] * len(foldings)
+        return fold(point.code, extent_of(self.axes), foldings, lanes, terms)
 
 
 def _cumulate(point: Point, nest: Nest, axis: Var, lanes: int) -> None:
     """A long running sum is that of earlier blocks plus that within the block."""
     code, (node,) = point.code, nest.of_type(Cumulate)
-    is_long = node.kind == "add" and node.dtype.is_float and axis.extent > 2 * SUM_BLOCK
+    is_long = node.kind == "add" and node.dtype.is_float and volume([axis]) > 2 * SUM_BLOCK
     block, nothing = (
-        SUM_BLOCK if is_long else axis.extent,
+        SUM_BLOCK if is_long else volume([axis]),
         code.identity(node.kind, node.dtype, lanes),
     )
     point.hoist(nest.stores)

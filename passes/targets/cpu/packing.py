@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from ....dialects.index import Guard, Index, Var
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import Load, Node, ancestors, volume
+from ...nests import Load, Node, ancestors, extent_of
 from ..ordering import spread
 
 
@@ -55,7 +55,7 @@ class Packer:
                 )
                 put(row, column, self._vector(rows, row, columns, column))
             return
-        last = volume(columns.axes) - 1 - columns.start
+        last = extent_of(columns.axes) - 1 - columns.start
         with (
             code.loop(columns.count, step=lanes) as column,
             code.loop(rows.count, step=lanes) as row,
@@ -69,7 +69,7 @@ class Packer:
     def _vector(self, fixed: Span, at: Index, along: Span, first: Index) -> SSAValue:
         code = self.point.code
         position = along.start + first + code.lane(self.lanes)
-        mask = code.holds([Guard(0, position, volume(along.axes))])
+        mask = code.holds([Guard(0, position, extent_of(along.axes))])
         indices = spread(fixed.axes, fixed.start + at) | spread(along.axes, position)
         return code.splat(self.point.at(indices, mask).value(self.node), self.lanes)
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from ....dialects.index import ZERO, Guard, Index, Var
+from ....dialects.sizes import bound, lowest
 from ...lowering.points import Point
-from ...nests import Folding, Node, Store, volume
+from ...nests import Folding, Node, Store, extent_of, volume
 from ...rounding import round_up
 from ..ordering import spread
 from ..row_passes import RowPass, reduction_of
@@ -38,11 +39,11 @@ class Row:
         if not self.axes:
             return list(visit(point.at({}), ZERO))
         *outer, axis = self.axes
-        width, lines = self.lanes * self.unroll, volume(outer)
+        width, lines = self.lanes * self.unroll, extent_of(outer)
         each = [node for node in foldings for _ in range(self.unroll)]
         lanes = [self.lanes] * len(each)
         steps, rest = divmod(axis.extent, width)
-        cuts_lines = lines >= self.pieces > 1
+        cuts_lines = volume(outer) >= self.pieces > 1
         first_line, line_count, first_step, step_count = ZERO, lines, ZERO, steps
         if cuts_lines:
             first_line, line_count = share_of(code, lines, self.piece, self.pieces)
@@ -53,7 +54,7 @@ class Row:
             columns: list[Sequence[SSAValue]] = []
             for offset in range(0, width, self.lanes):
                 nothing = [code.identity(x.kind, x.dtype, self.lanes) for x in foldings]
-                if offset >= count:
+                if offset >= bound(count):
                     columns.append(nothing)
                     continue
                 lane = code.lane(self.lanes)
@@ -78,13 +79,13 @@ class Row:
                 )
             if not rest:
                 return values or []
-            if values is None and (cuts_lines or self.pieces == 1):
+            if values is None and (cuts_lines or self.pieces == 1) and lowest(rest):
                 return step(line, ZERO, rest)
             values = values or [code.identity(x.kind, x.dtype, self.lanes) for x in each]
             is_last = code.holds(
                 [] if cuts_lines else [Guard(self.pieces - 1, self.piece, self.pieces)]
             )
-            with code.when(is_last, values) as tail:
+            with code.when(code.both(is_last, code.below(0, rest)), values) as tail:
                 tail.values = code.combine_each(
                     each, values, step(line, Index.of(steps * width), rest)
                 )
@@ -101,7 +102,7 @@ class Row:
     @property
     def padded(self) -> int:
         """The last axis in whole vectors."""
-        return round_up(self.axes[-1].extent, self.lanes)
+        return round_up(volume(self.axes[-1:]), self.lanes)
 
     @property
     def size(self) -> int:

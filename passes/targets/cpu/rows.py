@@ -12,7 +12,7 @@ from ....dialects.target import Target
 from ...costs.nests import MIN_SHARE_ROWS
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import Dot, Form, Nest, Store, volume
+from ...nests import Dot, Form, Nest, Store, extent_of, volume
 from ...nests.form import LONG_ROW, MANY_ROWS
 from ...rounding import ceil_div
 from ..fields import Between, PowerOfTwo
@@ -47,6 +47,7 @@ class Rows(CpuStrategy):
 
     name = "rows"
     example = "bl.nn.softmax(f32[512, 1000])"
+    takes_varying_sizes = True
 
     inner: Annotated[int, Between(0)]
     """How many of the nest's last axes make up a row. Vectors run along the very last."""
@@ -115,7 +116,7 @@ class Rows(CpuStrategy):
         start.hoist(nest.stores)
         partials = [store for each in passes for store in each.partials]
         if not partials:
-            with task_loop(code, volume(outer) * pieces, task, self.tasks) as unit:
+            with task_loop(code, extent_of(outer) * pieces, task, self.tasks) as unit:
                 point = start.at(
                     spread(outer, unit // pieces) | ({share: unit % pieces} if share else {})
                 )
@@ -130,7 +131,7 @@ class Rows(CpuStrategy):
             clear_partials(own, [store for store in partials if store not in wide])
             if wide:
                 row.walk(own, [], lambda point, _: clear_partials(point, wide))
-            with task_loop(code, volume(outer), number, share.extent) as position:
+            with task_loop(code, extent_of(outer), number, share.extent) as position:
                 run_passes(own.at(spread(outer, position)), row, passes, kept)
 
 

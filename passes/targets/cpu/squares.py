@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from ....dialects.base import require
-from ....dialects.index import Guard, Index, Var
+from ....dialects.index import Guard, Index, Var, magnitude
 from ....dialects.target import Target
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import Form, Load, Nest, Node, volume
+from ...nests import Form, Load, Nest, Node, extent_of, volume
 from ...rounding import ceil_div
 from ..ordering import spread
 from ..strategy import Choice
@@ -36,6 +36,7 @@ class Squares(CpuStrategy):
 
     name = "squares"
     example = "f32[512, 256].T + f32[256, 512]"
+    takes_varying_sizes = True
 
     lanes: Lanes
     """Elements of a vector, along the last axis."""
@@ -55,10 +56,10 @@ class Squares(CpuStrategy):
         axes, lanes = vector_order(nest.axes, nest, target), lanes_for(nest, along, target)
         for down in axes:
             loads = _crossing_loads(nest, down, along)
-            if loads and min(down.extent, along.extent) > lanes // 2:
+            if loads and min(sides := [volume([down]), volume([along])]) > lanes // 2:
                 outer = [axis for axis in axes if axis not in (down, along)]
                 side = SIDE if len(loads) <= MAX_SQUARES else lanes
-                squares = volume(outer) * ceil_div(down.extent, side) * ceil_div(along.extent, side)
+                squares = volume(outer) * ceil_div(sides[0], side) * ceil_div(sides[1], side)
                 strategy = cls(lanes, side, tasks=min(tasks_for(nest, lanes, target), squares))
                 return Choice([strategy.apply(nest, [*outer, down, along])])
         return None
@@ -76,7 +77,7 @@ class Squares(CpuStrategy):
             load: code.local(side * side, load.dtype) for load in _crossing_loads(nest, down, along)
         }
         start.hoist(nest.stores)
-        with task_loop(code, volume(outer) * blocks[0] * blocks[1], task, self.tasks) as unit:
+        with task_loop(code, extent_of(outer) * blocks[0] * blocks[1], task, self.tasks) as unit:
             point = start.at(spread(outer, unit // (blocks[0] * blocks[1])))
             top, left = unit // blocks[1] % blocks[0] * side, unit % blocks[1] * side
             rows = Span([down], top, code.minimum(side, down.extent - top))
@@ -109,5 +110,5 @@ def _crossing_loads(nest: Nest, down: Var, along: Var) -> list[Load]:
         for load in nest.loads
         if not load.symbols
         and load.offset.stride(down) == 1
-        and abs(load.offset.stride(along) or 0) > 2
+        and magnitude(load.offset.stride(along) or 0) > 2
     ]

@@ -29,7 +29,8 @@ def streamed(kernel: Kernel, strategies: Sequence[CpuStrategy], target: Target) 
     refused = {*kernel.updated, *(result for result, _ in kernel.reuses)}
     for nest, strategy in zip(kernel.nests, strategies, strict=True):
         for store in nest.stores:
-            if not (strategy.writes_whole_lines(nest, store) and _has_aligned_rows(nest, store)):
+            is_whole = strategy.writes_whole_lines(nest, store) and _has_aligned_rows(nest, store)
+            if nest.varies or not is_whole:  # one that varies may be far smaller than its bound
                 refused.add(store.buffer)
     return [each for each in large if each not in refused]
 

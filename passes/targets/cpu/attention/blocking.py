@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .....dialects.index import Var
-from ....nests import Node
+from ....nests import Node, volume
 from ....nests.attention import Attention
 from ....rounding import ceil_div, round_up
 from ..base import Lanes
@@ -36,17 +36,17 @@ class Blocking:
 
     def vectors(self, axis: Var) -> int:
         """Of each of the equal tiles that cover a head."""
-        count = ceil_div(axis.extent, self.lanes)
+        count = ceil_div(volume([axis]), self.lanes)
         return ceil_div(count, ceil_div(count, self.tile_vectors))
 
     def head(self, axis: Var) -> int:
         """A head's size in whole tiles."""
         width = self.vectors(axis) * self.lanes
-        return round_up(axis.extent, width)
+        return round_up(volume([axis]), width)
 
     def keys(self, view: Attention) -> int:
-        """The number of keys in whole panels."""
-        return round_up(view.j.extent, self.panel)
+        """The most keys, in whole panels."""
+        return round_up(volume([view.j]), self.panel)
 
     def line(self, view: Attention) -> int:
         """The distance between two rows of scores: odd in vectors, against cache set conflicts."""

@@ -22,7 +22,7 @@ from .....dialects.index import ZERO, Guard, Index, Var
 from .....dialects.types import I32, I64, dtype_of
 from ....lowering import Code
 from ....lowering.points import Point
-from ....nests import Folding, Load, Nest, Node, Reduce, volume
+from ....nests import Folding, Load, Nest, Node, Reduce, extent_of, volume
 from ....nests.attention import Attention, Inner, Outer, attention_in
 from ....rounding import ceil_div
 from ...attention_blocks import is_live
@@ -40,7 +40,7 @@ def lower_attention(blocking: Blocking, start: Point, nest: Nest, task: Index, t
     size = sum(sizes.values())
     base = code.identifier(simd.WorkerOp, nest.scratch.count // size) * size
     areas = {area: base + at for area, at in zip(sizes, accumulate(sizes.values(), initial=0))}
-    with task_loop(code, volume(view.batch) * blocking.parts, task, tasks) as unit:
+    with task_loop(code, extent_of(view.batch) * blocking.parts, task, tasks) as unit:
         point = start.at(spread(view.batch, unit // blocking.parts))
         point.hoist(view.stores)
         matrix = _Matrix(code, point, view, blocking, start.memory[nest.scratch], areas)
@@ -74,7 +74,7 @@ class _Matrix:
         # Parts take the blocks of queries in turn, or for the keys' gradients, split the keys.
         first_key, size, turns = ZERO, view.j.extent, blocking.parts
         if not over_keys and turns > 1:
-            size = ceil_div(blocking.keys(view) // blocking.panel, turns) * blocking.panel
+            size = ceil_div(ceil_div(view.j.extent, blocking.panel), turns) * blocking.panel
             first_key, part, turns = part * size, ZERO, 1
         own = Span([view.j], first_key, code.minimum(size, view.j.extent - first_key))
         for inner in view.inner:
@@ -147,7 +147,7 @@ class _Matrix:
             return keys
         code, panel = self.code, self.blocking.panel
         first = code.maximum(keys.start, (queries.start - band.high + 1) // panel * panel)
-        if band.high >= self.view.i.extent:
+        if band.high >= volume([self.view.i]):
             first = keys.start
         end = code.minimum(keys.start + keys.count, queries.start + self.blocking.rows - band.low)
         return Span(keys.axes, first, end - first)

@@ -46,6 +46,7 @@ class FlashAttention(Blocking, CpuStrategy):
 
     name = "attention"
     example = "bl.nn.attention(f32[4, 512, 64], f32[4, 512, 64], f32[4, 512, 64])"
+    takes_varying_sizes = True
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
@@ -73,16 +74,17 @@ class FlashAttention(Blocking, CpuStrategy):
         lanes = min(lanes_for(nest, axis, target) for axis in (view.d, view.e))
         score_lanes = min(lanes, lanes_for(nest, view.j, target))
         tile_rows = min(target.registers // 4, MAX_TILE_ROWS, 2 * lanes)
-        seen = min(view.j.extent, view.band.high - view.band.low if view.band else view.j.extent)
+        queries, keys = volume([view.i]), volume([view.j])
+        seen = min(keys, view.band.high - view.band.low) if view.band else keys
         rows = ROWS_IF_LONG if seen > LONG else ROWS
         rows = min(rows, view.blocks.tile) if view.blocks else rows
-        rows = min(rows, round_up(view.i.extent, tile_rows))
+        rows = min(rows, round_up(queries, tile_rows))
         matrices, work = volume(view.batch), volume((view.i, view.j, view.d))
         parts = 1
         if len({each.summed for each in view.outer}) == 1:
-            longest = min(view.i.extent, view.j.extent) // ROWS_PER_PART
+            longest = min(queries, keys) // ROWS_PER_PART
             # A narrow band gives all parts the same work, and little of it beside their packing.
-            wanted = target.threads if NARROW * seen <= view.j.extent else most_tasks(target)
+            wanted = target.threads if NARROW * seen <= keys else most_tasks(target)
             parts = max(1, min(ceil_div(wanted, matrices), longest, work // TASK_WORK))
         tasks = max(1, min(matrices * parts, matrices * work // TASK_WORK))
         vectors = (target.registers - 1) // (tile_rows + 1)

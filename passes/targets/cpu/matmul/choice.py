@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .....dialects.sizes import dims_in, evaluated, varies
 from .....dialects.target import Target
 from ....costs.roofline import LAUNCH_CYCLES, flops_per_cycle, has_slow_l3
 from ....rounding import ceil_div, round_up
-from ...matrices import Matrices
+from ...matrices import Extents, Matrices
 from ..sizing import lanes_for
 from .operands import has_panels, has_plain_rows, is_shallow, stride_of
 from .tiling import Tiling
@@ -62,6 +63,9 @@ RESULTS_PER_THREAD = 64 * 64
 
 SIZES_PER_OCTAVE = 4
 """Block sizes that are tried. More would only take longer to compile."""
+
+FRACTIONS = (1, 3, 8, 20)
+"""A size that varies is tried at its bound over each of these, so that one block suits them all."""
 
 TUNED_L2 = 1 << 20
 """The L2 with which the blocks were tuned."""
@@ -147,6 +151,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
         depth, budget = length, BUDGET
     each, cache = len(matrices.rights) * matrices.dtype.bytes, _blocking_bytes(target)
     most_sums = TILE_SLACK * budget.sums * cache
+    samples = _samples(matrices)
     best = min(
         (
             _Blocks(rows, columns, matrices)
@@ -155,7 +160,10 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
             for rows in _sizes(matrices.height, tile_rows)
             if rows == tile_rows or depth == length or rows * columns * each <= most_sums
         ),
-        key=lambda blocks: blocks.cycles(lanes, packs_left, packs_right, target),
+        key=lambda blocks: sum(
+            blocks.cycles(each, lanes, packs_left, packs_right, target) / max(math.prod(each), 1)
+            for each in samples
+        ),
     )
     by_rows = ceil_div(matrices.height, best.rows) >= ceil_div(matrices.width, best.columns)
     if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target):
@@ -182,6 +190,14 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
     return tiling, best.tasks
 
 
+def _samples(matrices: Matrices) -> list[Extents]:
+    """The sizes at which blocks are compared: the one that there is, or a few up to the bound."""
+    dims = dims_in(matrices.real)
+    values = ({dim.name: max(dim.min, dim.max // n, 1) for dim in dims} for n in FRACTIONS)
+    sizes = (Extents(*(max(evaluated(n, each), 1) for n in matrices.real)) for each in values)
+    return list(dict.fromkeys(sizes))
+
+
 def _splits_by_rows(matrices: Matrices, tile_rows: int, target: Target) -> bool:
     """Whether each thread can have whole rows, against packed weights that its own cache holds.
 
@@ -189,7 +205,8 @@ def _splits_by_rows(matrices: Matrices, tile_rows: int, target: Target) -> bool:
     """
     tiles, rest = divmod(matrices.height, tile_rows * target.threads)
     weights = matrices.length * matrices.width * len(matrices.rights) * matrices.dtype.bytes
-    is_small_batch = matrices.count == 1 and tiles in TILES_PER_THREAD and not rest
+    is_fixed = matrices.count == 1 and not varies(matrices.real.height)
+    is_small_batch = is_fixed and tiles in TILES_PER_THREAD and not rest
     return is_small_batch and weights <= _blocking_bytes(target)
 
 
@@ -214,16 +231,26 @@ class _Blocks:
         work = self.rows * self.columns * self.matrices.length * len(self.matrices.rights)
         return max(1, self.count // max(1, TASK_WORK // work))
 
-    def cycles(self, lanes: int, packs_left: bool, packs_right: bool, target: Target) -> float:
-        """A rough time for the whole launch."""
-        columns = self.columns * len(self.matrices.rights)
-        moved = self.rows * (PACK_CYCLES if packs_left else READ_LEFT_CYCLES)
+    def cycles(
+        self, sizes: Extents, lanes: int, packs_left: bool, packs_right: bool, target: Target
+    ) -> float:
+        """A rough time for the whole launch, in a call with these sizes."""
+        down, across = ceil_div(sizes.height, self.rows), ceil_div(sizes.width, self.columns)
+        rows, columns = self.rows, self.columns
+        if varies(self.matrices.real.height):
+            rows = ceil_div(sizes.height, down)
+        if varies(self.matrices.real.width):
+            columns = min(columns, sizes.width)
+        columns *= len(self.matrices.rights)
+        moved = rows * (PACK_CYCLES if packs_left else READ_LEFT_CYCLES)
         moved += columns * (PACK_CYCLES if packs_right else READ_RIGHT_CYCLES)
         fmas = flops_per_cycle(target) / (2 * target.lanes)  # of whole vectors, in a cycle
-        block = self.matrices.length * (self.rows * columns / fmas + moved) / lanes + BLOCK_CYCLES
+        block = sizes.length * (rows * columns / fmas + moved) / lanes + BLOCK_CYCLES
         if is_shallow(self.matrices):
-            block += ROW_CYCLES * self.rows
-        rounds = ceil_div(self.tasks, target.threads) * self.count / self.tasks
+            block += ROW_CYCLES * rows
+        count = sizes.count * down * across
+        tasks = min(self.tasks, count)
+        rounds = ceil_div(tasks, target.threads) * count / tasks
         handing_out = LAUNCH_CYCLES[target.kind] * (self.tasks > 1)
         return (rounds + STRAGGLER * (target.threads > 1)) * block + handing_out
 

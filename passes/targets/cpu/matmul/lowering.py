@@ -19,9 +19,10 @@ from xdsl.ir import SSAValue
 
 from .....dialects import simd
 from .....dialects.index import ZERO, Guard, Index, unflatten
+from .....dialects.sizes import bound, maximum, minimum, varies
 from ....lowering import Code
 from ....lowering.points import Point
-from ....nests import Apply, Load, Nest, Node, Store, ancestors, volume
+from ....nests import Apply, Load, Nest, Node, Store, ancestors, extent_of
 from ....rounding import ceil_div
 from ...matrices import Matrices
 from ...ordering import spread
@@ -49,23 +50,25 @@ Readers = Sequence[Callable[[Index], SSAValue]]
 
 def lower_matmul(tiling: Tiling, start: Point, nest: Nest, task: Index, tasks: int) -> None:
     code, matrices = start.code, Matrices.of(nest, tiling.swap)
-    down, across = ceil_div(matrices.height, tiling.rows), ceil_div(matrices.width, tiling.columns)
+    real = matrices.real
+    down, across = ceil_div(real.height, tiling.rows), ceil_div(real.width, tiling.columns)
+    block_rows = tiling.block_rows(real.height)
     base, size = ZERO, tiling.scratch_layout(matrices)[-1]
     if nest.scratch is not None:
         base = code.identifier(simd.WorkerOp, nest.scratch.count // size) * size
-    steps = ceil_div(matrices.length, tiling.depth)
+    steps = maximum(ceil_div(real.length, tiling.depth), 1)  # an empty sum is stored too
 
     def step_at(block: Index, step: Index) -> _Step:
         if tiling.by_rows:
-            number, row, column = unflatten(block, (matrices.count, down, across))
+            number, row, column = unflatten(block, (real.count, down, across))
         else:
-            number, column, row = unflatten(block, (matrices.count, across, down))
+            number, column, row = unflatten(block, (real.count, across, down))
         point = start.at(spread([*matrices.batch, *([nest.share] if nest.share else [])], number))
-        first_row, first_column = row * tiling.rows, column * tiling.columns
-        height = code.minimum(tiling.rows, matrices.height - first_row)
-        width = code.minimum(tiling.columns, matrices.width - first_column)
-        first, done = number % matrices.shares * matrices.length, step * tiling.depth
-        length = code.minimum(matrices.length, volume(matrices.summed) - first)
+        first_row, first_column = row * block_rows, column * tiling.columns
+        height = code.minimum(block_rows, real.height - first_row)
+        width = code.minimum(tiling.columns, real.width - first_column)
+        first, done = number % matrices.shares * real.length, step * tiling.depth
+        length = code.minimum(real.length, extent_of(matrices.summed) - first)
         spans = (
             Span(matrices.rows, first_row, height),
             Span(matrices.columns, first_column, width),
@@ -75,7 +78,7 @@ def lower_matmul(tiling: Tiling, start: Point, nest: Nest, task: Index, tasks: i
 
     start.hoist(nest.stores)
     with (
-        task_loop(code, matrices.count * down * across, task, tasks) as block,
+        task_loop(code, real.count * down * across, task, tasks) as block,
         code.loop(steps) as step,
     ):
         now = block * steps + step.index
@@ -119,7 +122,8 @@ class _Step:
         copy = None
         if tiling.copies_left:
             copy = code.local(tiling.tile_rows * tiling.depth, self.matrices.dtype)
-        whole, rest = self.panel // lanes, ceil_div(self.matrices.width % self.panel, lanes)
+        real, whole = self.matrices.real, self.panel // lanes
+        rest = 0 if varies(real.width) else ceil_div(real.width % self.panel, lanes)
         with code.loop(self.rows.count, step=tiling.strip) as loop:
             first = loop.index
             height = code.minimum(tiling.strip, self.rows.count - first)
@@ -131,7 +135,7 @@ class _Step:
             ):
                 # A row past the end repeats the last one, and is not stored.
                 rows = [row.index + n for n in range(tiling.tile_rows)]
-                if self.matrices.height % tiling.tile_rows:
+                if real.height % tiling.tile_rows:
                     rows[1:] = (code.minimum(each, height - 1) for each in rows[1:])
                 lefts = self._readers([partial(left, each) for each in rows], copy)
                 top = first + row.index
@@ -143,8 +147,7 @@ class _Step:
                     is_whole = code.below(column.index + rest * lanes, self.columns.count)
                     code.choose(is_whole, partial(multiply, whole), partial(multiply, rest))
                 if tile is not None:
-                    last = (self.matrices.length - 1) // tiling.depth * tiling.depth
-                    with code.when(code.holds([Guard(last, self.done, last + 1)])):
+                    with code.when(code.below(real.length - 1, self.done + tiling.depth)):
                         self._finish(tile, top, column.index)
 
     def _prefetches(
@@ -152,7 +155,8 @@ class _Step:
     ) -> list[Prefetch]:
         """For one tile to fetch: the next strip, the next panels, and the epilogue's operands."""
         tiling, matrices = self.tiling, self.matrices
-        panels, strips = tiling.columns // self.panel, ceil_div(tiling.rows, tiling.strip)
+        block_rows = tiling.block_rows(matrices.real.height)
+        panels, strips = tiling.columns // self.panel, ceil_div(block_rows, tiling.strip)
         turn = row // tiling.tile_rows * panels + column // self.panel
         turns = tiling.strip // tiling.tile_rows * panels
 
@@ -168,17 +172,17 @@ class _Step:
             summed = Span(matrices.summed, step.summed.start, tiling.depth)
             columns = Span(matrices.columns, step.columns.start, tiling.columns)
             # Late in the block, so that they are still in the cache when they are packed.
-            every = tiling.rows // tiling.tile_rows * panels
-            turn, turns = every - 1 - (number * turns + turn), min(every, LATE_TILES)
+            every = block_rows // tiling.tile_rows * panels
+            turn, turns = every - 1 - (number * turns + turn), min(bound(every), LATE_TILES)
             found += prefetches(step.point, loads_of(matrices.rights), summed, columns, turn, turns)
 
         if is_shallow(matrices) and tiling.columns >= matrices.width:
             return found  # whole rows in order, which the hardware foresees
 
         # The epilogue's operands: in the last step, or over all steps if L2 can hold them so long.
-        steps = ceil_div(matrices.length, tiling.depth)
+        steps = maximum(ceil_div(matrices.real.length, tiling.depth), 1)
         turn = steps - 1 - self.done // tiling.depth
-        turns = steps if tiling.rows * tiling.columns <= SMALL_BLOCK else 1
+        turns = bound(steps) if tiling.rows * tiling.columns <= SMALL_BLOCK else 1
         rows = Span(matrices.rows, self.rows.start + strip + row, tiling.tile_rows)
         columns = Span(matrices.columns, self.columns.start + column, self.panel)
         after = ancestors(matrices.nest.stores, matrices.dots)
@@ -271,7 +275,8 @@ class _Step:
                 deliver(self._sum(lefts, rights, fetches, column, ZERO))
                 continue
             kept = self._partial_sums(row, column)
-            with code.loop(tiling.depth, step=tiling.terms) as run:
+            depth = minimum(tiling.depth, maximum(matrices.real.length, 1))
+            with code.loop(depth, step=tiling.terms) as run:
                 sums = self._sum(lefts, rights, fetches, column, run.index)
                 self._accumulate(sums, *kept, places, self.done + run.index, deliver)
 
@@ -327,7 +332,7 @@ class _Step:
                 for at, x in zip(places, sums, strict=True)
             ]
         code.choose(
-            code.below(done + tiling.terms, matrices.length),
+            code.below(done + tiling.terms, matrices.real.length),
             partial(self._put, memory, start, places, later.values),
             partial(deliver, later.values),
         )
@@ -337,7 +342,7 @@ class _Step:
     ) -> None:
         """The epilogue, written out for each vector, so that its stores overlap the next tile."""
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
-        is_ragged = matrices.height % tiling.tile_rows
+        is_ragged = matrices.real.height % tiling.tile_rows
         for down in range(tiling.tile_rows):
             with code.when(code.below(row + down, self.rows.count) if down and is_ragged else None):
                 point = self._row(row + down)
@@ -348,7 +353,7 @@ class _Step:
     def _finish(self, tile: SSAValue, row: Index, column: Index) -> None:
         """The epilogue, as a loop over the sums in `tile`."""
         code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
-        whole = matrices.height % tiling.tile_rows == 0, matrices.width % self.panel == 0
+        whole = matrices.real.height % tiling.tile_rows == 0, matrices.real.width % self.panel == 0
         height = (
             tiling.tile_rows if whole[0] else code.minimum(tiling.tile_rows, self.rows.count - row)
         )
@@ -372,15 +377,15 @@ class _Step:
         """The epilogue of one vector of each dot."""
         code, matrices, lanes = self.code, self.matrices, self.tiling.lanes
         position = self.columns.start + column + code.lane(lanes)
-        is_masked = may_overhang and matrices.width % lanes
-        mask = code.holds([Guard(0, position, matrices.width)] if is_masked else [])
+        is_masked = may_overhang and matrices.real.width % lanes
+        mask = code.holds([Guard(0, position, matrices.real.width)] if is_masked else [])
         known = dict[Node, SSAValue](zip(matrices.dots, sums, strict=True))
         row.at(spread(matrices.columns, position), mask, known).store(matrices.nest.stores)
 
 
 def _has_short_epilogue(matrices: Matrices) -> bool:
     """Whether the epilogue is a few plain instructions, such as a bias and a residual."""
-    if len(matrices.dots) > 1 or len(matrices.columns) != 1:
+    if len(matrices.dots) > 1 or len(matrices.columns) != 1 or varies(matrices.real.width):
         return False
     (column,), cost = matrices.columns, 0
     for node in ancestors(matrices.nest.stores, matrices.dots):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .....dialects.index import Var
-from ....nests import Load, Node, volume
+from .....dialects.sizes import bound, varies
+from ....nests import Load, Node, extent_of
 from ....rounding import ceil_div
 from ...matrices import Matrices
 from ...ordering import spread
@@ -24,7 +25,7 @@ def stride_of(matrices: Matrices, node: Node, axes: Sequence[Var]) -> int | None
     """How far a plain load moves for each step through `axes`, if that is constant."""
     if not isinstance(node, Load) or node.access.guards or node.dtype is not matrices.dtype:
         return None
-    position = Var("position", volume(axes))
+    position = Var("position", extent_of(axes))
     if any(symbol.check.axes.intersection(axes) for symbol in node.symbols):
         return None
     return node.offset.substitute(spread(axes, position.index)).stride(position)
@@ -35,11 +36,13 @@ def has_plain_rows(matrices: Matrices) -> bool:
     if (stride := stride_of(matrices, matrices.left, matrices.summed)) is None:
         return False
     is_contiguous = stride == 1 or stride_of(matrices, matrices.left, matrices.rows) == 1
-    return is_contiguous or 0 < stride * matrices.length <= SMALL_ROW
+    return is_contiguous or 0 < bound(stride) * matrices.length <= SMALL_ROW
 
 
 def has_panels(matrices: Matrices, panel: int) -> bool:
     """Whether the right operands are in memory as whole panels with their rows together."""
+    if varies(matrices.real.width):
+        return False
     lane, number = Var("lane", panel), Var("number", ceil_div(matrices.width, panel))
     point = spread(matrices.columns, number.index * panel + lane.index)
     for right in matrices.rights:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from .....dialects import simd
 from .....dialects.index import Index
 from ....lowering.points import Point
-from ....nests import Load, Node, Store, ancestors, volume
+from ....nests import Load, Node, Store, ancestors, extent_of, volume
 from ....rounding import ceil_div
 from ...ordering import spread
 from ..base import CACHE_LINE
@@ -36,7 +36,7 @@ class Prefetch:
         """Fetches one of `parts` parts of this turn's lines."""
         code, step = self.point.code, CACHE_LINE // self.access.dtype.bytes
         # A run that does not start on a line touches one more.
-        run = ceil_div(self.along.longest, step) + bool(volume(self.along.axes) % step)
+        run = ceil_div(self.along.longest, step) + bool(extent_of(self.along.axes) % step)
         runs = ceil_div(self.across.longest, self.turns * parts)
         lines = ceil_div(self.across.longest * run, self.turns * parts)
         slot = self.turn * parts + part

@@ -10,6 +10,7 @@ from xdsl.ir import BlockArgument, SSAValue
 
 from .....dialects import kern, ten
 from .....dialects.index import Guard, Index, Var, flatten, row_major
+from .....dialects.sizes import bound, varies
 from .....dialects.target import Target
 from .....dialects.types import tensor
 from ....nests import Buffer, Dataflow, Kernel, KernelTable, Load, Nest, Node, Store, form_of
@@ -26,7 +27,7 @@ def pack_before_loops(module: ModuleOp, target: Target) -> None:
     kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, kern.KernelOp)}
     table = KernelTable(module)
     loops = [op for op in module.walk() if isinstance(op, ten.ScanOp)]
-    for loop in (each for each in loops if each.length.data >= MIN_STEPS):
+    for loop in (each for each in loops if bound(each.length.data) >= MIN_STEPS):
         for call in [op for op in loop.body.ops if isinstance(op, kern.CallOp)]:
             if (op := kernels.get(call.kernel_name)) is not None and op.flops:
                 _pack(loop, call, Kernel.read(op), target, table)
@@ -46,6 +47,8 @@ def _pack(
     if len(loads) != len(matrices.rights) or matrices.count > 1 or len(matrices.columns) > 1:
         return
     if any(given.get(load.buffer) not in invariants or load.access.guards for load in loads):
+        return
+    if varies(matrices.real.width * matrices.real.length):
         return
     lanes, _, vectors, _ = choose_tile(matrices, target)
     panel = vectors // len(loads) * lanes

@@ -30,6 +30,7 @@ class Matmul(Tiling, CpuStrategy):
 
     name = "product"
     example = "f32[512, 768] @ f32[768, 1024]"
+    takes_varying_sizes = True
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
@@ -63,7 +64,9 @@ class Matmul(Tiling, CpuStrategy):
             "terms must equal depth, or be fewer where depth is all of K",
         )
         require(
-            self.packs_right or matrices.width % self.lanes == 0 or has_panels(matrices, panel),
+            self.packs_right
+            or matrices.real.width % self.lanes == 0
+            or has_panels(matrices, panel),
             "a right operand whose rows are not whole vectors needs packs_right = 1",
         )
         require_scratch(nest, self.scratch_layout(matrices)[-1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .....dialects.sizes import minimum, varies
 from ....rounding import ceil_div
 from ...matrices import Matrices
 from ..base import Lanes
@@ -46,6 +47,14 @@ class Tiling:
     def panel(self, matrices: Matrices) -> int:
         """The columns of a tile."""
         return self.tile_vectors // len(matrices.dots) * self.lanes
+
+    def block_rows(self, height: int) -> int:
+        """The rows of a block. A height that varies is cut into equal blocks in each call."""
+        if not varies(height):
+            return self.rows
+        tiles = ceil_div(height, self.tile_rows)
+        most = self.rows // self.tile_rows
+        return minimum(ceil_div(tiles, ceil_div(tiles, most)), most) * self.tile_rows
 
     def padded(self, extent: int) -> int:
         """`extent` in an odd number of vectors, so that rows fall into different cache sets."""
