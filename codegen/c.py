@@ -6,8 +6,6 @@ The text must be compiled with -ffp-contract=off and -fno-strict-aliasing.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import ModuleOp
@@ -17,34 +15,23 @@ from ..dialects import shared, simd
 from ..dialects.registers import element_of, lanes_of, register_of
 from ..dialects.types import BOOL, F32, I32, DType
 from . import scalars
+from .c_header import F32_ROUTINES, header_for
 from .printer import Printer, prints
 from .source import Source
 
 # The header's functions on vectors. libm has the others, for one lane at a time.
 _INSTRUCTIONS = {"fma", "max", "min", "fabs", "copysign", "sqrt", "rint", "floor", "ceil", "trunc"}
-_F32_ROUTINES = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"}
-_BUILT_IN_LANES = 4  # the header always has these: its scalar routines are made of them
 
 
 def print_c(module: ModuleOp) -> Source:
     """The C source of a module's `simd` kernels."""
-    printer = CPrinter()
-    kernels = printer.kernels(module, simd.KernelOp)
-    counts = sorted(printer.lane_counts - {1, _BUILT_IN_LANES})
-    vectors = "".join(f"BL_LANES({n}, {2 * n}, {4 * n}, {8 * n})\n" for n in counts)
-    return Source(_header() + vectors, kernels)
-
-
-@cache
-def _header() -> str:
-    files = (Path(__file__).with_name(name) for name in ("c_vectors.h", "c_math.h"))
-    return "\n".join(file.read_text() for file in files)
+    kernels = CPrinter().kernels(module, simd.KernelOp)
+    return Source(header_for(kernels.values()), kernels)
 
 
 class CPrinter(Printer):
     def __init__(self) -> None:
         super().__init__()
-        self.lane_counts: set[int] = set()
         self.has_streamed = False
 
     def kernel(self, op: simd.KernelOp) -> None:
@@ -58,15 +45,11 @@ class CPrinter(Printer):
             if self.has_streamed:
                 self.line("bl_drain();")
 
-    def type_name(self, type: Attribute) -> str:
-        self.lane_counts.add(register_of(type)[1])
-        return super().type_name(type)
-
     def unroll_pragma(self, count: int) -> str:
         return f"#pragma GCC unroll {count}"
 
     def function(self, name: str, dtype: DType) -> str:
-        if name in ("fma", "max", "min", "sigmoid") or (dtype is F32 and name in _F32_ROUTINES):
+        if name in ("fma", "max", "min", "sigmoid") or (dtype is F32 and name in F32_ROUTINES):
             return f"{name}_{dtype}"
         return f"__builtin_{super().function(name, dtype)}"
 
@@ -84,7 +67,7 @@ class CPrinter(Printer):
             plain = scalars.is_plain(op)
             return f"{x} {symbol} {y}" if plain else f"({vector})({cast}{x} {symbol} {cast}{y})"
         if name := scalars.function_of(op):
-            if name in _INSTRUCTIONS or (element is F32 and name in _F32_ROUTINES):
+            if name in _INSTRUCTIONS or (element is F32 and name in F32_ROUTINES):
                 return f"{name}_{vector}({listed})"
             return f"bl_each{len(operands)}({vector}, {self.function(name, element)}, {listed})"
         if kind in scalars.EXTREMES:

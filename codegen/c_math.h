@@ -134,7 +134,7 @@
     return BL_WHERE(N, x < 0.0f, 2.0f - y, y); \
   }
 
-#define BL_LOGARITHMS(N) \
+#define BL_LOGARITHMS(N, BYTES) \
   /* log(x) + small = e ln 2 + log(1 + f) + small, with 1 + f in [sqrt(1/2), sqrt(2)). */ \
   BL_INLINE f32x##N log_plus_f32x##N(f32x##N x, f32x##N small) { \
     BL_LOCAL_TYPES(N) \
@@ -174,22 +174,9 @@
     return y; \
   }
 
-#define BL_MATH(N, BYTES) \
-  BL_HALVES(N, BYTES) BL_EXPONENTIALS(N, BYTES) BL_LOGARITHMS(N) \
-  BL_SINUSOID(N, sin, 0) BL_SINUSOID(N, cos, 1)
-
-/* What the printer asks for, once for each lane count in use. */
-#define BL_LANES(N, N2, N4, N8) BL_VECTORS(N, N2, N4, N8) BL_MATH(N, N4)
-
-BL_LANES(4, 8, 16, 32)
+#define BL_SINUSOIDS(N, BYTES) BL_SINUSOID(N, sin, 0) BL_SINUSOID(N, cos, 1)
 
 #define BL_SCALAR(To, name, From) BL_INLINE To name(From x) { return name##x4(splat_##From##x4(x))[0]; }
-BL_SCALAR(f32, widen_f16, f16) BL_SCALAR(f16, narrow_f16, f32) BL_SCALAR(f32, round_f16, f32)
-BL_SCALAR(f32, widen_bf16, bf16) BL_SCALAR(bf16, narrow_bf16, f32) BL_SCALAR(f32, round_bf16, f32)
-BL_SCALAR(f32, exp_f32, f32) BL_SCALAR(f32, expm1_f32, f32) BL_SCALAR(f32, tanh_f32, f32)
-BL_SCALAR(f32, sigmoid_f32, f32) BL_SCALAR(f32, erf_f32, f32) BL_SCALAR(f32, erfc_f32, f32)
-BL_SCALAR(f32, log_f32, f32) BL_SCALAR(f32, log1p_f32, f32)
-BL_SCALAR(f32, sin_f32, f32) BL_SCALAR(f32, cos_f32, f32)
 
 BL_INLINE f64 sigmoid_f64(f64 x) {
   f64 e = __builtin_exp(-__builtin_fabs(x));

@@ -1,9 +1,9 @@
 /* Vectors for backlit's C kernels, on the vector extensions of GCC and clang.
  *
- * f32x16 is 16 lanes of f32, and fma_f32x16 an operation on them. BL_VECTORS defines these for one
- * lane count. Where a vector is one register of AVX2, AVX-512 or NEON, an operation is one
- * instruction; everything else takes the portable branch beside it. <immintrin.h> is avoided
- * because parsing it takes longer than compiling a kernel. */
+ * f32x16 is 16 lanes of f32, and fma_f32x16 an operation on them. Macros define these, and
+ * c_header.py expands those that the kernels use. Where a vector is one register of AVX2, AVX-512
+ * or NEON, an operation is one instruction; everything else takes the portable branch beside it.
+ * <immintrin.h> is avoided because parsing it takes longer than compiling a kernel. */
 
 #pragma GCC diagnostic ignored "-Wpsabi"
 
@@ -301,8 +301,8 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 BL_SCALAR_EXTREMES(f32)
 BL_SCALAR_EXTREMES(f64)
 
-/* All types of N lanes. The other arguments are 2N, 4N and 8N: sizes in bytes, as tokens. */
-#define BL_VECTORS(N, N2, N4, N8) \
+/* All types of N lanes, and the operations on masks. */
+#define BL_VECTORS(N) \
   BL_TYPE(i8, N) BL_TYPE(i16, N) BL_TYPE(i32, N) BL_TYPE(i64, N) \
   BL_TYPE(u8, N) BL_TYPE(u16, N) BL_TYPE(u32, N) BL_TYPE(u64, N) \
   BL_TYPE(f16, N) BL_TYPE(bf16, N) BL_TYPE(f32, N) BL_TYPE(f64, N) \
@@ -316,12 +316,4 @@ BL_SCALAR_EXTREMES(f64)
     __builtin_memcpy(words, &m, sizeof m); \
     _Pragma("GCC unroll 8") BL_EACH((int)(sizeof words / 8), found |= words[lane]); \
     return found != 0; \
-  } \
-  BL_COMMON(i8x##N, i8, 8, N, N) \
-  BL_COMMON(i16x##N, i16, 16, N, N2) \
-  BL_COMMON(f16x##N, f16, 16, N, N2) \
-  BL_COMMON(bf16x##N, bf16, 16, N, N2) \
-  BL_COMMON(i32x##N, i32, 32, N, N4) \
-  BL_COMMON(i64x##N, i64, 64, N, N8) \
-  BL_FLOATS(f32x##N, f32, 32, N, N4, "ps", f) \
-  BL_FLOATS(f64x##N, f64, 64, N, N8, "pd", )
+  }

@@ -64,6 +64,7 @@ class Printer:
         """The text of each value, by its id: a name, or a constant's literal."""
         self.lines: list[str] = []
         self.indent = ""
+        self._texts: dict[str, str] = {}
 
     # What a language must give.
 
@@ -106,17 +107,23 @@ class Printer:
         texts: dict[str, str] = {}
         for op in module.ops:
             if isinstance(op, kind):
-                name = op.sym_name.data
-                if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                    problem = f"{name!r} cannot be the name of a {self.LANGUAGE} function"
-                    raise CompileError(op, problem, hint="use ASCII letters, digits and _")
-                self.names, self.lines = {}, []
-                self.kernel(op)
-                texts[name] = "\n".join(self.lines) + "\n"
+                texts[op.sym_name.data] = self.text_of(op)
             elif op.name.endswith(".kernel"):
                 problem = f"'{op.name}' cannot be printed as {self.LANGUAGE}"
                 raise CompileError(op, problem, hint=f"lower it to '{kind.name}' first")
         return texts
+
+    def text_of(self, op: shared.KernelOp) -> str:
+        """The text of one kernel, which is printed only once."""
+        name = op.sym_name.data
+        if name not in self._texts:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                problem = f"{name!r} cannot be the name of a {self.LANGUAGE} function"
+                raise CompileError(op, problem, hint="use ASCII letters, digits and _")
+            self.names, self.lines = {}, []
+            self.kernel(op)
+            self._texts[name] = "\n".join(self.lines) + "\n"
+        return self._texts[name]
 
     def __getitem__(self, value: SSAValue) -> str:
         return self.names[id(value)]

@@ -24,7 +24,7 @@ from ..passes.flops import Flops, count_flops
 from ..passes.levels import LAST_LEVEL, LEVELS, is_scheduled, level_of
 from ..passes.stages import lower
 from ..runtime import cache
-from ..runtime.device import Binary, Device
+from ..runtime.device import Binary, Build, Device
 from ..runtime.executable import Convention, Executable, Stats
 from ..runtime.module_key import module_key
 from ..runtime.plan import Copy, Kernel, Plan
@@ -201,12 +201,24 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@without_collection()
 def _build(source: ModuleOp, device: Device, kind: str) -> dict[str, bytes]:
     """Runs the passes and the back end's compiler. The result is a cache entry."""
+    with contextlib.ExitStack() as stack:
+        with without_collection():
+            build = stack.enter_context(device.building())
+            plan, flops = _lower(source.clone(), kind, build)
+        # The collector is on again, and frees the IR while the back end's compiler runs.
+        summary = {"plan": plan.to_json(), "flops": flops}
+        binary = build.finish()
+    text = json.dumps(summary | {"source": binary.source})
+    files = {f"binary/{name}": data for name, data in binary.files.items()}
+    return {"summary": text.encode(), "constants": plan.constants, **files}
+
+
+def _lower(module: ModuleOp, kind: str, build: Build) -> tuple[Plan, Flops]:
     from ..runtime.read_plan import kernel_work, read_plan
 
-    module, flops, work = source.clone(), None, dict[str, Kernel]()
+    flops, work = None, dict[str, Kernel]()
 
     def leaving(level: str) -> None:
         nonlocal flops
@@ -216,12 +228,11 @@ def _build(source: ModuleOp, device: Device, kind: str) -> dict[str, bytes]:
             work.update(kernel_work(module))
 
     lower(module, kind, leaving=leaving)
-    plan, binary = read_plan(module, work), device.build(module)
+    build.start(module)
+    plan = read_plan(module, work)
     if flops is None:  # the IR was given with its kernels made
         flops = Flops(sum(plan.kernels[k].flops * n for k, n in plan.launch_counts().items()))
-    summary = {"plan": plan.to_json(), "flops": flops, "source": binary.source}
-    files = {f"binary/{name}": data for name, data in binary.files.items()}
-    return {"summary": json.dumps(summary).encode(), "constants": plan.constants, **files}
+    return plan, flops
 
 
 def _unpack(entry: dict[str, bytes]) -> tuple[Plan, Binary, Flops]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from .plan import Plan, Spec
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
+    from ..dialects.shared import KernelOp
     from ..dialects.target import Target
 
 ALIGNMENT = 16
@@ -57,6 +59,20 @@ class Binary(NamedTuple):
     files: dict[str, bytes]
 
 
+class Build(ABC):
+    """A module's kernels on their way through the back end's compiler, which may run meanwhile."""
+
+    def add(self, kernel: KernelOp, progress: float) -> None:  # noqa: B027
+        """Offers a kernel early. `progress` is the share of the kernels that is lowered by now."""
+
+    @abstractmethod
+    def start(self, module: ModuleOp) -> None:
+        """Takes the lowered module."""
+
+    @abstractmethod
+    def finish(self) -> Binary: ...
+
+
 class Executor(ABC):
     """Runs one plan. Several threads may call `run` at once."""
 
@@ -97,8 +113,8 @@ class Device(ABC):
         """What a binary depends on beside its source: the compiler's version and flags."""
 
     @abstractmethod
-    def build(self, module: ModuleOp) -> Binary:
-        """Prints and compiles the kernels of a lowered module."""
+    def building(self) -> AbstractContextManager[Build]:
+        """Prints and compiles one module's kernels. An exception stops the compilers."""
 
     @abstractmethod
     def load(self, plan: Plan, binary: Binary) -> Executor: ...

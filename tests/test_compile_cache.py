@@ -1,6 +1,7 @@
 """The disk cache: warm starts, and what concurrent writers, kills and damage do to it."""
 
 import os
+import re
 import stat
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import backlit as bl
 from backlit.frontend import driver
 from backlit.runtime import cache
+from backlit.runtime.cpu.toolchain import Compiler
 
 X = np.linspace(-1, 1, 21, dtype=np.float32).reshape(3, 7)
 
@@ -41,6 +43,24 @@ def test_a_warm_start_skips_the_passes_but_any_change_does_not(folder, builds, m
     scaled(0.0)(X)
     assert len(builds) == 4
     assert stat.S_IMODE(cache.directory().stat().st_mode) == 0o700
+
+
+def test_a_changed_program_compiles_only_its_changed_kernels(folder, monkeypatch):
+    compiled, start = [], Compiler.start
+
+    def recording(compiler, source):
+        compiled.extend(re.findall(r"^void (\w+)\(const u64", source, re.MULTILINE))
+        return start(compiler, source)
+
+    monkeypatch.setattr(Compiler, "start", recording)
+    bl.jit(lambda x: bl.tanh(x) @ x.T, target="cpu").compile(X)
+    old, compiled[:] = compiled[:], []
+    longer = lambda xp: lambda x, y: (xp.cumsum(y), xp.tanh(x) @ x.T)
+    changed = bl.jit(longer(bl), target="cpu").compile(X, X[0])
+    assert len(compiled) == changed.stats.kernels - len(old) == 1
+    assert not set(old) <= set(changed.plan.kernels)  # they are found under other names
+    for ours, expected in zip(changed(X, X[0]), longer(np)(X, X[0])):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
 
 
 def test_damaged_entries_are_made_again(folder, builds):

@@ -32,7 +32,7 @@ def program(steps, arguments, results, threads, arena_bytes=0, naps=TASKS):
     specs = ([Spec(shape, np.dtype(np.int64)) for shape in each] for each in (arguments, results))
     kernels = {"rotate": Kernel(TASKS), "who": Kernel(naps)}
     plan = Plan(*map(tuple, specs), {}, arena_bytes, b"", kernels, tuple(steps), {})
-    manifest = json.dumps({"threads": threads, "units": {"unit": list(kernels)}})
+    manifest = json.dumps({"threads": threads, "units": {"unit": {name: name for name in kernels}}})
     files = {"unit": find_compiler().build(SOURCE), "manifest": manifest.encode()}
     return Compiled(host_device(), plan, Binary(SOURCE, files))
 

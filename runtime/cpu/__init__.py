@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..device import ALIGNMENT, Binary, Buffer, Device, Executor, view
+from ..device import ALIGNMENT, Binary, Buffer, Build, Device, Executor, view
 from ..plan import Plan, Spec
 from ..recycler import Recycler
 from . import memory
 
 if TYPE_CHECKING:
-    from xdsl.dialects.builtin import ModuleOp
-
     from ...dialects.target import Target
 
 
@@ -38,25 +37,18 @@ class CpuDevice(Device):
 
         return find_compiler().fingerprint
 
-    def build(self, module: ModuleOp) -> Binary:
-        from ...codegen.c import print_c
-        from ...dialects.target import target_of
-        from ..native import split_into_units
+    @contextmanager
+    def building(self) -> Iterator[Build]:
         from .executor import pool_source
         from .toolchain import find_compiler
 
-        source = print_c(module)
-        units = {f"unit{i}.so": names for i, names in enumerate(split_into_units(source.kernels))}
-        texts = [
-            "\n".join([source.header, *(source.kernels[name] for name in names)])
-            for names in units.values()
-        ]
-        libraries = find_compiler().build_all([*texts, pool_source()])  # the pool, to cache it
-        here = self.target()  # the module may be scheduled for a machine with more cores
-        threads = min((target_of(module) or here).threads, here.threads)
-        manifest = {"threads": threads, "units": units}
-        files = dict(zip(units, libraries)) | {"manifest": json.dumps(manifest).encode()}
-        return Binary(source.text, files)
+        with ExitStack() as stack:
+            compiler = find_compiler()
+            pool = stack.enter_context(compiler.start_cached(pool_source()))
+            from .build import CpuBuild  # only now, so that the pool compiles during its imports
+
+            yield CpuBuild(compiler, stack)
+            pool()  # for the executor to find in the cache
 
     def load(self, plan: Plan, binary: Binary) -> Executor:
         from .executor import CpuExecutor

@@ -64,11 +64,11 @@ class CpuExecutor(Executor):
         self._run = _native_run()
         self._functions: dict[str, int] = {}
         manifest = json.loads(binary.files["manifest"])
-        for unit, names in manifest["units"].items():
+        for unit, symbols in manifest["units"].items():
             library = load_library(binary.files[unit])
             weakref.finalize(self, unload_library, library).atexit = False
-            for name in names:
-                self._functions[name] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
+            for name, symbol in symbols.items():
+                self._functions[name] = ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
         # Steps are numbered for the profile: the kernels, all copies, then each host step.
         self._numbers = {name: number for number, name in enumerate(plan.kernels)}
         self._host_steps: dict[int, Send | Wait] = {}

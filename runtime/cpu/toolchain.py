@@ -7,12 +7,13 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from ...dialects.diagnostics import Error
 from .. import cache
-from ..native import build_library, in_parallel, run_compiler, split_command
+from ..native import run_compiler, split_command, start_library
 
 # A value computed twice must have the same bits twice, so nothing is contracted or reassociated.
 _FLAGS = (
@@ -34,16 +35,29 @@ class Compiler(NamedTuple):
     def fingerprint(self) -> str:
         return cache.key_of(*self.command, self.macros)
 
+    def start(self, source: str) -> AbstractContextManager[Callable[[], bytes]]:
+        """Starts on a shared library, and gives a function that awaits it."""
+        return start_library(self.command, source, "c", ["-lm", "-pthread"])
+
+    @contextmanager
+    def start_cached(self, source: str) -> Iterator[Callable[[], bytes]]:
+        """Like `start`, by way of the cache."""
+        key = cache.key_of("c", self.fingerprint, source)
+        if (files := cache.get(key)) is not None:
+            yield lambda: files["library"]
+            return
+        with self.start(source) as wait:
+
+            def library() -> bytes:
+                cache.put(key, {"library": (code := wait())})
+                return code
+
+            yield library
+
     def build(self, source: str) -> bytes:
         """A shared library."""
-        key = cache.key_of("c", self.fingerprint, source)
-        return cache.get_or_build(key, lambda: {"library": self._run(source)})["library"]
-
-    def _run(self, source: str) -> bytes:
-        return build_library(self.command, source, "c", ["-lm", "-pthread"])
-
-    def build_all(self, sources: Sequence[str]) -> list[bytes]:
-        return in_parallel(self.build, sources)
+        with self.start_cached(source) as library:
+            return library()
 
 
 def find_compiler() -> Compiler:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from .. import cache
-from ..device import Binary, Executor
+from ..device import Binary, Build, Executor
 from ..native import in_parallel, split_into_units
 from ..plan import Plan
 from .executor import CudaExecutor
@@ -41,6 +42,9 @@ class CudaDevice(CudaMemory):
     def fingerprint(self) -> str:
         return self.driver.fingerprint()
 
+    def building(self) -> AbstractContextManager[Build]:
+        return nullcontext(_CudaBuild(self))
+
     def build(self, module: ModuleOp) -> Binary:
         from ...codegen.cuda import print_cuda
 
@@ -64,3 +68,14 @@ class CudaDevice(CudaMemory):
                 shared_bytes = {name: plan.kernels[name].shared_bytes for name in names}
                 functions |= driver.load(binary.files[f"unit{i}"], binary.source, shared_bytes)
             return CudaExecutor(self, plan, functions)
+
+
+class _CudaBuild(Build):
+    def __init__(self, device: CudaDevice) -> None:
+        self._device = device
+
+    def start(self, module: ModuleOp) -> None:
+        self._binary = self._device.build(module)
+
+    def finish(self) -> Binary:
+        return self._binary

@@ -45,7 +45,9 @@ def compile_gather(device: Device, layout: Layout) -> Executor:
     module = _gather(layout)
     device.target().attach(module)
     lower(module, "cuda")
-    return device.load(read_plan(module, {}), device.build(module))
+    with device.building() as build:
+        build.start(module)
+        return device.load(read_plan(module, {}), build.finish())
 
 
 def _gather(layout: Layout) -> ModuleOp:

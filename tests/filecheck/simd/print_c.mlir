@@ -1,7 +1,8 @@
 // RUN: backlit-opt %s -t c | filecheck %s
 
 // The header defines the vectors that are in use.
-// CHECK:      {{^}}BL_LANES(8, 16, 32, 64)
+// CHECK:      {{^}}BL_VECTORS(8)
+// CHECK:      {{^}}BL_FLOATS(f32x8, f32, 32, 8, 32, "ps", f)
 
 // One statement for each op; constants stand in place, and carried values are variables.
 // CHECK-LABEL: void sum_0(const u64 *table, const u64 *refs, i64 task, i64 worker) {
