@@ -89,7 +89,7 @@ def attention(
     if "bias" in extras:
         extras["bias"] = astype(extras["bias"], wide)
     if drops:
-        extras["dropout"] = _dropout_factors(key, shape, wide, dropout)
+        extras["dropout"] = dropout_factors(key, shape, wide, dropout)
     queries, k, v = (broadcast_to(x, (*shape[:-2], *x.shape[-2:])) for x in matrices)
     region = None
     if 0 not in shape:
@@ -140,7 +140,7 @@ def _place(b: ten.ScoreBuilder, shape: Shape) -> dict[str, SSAValue]:
     return {"batch": batch, "head": head, "i": i, "j": j}
 
 
-def _dropout_factors(key: ArrayLike, shape: Shape, dtype: DTypeLike, rate: ArrayLike) -> Tensor:
+def dropout_factors(key: ArrayLike, shape: Shape, dtype: DTypeLike, rate: ArrayLike) -> Tensor:
     """What `nn.dropout` makes of ones."""
     if isinstance(rate, Real) and not 0 <= float(rate) <= 1:
         raise error(f"the dropout rate is {rate}", hint="pass a rate from 0 to 1")

@@ -135,7 +135,8 @@ def attention(
     batch = torch.broadcast_shapes(*(x.shape[:-2] for x in inputs))
     inputs = [x.expand(*batch, *x.shape[-2:]) for x in inputs]
     seed, scale = ours.seed() if dropout_p else None, None if scale is None else float(scale)
-    return ours.attention(*inputs, mask, seed, float(dropout_p), bool(is_causal), scale, order)
+    out, *_ = ours.attention(*inputs, mask, seed, float(dropout_p), bool(is_causal), scale, order)
+    return out.clone()  # the model may write to it, while the gradient needs it as it is
 
 
 def _autocast(x: Tensor) -> Tensor:

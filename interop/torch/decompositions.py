@@ -40,15 +40,16 @@ def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 @_decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _flash(q, k, v, dropout_p=0.0, is_causal=False, *, attn_mask=None, scale=None) -> tuple:
     """This is how attention arrives from inside PyTorch's own layers."""
-    result = ours.attention(q, k, v, attn_mask, None, 0.0, is_causal, scale, axis_order(q))
-    unused = q.new_zeros(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
-    return result, unused
+    options = attn_mask, None, 0.0, is_causal, scale, axis_order(q)
+    out, peak, total = ours.attention(q, k, v, *options)
+    return out, peak + total.log()
 
 
 @_decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def _flash_backward(grad, q, k, v, out, logsumexp, dropout_p, is_causal, **options) -> tuple:
     mask, scale = options.get("attn_mask"), options.get("scale")
-    return ours.attention_backward(grad, q, k, v, mask, None, 0.0, is_causal, scale)[:3]
+    forward = q, k, v, mask, None, 0.0, is_causal, scale, out, logsumexp, torch.ones_like(logsumexp)
+    return ours.attention_backward(grad, *forward, False)[:3]
 
 
 def _random(like: Tensor, normal: bool = False) -> Tensor:

@@ -1,7 +1,8 @@
 """backlit's own PyTorch operators: their types, gradients and eager kernels.
 
-`attention` keeps attention whole. `random` makes random numbers a pure function of a `seed` that
-PyTorch's generator draws, so that `torch.manual_seed` holds and a dropout mask can be made again.
+`attention` keeps attention whole, and gives the statistics of `ten.attention` for its gradient.
+`random` makes random numbers a pure function of a `seed` that PyTorch's generator draws,
+so that `torch.manual_seed` holds and a dropout mask can be made again.
 `nearest` is interpolation by the nearest element, whose decomposition in PyTorch picks other
 elements than its kernels do. `reordered` is a copy whose axes lie in memory in a given order.
 
@@ -30,8 +31,11 @@ _NEAREST = "SymInt[] size, float[]? scales, bool exact"
 LIBRARY = torch.library.Library("backlit", "DEF")
 LIBRARY.define("seed() -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
 LIBRARY.define("random(Tensor seed, SymInt[] size, bool normal, Device device) -> Tensor")
-LIBRARY.define(f"attention({_ATTENTION}, int[] order) -> Tensor")
-LIBRARY.define(f"attention_backward(Tensor grad, {_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)")
+LIBRARY.define(f"attention({_ATTENTION}, int[] order) -> (Tensor, Tensor, Tensor)")
+LIBRARY.define(
+    f"attention_backward(Tensor grad, {_ATTENTION}, Tensor out, Tensor peak, Tensor total, "
+    "bool of_mask) -> (Tensor, Tensor, Tensor, Tensor)"
+)
 LIBRARY.define("reordered(Tensor x, int[] order) -> Tensor")
 LIBRARY.define(f"nearest(Tensor x, {_NEAREST}) -> Tensor")
 LIBRARY.define(f"nearest_backward(Tensor grad, {_NEAREST}) -> Tensor")
@@ -99,15 +103,17 @@ def _(seed: Tensor, size: Sequence[int], normal: bool, device: torch.device) -> 
 
 
 @_empty_result("attention")
-def _empty_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+def _empty_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple:
     shape, order = (*q.shape[:-1], v.shape[-1]), rest[-1]
-    return torch.empty_permuted(shape, order, dtype=q.dtype, device=q.device)
+    out = torch.empty_permuted(shape, order, dtype=q.dtype, device=q.device)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return out, q.new_empty(q.shape[:-1], dtype=wide), q.new_empty(q.shape[:-1], dtype=wide)
 
 
 @_empty_result("attention_backward")
 def _empty_gradients(_: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any) -> tuple:
     """Each is laid out as its tensor is, which spares models a copy."""
-    bias = mask if mask is not None and mask.is_floating_point() else q.new_empty(())
+    bias = mask if rest[-1] else q.new_empty(())
     return *map(_empty_like, (q, k, v)), bias.new_empty(bias.shape)
 
 
@@ -122,10 +128,10 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _weights(
+def _scores(
     q: Tensor, k: Tensor, mask: Any, seed: Any, rate: float, causal: bool, scale: float | None
 ) -> tuple[Tensor, Any, float]:
-    """The softmax of the scores, the factors of dropout, and the scale."""
+    """The scores, the factors of dropout, and the scale."""
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
     scores = _widened(q) @ _widened(k).mT * scale
     if mask is not None:
@@ -137,14 +143,18 @@ def _weights(
     if seed is not None:
         kept = _random(seed, scores.shape, False, q.device) >= rate
         factors = kept.to(scores.dtype) * (1 / (1 - rate) if rate < 1 else 0)
-    return aten._safe_softmax(scores, -1), factors, scale
+    return scores, factors, scale
 
 
 @_kernel("attention")
-def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple:
+    out, peak, total = _empty_attention(q, k, v, *rest)
     with torch.autocast(q.device.type, enabled=False):
-        weights, factors, _ = _weights(q, k, *rest[:-1])
-        return _empty_attention(q, k, v, *rest).copy_((weights * factors) @ _widened(v))
+        scores, factors, _ = _scores(q, k, *rest[:-1])
+        out.copy_((aten._safe_softmax(scores, -1) * factors) @ _widened(v))
+        peak.copy_(torch.nn.functional.pad(scores, (0, 1), value=-math.inf).amax(-1))
+        total.copy_((scores - peak.where(peak != -math.inf, 0)[..., None]).exp().sum(-1))
+    return out, peak, total
 
 
 @_kernel("attention_backward")
@@ -152,7 +162,8 @@ def _attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: An
     """o = (p f) v, p = softmax(s)  =>  dp = (do v') f, ds = p (dp - sum(p dp))"""
     dq, dk, dv, d_bias = _empty_gradients(grad, q, k, v, *rest)
     with torch.autocast(q.device.type, enabled=False):
-        weights, factors, scale = _weights(q, k, *rest)
+        scores, factors, scale = _scores(q, k, *rest[:5])
+        weights = aten._safe_softmax(scores, -1)
         d_weights = _widened(grad) @ _widened(v).mT * factors
         d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True))
         dq.copy_(d_scores @ _widened(k) * scale)
@@ -161,14 +172,16 @@ def _attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: An
     return dq, dk, dv, d_bias.copy_(d_scores.sum_to_size(d_bias.shape))
 
 
-def _save_for_attention(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
+def _save_for_attention(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(*output[1:])
     ctx.options = inputs[5:-1]
 
 
-def _attention_gradients(ctx: Any, grad: Tensor) -> tuple:
-    *gradients, bias = ours.attention_backward(grad, *ctx.saved_tensors, *ctx.options)
-    return *gradients, bias if ctx.needs_input_grad[3] else None, *[None] * 5
+def _attention_gradients(ctx: Any, grad: Tensor, *_: Any) -> tuple:
+    saved, of_mask = ctx.saved_tensors, ctx.needs_input_grad[3]
+    *gradients, bias = ours.attention_backward(grad, *saved[:5], *ctx.options, *saved[5:], of_mask)
+    return *gradients, bias if of_mask else None, *[None] * 5
 
 
 torch.library.register_autograd(

@@ -28,7 +28,17 @@ from ...runtime.targets import open_device
 from .absent import is_gradient, mark_zero_gradients
 from .exposure import exposed, mark_saved
 from .graph import Settings
-from .nodes import aten, base_of, fake, is_number, is_view, likely_size, tensors_of, writes
+from .nodes import (
+    aten,
+    axis_order,
+    base_of,
+    fake,
+    is_number,
+    is_view,
+    likely_size,
+    tensors_of,
+    writes,
+)
 from .operators import ours
 from .rules.reductions import REDUCTIONS
 from .rules.table import rule_for
@@ -133,6 +143,8 @@ def _work(node: Node) -> Work:
     if is_view(node) or op in (None, aten._unsafe_view) or not tensors_of(node):
         return Work()
     result = tensors_of(node)[0]
+    if op is aten.clone and axis_order(inputs[0]) == axis_order(result):
+        return Work()
     written_and_read = 2 * _bytes(node)
     if op in _PRODUCTS:
         flops = 2 * _count(result) * _depth(node, inputs)

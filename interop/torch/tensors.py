@@ -4,6 +4,7 @@ A tensor whose axes lie in memory in another order, such as a transposed weight,
 order, and the permutation is part of the compiled function. So results have PyTorch's strides.
 """
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,6 +88,10 @@ def received(result: Array, like: torch.Tensor, *, copy: bool) -> torch.Tensor:
     """A result with the shape and the strides of `like`; with `copy`, in PyTorch's memory."""
     if not like.numel():
         return empty_as(like)
+    if like.is_cpu and result.buffer.device.name == "cpu" and is_dense(like) and not copy:
+        memory: Any = (ctypes.c_char * result.nbytes).from_address(result.buffer.address)
+        memory.owner = result  # and the tensor keeps `memory` alive
+        return torch.frombuffer(memory, dtype=like.dtype).as_strided_(like.shape, like.stride())
     tensor = torch.from_dlpack(result)
     if is_dense(like):
         # Autograd forbids writing to a view that a function returns, so hide that it is one.

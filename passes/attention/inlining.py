@@ -21,6 +21,7 @@ from xdsl.passes import ModulePass
 from ...dialects import grad, ten
 from ...dialects.base import block_of
 from ...dialects.index import Atom, FloorDiv, Index, Mod, Var
+from ...dialects.sizes import bound
 from ...dialects.ten.movement import Movement
 from ...dialects.types import BOOL, I64, count_of, dtype_of, shape_of, tensor
 from ..editing import erase_dead, function_bodies
@@ -92,7 +93,7 @@ def _inline(op: ten.Attending) -> bool:
     region, shape = op.score_region, op.score_shape
     assert region is not None and op.parent is not None
     axes = [Var(f"a{n}", extent) for n, extent in enumerate(shape)]
-    affine, flow = region.affine_values([axis.index for axis in axes]), _Computed(*axes[-2:])
+    affine, flow = region.affine_values([axis.index for axis in axes]), _Computed(op, *axes[-2:])
     arrays = dict(zip(region.parameters, region.arrays, strict=True))
     nodes: dict[SSAValue, Node] = {}
     for read in region.ops:
@@ -141,10 +142,14 @@ class _Read(Node):
 class _Computed(Elements):
     """Computes what varies along both `i` and `j`, and the integers that follow from positions."""
 
-    def __init__(self, i: Var, j: Var) -> None:
+    def __init__(self, op: ten.Attending, i: Var, j: Var) -> None:
         super().__init__(defaultdict(Expression), lambda x: Buffer(count_of(x), dtype_of(x)))
         self.both, self.depth = {i, j}, 0
         self.positional: dict[SSAValue, bool] = {}
+        self.largest_table = min(bound(op.points) // 2, sum(map(count_of, op.tensors[:3])))
+        """A gather is slow, so it stays outside if matrices share it and it is no larger than
+        q, k and v: a bias by relative position, for short sequences.
+        """
 
     def is_computed(self, value: SSAValue, at: Indices) -> bool:
         if self.depth >= MAX_DEPTH or len(self.table) >= MAX_NODES:
@@ -152,6 +157,8 @@ class _Computed(Elements):
         op = _source(value)
         if isinstance(op, ten.BroadcastOp) or self._is_positional(value):
             return True
+        if isinstance(op, ten.GatherOp) and count_of(op.result) <= self.largest_table:
+            return False
         is_term = isinstance(op, ten.ComputeOp) and not op.over.data
         is_local = is_term or isinstance(op, ten.Elementwise | ten.PadOp | ten.GatherOp)
         is_float_position = isinstance(op, ten.IotaOp | ten.ConstantOp) and _is_free(op)

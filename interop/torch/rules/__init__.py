@@ -1,3 +1,3 @@
 """The translation of ATen ops into array functions. Each module adds its rules to `table`."""
 
-from . import convolution, indexing, layers, movement, pointwise, reductions, resampling  # noqa: F401
+from . import attention, convolution, indexing, layers, movement, pointwise, reductions, resampling  # noqa: F401

@@ -15,7 +15,7 @@ from ...nests import Apply, Dot, Nest, Node, Result, Store, ancestors
 from ...nests.attention import Attend, Options, exp_below, reciprocal
 from ..lowerings import nest_rule, output_permute
 from ..nest_builder import NestBuilder, indices_of
-from .operands import source_of
+from .operands import source_of, transposed_arrays
 from .region import Scores
 from .sparsity import Sparsity
 
@@ -23,7 +23,7 @@ from .sparsity import Sparsity
 @nest_rule(
     ten.AttentionOp,
     ten.AttentionGradOp,
-    in_memory=lambda op: map(source_of, op.tensors),
+    in_memory=lambda op: [*map(source_of, op.tensors), *transposed_arrays(op)],
     permutes=True,
 )
 def attention_nests(b: NestBuilder, op: ten.Attending) -> list[Nest]:

@@ -3,7 +3,7 @@
 from xdsl.ir import SSAValue
 
 from ....dialects import ten
-from ....dialects.types import shape_of
+from ....dialects.types import count_of, shape_of
 from ...editing import before_barrier
 
 
@@ -25,3 +25,18 @@ def source_of(operand: SSAValue) -> SSAValue:
         if isinstance(op, ten.BroadcastOp) and not (is_last and set(op.axes.data[-2:]) == last):
             return value
         value = op.input
+
+
+def transposed_arrays(op: ten.Attending) -> list[SSAValue]:
+    """The small arrays that the region reads through a permute of their last axis.
+
+    In place they would be gathered, once for each matrix that shares them.
+    """
+    found: list[SSAValue] = []
+    for value in op.arrays:
+        while isinstance(move := value.owner, ten.ReshapeOp | ten.BroadcastOp):
+            value = move.input
+        is_shared = 2 * count_of(value) <= op.points
+        is_turned = isinstance(move, ten.PermuteOp) and move.order.data[-1] != max(move.order.data)
+        found += [value] if is_shared and is_turned else []
+    return found

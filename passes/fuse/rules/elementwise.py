@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ....dialects import ten
 from ....dialects.index import Index
 from ....dialects.types import I32, I64, dtype_of
-from ...nests import Apply, Const, Node
+from ...nests import Apply, Const, Node, Position
 from ..elements import Element, Elements, fits, narrowest
 from ..lowerings import element_rule, keep
 
@@ -41,6 +41,7 @@ def applied(flow: Elements, op: ten.Elementwise, args: Sequence[Node]) -> Node:
     if op.SIGNATURE == "compare" and args[0].dtype is I64:
         # Indices are i64 by default, but vectors of i32 hold twice as many.
         narrow = [_narrowed(flow, arg) for arg in args]
+        narrow = [_clamped(flow, x, other) for x, other in zip(narrow, reversed(narrow))]
         args = narrow if all(arg.dtype is I32 for arg in narrow) else args
     return flow.apply(op.MNEMONIC, *args, dtype=dtype_of(op.result))
 
@@ -50,3 +51,14 @@ def _narrowed(flow: Elements, node: Node) -> Node:
         return node.args[0]
     index = flow.as_index(node)
     return flow.position(index, I32) if index and fits(index, I32) else node
+
+
+def _clamped(flow: Elements, node: Node, other: Node) -> Node:
+    """An i64 that is compared with many positions, as a label is, as an i32 that does alike."""
+    if node.dtype is I32 or not isinstance(other, Position) or other.axes <= node.axes:
+        return node
+    low, high = other.offset.low - 1, other.offset.high + 1
+    if other.dtype is not I32 or low < I32.lowest or high > I32.highest:
+        return node
+    above = flow.apply("max", node, flow.const(low, I64))
+    return flow.cast(flow.apply("min", above, flow.const(high, I64)), I32)
