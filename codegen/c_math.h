@@ -22,11 +22,18 @@
 /* Adding this leaves the nearest integer in the low bits of an f32. */
 #define BL_SHIFTER 0x1.8p23f
 
-/* Declares n, the integer nearest x / ln 2, `shifted` with n in its low bits, and r = x - n ln 2.
- * The high part of ln 2 is short, so that its product with n is exact even without an FMA. */
-#define BL_REDUCE_BY_LN2(N, x) \
-  V shifted = fma_f32x##N(x, BL_ALL(1.44269504f), BL_ALL(BL_SHIFTER)), n = shifted - BL_SHIFTER; \
+/* Declares n, the integer nearest x / ln 2, `shifted` with n + bias in its low bits, and
+ * r = x - n ln 2. The high part of ln 2 is short, so that its product with n is exact even without
+ * an FMA. */
+#define BL_REDUCE_BY_LN2(N, x, bias) \
+  V shifted = fma_f32x##N(x, BL_ALL(1.44269504f), BL_ALL(BL_SHIFTER + (bias))); \
+  V n = shifted - (BL_SHIFTER + (bias)); \
   V r = fma_f32x##N(n, BL_ALL(-1.42860682e-6f), fma_f32x##N(n, BL_ALL(-0.693145751953125f), x))
+
+/* exp(r) times a power of two, for the r of that reduction. */
+#define BL_REDUCED_EXP(N, r, power) \
+  BL_POLYNOMIAL(N, r, 0.00138198247f * power, 0.00836868677f * power, 0.0416682772f * power, \
+                0.166665211f * power, 0.49999994f * power, power, power)
 
 /* Widening converts lanes in halves in GCC 12, where one instruction would do. */
 #define BL_WIDEN(N, BYTES, instruction, portable) \
@@ -70,28 +77,30 @@
   BL_INLINE f32x##N round_f16x##N(f32x##N x) { return widen_f16x##N(narrow_f16x##N(x)); }
 
 #define BL_EXPONENTIALS(N, BYTES) \
-  /* exp(x) = 2^n exp(r), for x in [-160, 90]. Either way of scaling rounds once. */ \
-  BL_INLINE f32x##N bounded_exp_f32x##N(f32x##N x) { \
-    BL_LOCAL_TYPES(N) \
-    BL_REDUCE_BY_LN2(N, x); \
-    V y = BL_POLYNOMIAL(N, r, 0.00138198247f, 0.00836868677f, 0.0416682772f, 0.166665211f, \
-                        0.49999994f, 1.0f, 1.0f); \
-    BL_IF_AVX512(BL_IF_REGISTER_##BYTES( \
-        __asm__("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(n)); return y, ), ); \
-    U biased = (U)shifted + 254, half = biased >> 1; \
-    return y * (V)(half << 23) * (V)((biased - half) << 23); \
-  } \
+  /* exp(x) = 2^n exp(r). 2^n may be no f32, so it is two factors. The result is rounded once. */ \
   BL_INLINE f32x##N exp_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
-    return bounded_exp_f32x##N(below_f32x##N(BL_ALL(90.0f), above_f32x##N(BL_ALL(-160.0f), x))); \
+    x = below_f32x##N(BL_ALL(90.0f), above_f32x##N(BL_ALL(-160.0f), x)); \
+    BL_REDUCE_BY_LN2(N, x, 254); \
+    V y = BL_REDUCED_EXP(N, r, 1.0f); \
+    BL_IF_AVX512(BL_IF_REGISTER_##BYTES( \
+        __asm__("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(n)); return y, ), ); \
+    U half = (U)shifted >> 1 << 23; \
+    return y * (V)half * (V)(((U)shifted << 23) - half); \
+  } \
+  /* For x in [-120, 0], one of the factors is a constant, and part of the polynomial. */ \
+  BL_INLINE f32x##N decay_f32x##N(f32x##N x) { \
+    BL_LOCAL_TYPES(N) \
+    BL_REDUCE_BY_LN2(N, x, 127 + 49); \
+    return BL_REDUCED_EXP(N, r, 0x1p-49f) * (V)((U)shifted << 23); \
   } \
   /* expm1(x) / 2 = 2^(n-1) expm1(r) + (2^(n-1) - 1/2), for x in [-20, 89]. */ \
   BL_INLINE f32x##N half_expm1_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
-    BL_REDUCE_BY_LN2(N, x); \
+    BL_REDUCE_BY_LN2(N, x, 126); \
     V tail = BL_POLYNOMIAL(N, r, 0.00138706958f, 0.00836627185f, 0.0416674353f, 0.166665465f, \
                            0.49999997f); \
-    V scale = (V)(((U)shifted + 126) << 23); \
+    V scale = (V)((U)shifted << 23); \
     return fma_f32x##N(scale, fma_f32x##N(r * r, tail, r), scale - 0.5f); \
   } \
   BL_INLINE f32x##N expm1_f32x##N(f32x##N x) { \
@@ -107,18 +116,23 @@
   } \
   BL_INLINE f32x##N sigmoid_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
-    V e = bounded_exp_f32x##N(above_f32x##N(BL_ALL(-160.0f), -fabs_f32x##N(x))); \
+    V e = decay_f32x##N(above_f32x##N(BL_ALL(-120.0f), -fabs_f32x##N(x))); \
     return BL_WHERE(N, x < 0.0f, e, BL_ALL(1.0f)) / (e + 1.0f); \
   } \
-  /* Below 1, x + x P(x^2); above, 1 - exp(Q(x - 1)). */ \
+  /* Below 1, x + x P(x^2); above, 1 - 2^Q(x - 1) / 8. */ \
   BL_INLINE f32x##N erf_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
     V size = below_f32x##N(BL_ALL(4.0f), fabs_f32x##N(x)); \
     V p = BL_POLYNOMIAL(N, size * size, 7.80690316e-05f, -0.00079978531f, 0.0051871622f, \
                         -0.0268533472f, 0.112835787f, -0.37612626f, 0.128379166f); \
-    V q = BL_POLYNOMIAL(N, size - 1.0f, -0.00116298895f, 0.0090633966f, -0.0410626829f, \
-                        -0.843212962f, -2.63896036f, -1.84960556f); \
-    V y = BL_WHERE(N, size < 1.0f, fma_f32x##N(size, p, size), 1.0f - bounded_exp_f32x##N(q)); \
+    V q = BL_POLYNOMIAL(N, size - 1.0f, -0.00166025164f, 0.0130236512f, -0.0591901019f, \
+                        -1.21651828f, -3.80721259f, 0.331583172f); \
+    /* The low bits of `shifted` are the sign and the exponent of -2^n, for the n nearest q. */ \
+    V shifted = q + (BL_SHIFTER + 383), r = q - (shifted - (BL_SHIFTER + 383)); \
+    V eighth = BL_POLYNOMIAL(N, r, 0.000165870675f, 0.00120891223f, 0.00693838857f, \
+                             0.0300278086f, 0.0866433755f, 0.125f); \
+    V above = fma_f32x##N((V)((U)shifted << 23), eighth, BL_ALL(1.0f)); \
+    V y = BL_WHERE(N, size >= 1.0f, above, fma_f32x##N(size, p, size)); \
     return copysign_f32x##N(y, x); \
   } \
   /* erfc(x) = exp(-x^2) t P(t - 1/2) with t = 2 / (2 + x). x^2 is a rounded square and its error. */ \
@@ -130,7 +144,7 @@
                             0.558942795f, 0.68716085f, 0.510791361f); \
     V square = size * size, high = (V)((U)size & 0xfffff000), low = size - high; \
     V error = fma_f32x##N(low, size + high, fma_f32x##N(high, high, -square)); \
-    V y = fma_f32x##N(-error, p, p) * bounded_exp_f32x##N(-square); \
+    V y = fma_f32x##N(-error, p, p) * decay_f32x##N(-square); \
     return BL_WHERE(N, x < 0.0f, 2.0f - y, y); \
   }
 

@@ -21,7 +21,6 @@ from xdsl.passes import ModulePass
 from ...dialects import grad, ten
 from ...dialects.base import block_of
 from ...dialects.index import Atom, FloorDiv, Index, Mod, Var
-from ...dialects.sizes import bound
 from ...dialects.ten.movement import Movement
 from ...dialects.types import BOOL, I64, count_of, dtype_of, shape_of, tensor
 from ..editing import erase_dead, function_bodies
@@ -146,7 +145,7 @@ class _Computed(Elements):
         super().__init__(defaultdict(Expression), lambda x: Buffer(count_of(x), dtype_of(x)))
         self.both, self.depth = {i, j}, 0
         self.positional: dict[SSAValue, bool] = {}
-        self.largest_table = min(bound(op.points) // 2, sum(map(count_of, op.tensors[:3])))
+        self.largest_table = min(op.points // 2, sum(map(count_of, op.tensors[:3])))
         """A gather is slow, so it stays outside if matrices share it and it is no larger than
         q, k and v: a bias by relative position, for short sequences.
         """
