@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import host, kern, simt
 from ..dialects.base import Int
 from ..dialects.diagnostics import CompileError
 from ..dialects.index import Var
-from ..dialects.sizes import Dim
+from ..dialects.sizes import Dim, divisor_of
 from ..dialects.target import CUDA, Target, target_of
-from ..dialects.types import I8, I32, bytes_of
+from ..dialects.types import I8, I32, bytes_of, is_static, real_bytes_of
 from .lowering.kernels import lower_kernels, memory_of
 from .lowering.points import Point
 from .nests import Buffer, Dataflow, Kernel, KernelTable, Nest
 from .targets.cuda import BACKEND
 from .targets.cuda.cells import Cells
-from .targets.cuda.sizing import BLOCK
-from .targets.cuda.threads import Threads
+from .targets.cuda.sizing import BLOCK, VECTOR_BYTES
+from .targets.cuda.threads import Operand, Threads
 
 
 @dataclass(frozen=True)
@@ -39,36 +42,42 @@ class LowerToSimt(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target = target_of(op) or CUDA
         _launch_copies(op)
-        sliced = {
-            (launch.kernel.root_reference.data, position)
-            for program in op.ops
-            if isinstance(program, host.ProgramOp)
-            for launch in program.walk()
-            if isinstance(launch, host.LaunchOp)
-            for position, buffer in enumerate(launch.buffers)
-            if isinstance(buffer.owner, host.SliceOp)
-        }
-        lower_kernels(op, partial(_lower, target, sliced), partial(_lower_foreach, target))
+        given: defaultdict[tuple[str, int], list[SSAValue]] = defaultdict(list)
+        programs = (each for each in op.ops if isinstance(each, host.ProgramOp))
+        for launch in (x for each in programs for x in each.walk() if isinstance(x, host.LaunchOp)):
+            for position, buffer in enumerate(launch.buffers):
+                given[launch.kernel.root_reference.data, position].append(buffer)
+        lower_kernels(op, partial(_lower, target, given), partial(_lower_foreach, target))
         kernels = (each for each in op.ops if isinstance(each, simt.KernelOp))
         for number, kernel in enumerate(kernels, 1):
             if isinstance(first := kernel.body.block.first_op, simt.AnnounceOp):
                 first.number = Int(number)
 
 
+def _operand(buffers: Sequence[SSAValue]) -> Operand:
+    """From the buffers that a kernel's launches pass at one position."""
+    slices = (real_bytes_of(x) for x in buffers if isinstance(x.owner, host.SliceOp))
+    is_whole = all(isinstance(x.owner, host.TemporaryOp) or is_static(x) for x in buffers)
+    return Operand(math.gcd(VECTOR_BYTES, *map(divisor_of, slices)), is_whole)
+
+
 def _lower(
-    target: Target, sliced: Container[tuple[str, int]], op: kern.KernelOp, kernel: Kernel
+    target: Target,
+    given: Mapping[tuple[str, int], Sequence[SSAValue]],
+    op: kern.KernelOp,
+    kernel: Kernel,
 ) -> tuple[simt.KernelOp, list[Dim]]:
     name, arguments = op.sym_name.data, op.body.block.args
     strategies = BACKEND.read(op, kernel, target)
-    slices = [(name, position) in sliced for position in range(len(arguments))]
-    code = Threads(op.body.block.arg_types, BLOCK, slices, op.location)
+    operands = [_operand(given[name, position]) for position in range(len(arguments))]
+    code = Threads(op.body.block.arg_types, BLOCK, operands, op.location)
     memory = memory_of(code, op, kernel)
 
-    # Nests side by side take consecutive ranges of the grid.
+    # Nests side by side take consecutive ranges of the grid, and use what their real sizes need.
     ends = list(itertools.accumulate((each.blocks for each in strategies), initial=0))
     block = code.identifier(simt.BlockOp, ends[-1], I32)
-    for nest, strategy, (first, last) in zip(kernel.nests, strategies, itertools.pairwise(ends)):
-        with code.portion(block, first, last - first) as own, code.shared_scope():
+    for nest, strategy, first in zip(kernel.nests, strategies, ends):
+        with code.portion(block, first, strategy.grid(nest)) as own, code.shared_scope():
             strategy.lower(code, Point(code, memory), nest, own)
     if code.shared_bytes > target.shared_bytes:
         problem = f"the schedule needs {code.shared_bytes} bytes of shared memory"
@@ -82,7 +91,7 @@ def _lower(
 
 def _lower_foreach(target: Target, op: kern.ForeachOp) -> simt.KernelOp:
     launch = BACKEND.read_foreach(op, target)
-    code = Threads(launch.parameter_types, BLOCK, [False, False], op.location)
+    code = Threads(launch.parameter_types, BLOCK, [Operand()] * 2, op.location)
     launch.lower(code, code.identifier(simt.BlockOp, launch.grid, I32))
     return simt.KernelOp(op.sym_name.data, code.finish(), launch.grid, BLOCK, code.shared_bytes)
 

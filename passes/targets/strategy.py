@@ -82,7 +82,7 @@ class NestStrategy(Strategy, ABC, Generic[CodeT]):
 
     @abstractmethod
     def grid(self, nest: Nest) -> int:
-        """How many tasks or blocks share the work."""
+        """How many tasks or blocks share the work. On CUDA it may be a `Size`."""
 
     @abstractmethod
     def lower(self, code: CodeT, start: Point, nest: Nest, number: Index, /) -> None:

@@ -130,6 +130,9 @@ class Driver(ABC):
     def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
         """A function that queues all of `launches`, in order."""
 
+    def describe_call(self, plan: Plan, slots: Sequence[int]) -> None:  # noqa: B027
+        """Follows the copy of a call's table, for a driver that checks what kernels access."""
+
     @abstractmethod
     def exchanges(self, plan: Plan) -> AbstractContextManager[Any]:
         """For one call, what carries out `Send` and `Wait` steps in the order of the stream.

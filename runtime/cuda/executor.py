@@ -91,6 +91,7 @@ class CudaExecutor(Executor):
             call = Call(source for source in sources if source is not None)
             try:
                 driver.upload(self._table.address, block.table[:used])
+                driver.describe_call(plan, slots)
                 self._queue(segments, slots)
             finally:
                 device.ring.submit(call, plan, held)

@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar
 
 from ....dialects.base import require
 from ....dialects.index import Var
+from ....dialects.sizes import bound
 from ....dialects.target import Target
 from ...nests import Nest
 from ..fields import Between, PowerOfTwo
@@ -26,15 +27,18 @@ class CudaStrategy(NestStrategy[Threads]):
     """Whether a block gains from more registers, when it has a multiprocessor to itself."""
 
     blocks: int = field(default=0, kw_only=True)
-    """Blocks of 256 threads. It follows from the other fields; an error gives the right value."""
+    """Blocks of 256 threads. It follows from the other fields; an error gives the right value.
+
+    If sizes vary it is the most that any call needs. Blocks past the real work leave at once.
+    """
 
     def apply(self, nest: Nest, axes: Iterable[Var] | None = None) -> Nest:
         """It fills in `blocks`, so `choose` need not."""
         nest = nest if axes is None else replace(nest, axes=tuple(axes))
-        return replace(nest, schedule=replace(self, blocks=self.grid(nest)).schedule)
+        return replace(nest, schedule=replace(self, blocks=bound(self.grid(nest))).schedule)
 
     def verify_grid(self, nest: Nest) -> None:
-        needed = self.grid(nest)
+        needed = bound(self.grid(nest))
         require(self.blocks == needed, f"these numbers need blocks = {needed}")
 
 

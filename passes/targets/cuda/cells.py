@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from ....dialects.base import require
 from ....dialects.index import Index
+from ....dialects.sizes import maximum
 from ....dialects.target import Target
 from ...lowering.points import Point
-from ...nests import Form, Nest, volume
+from ...nests import Form, Nest, extent_of, volume
 from ...rounding import ceil_div
 from ..ordering import spread
 from ..strategy import Choice
@@ -32,6 +33,7 @@ class Cells(CudaStrategy):
 
     name = "cells"
     example = "bl.tanh(f32[1024, 1024]) + f32[1024]"
+    takes_varying_sizes = True
     wants_registers = False
 
     lanes: Lanes
@@ -63,11 +65,13 @@ class Cells(CudaStrategy):
             require(nest.axes[-1].extent % self.lanes == 0, "lanes must divide the last axis")
 
     def grid(self, nest: Nest) -> int:
-        return ceil_div(volume(nest.axes) // self.lanes, BLOCK * self.unroll)
+        points = extent_of(nest.axes)
+        # The first block also takes the points after the last vector, even if there is no vector.
+        return ceil_div(maximum(points // self.lanes, 1), BLOCK * self.unroll)
 
     def lower(self, code: Threads, start: Point, nest: Nest, block: Index) -> None:
         lanes, unroll = self.lanes, self.unroll
-        vectors, rest = divmod(volume(nest.axes), lanes)
+        vectors, rest = divmod(extent_of(nest.axes), lanes)
         numbers = [(block * unroll + n) * code.size + code.thread for n in range(unroll)]
         with code.when(code.below(numbers[0], vectors)):
             start = start.at({})

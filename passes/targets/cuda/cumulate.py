@@ -10,7 +10,7 @@ from ....dialects.index import Index
 from ....dialects.simt import WARP
 from ....dialects.target import Target
 from ...lowering.points import Point
-from ...nests import Cumulate, Form, Nest, contiguous_axis, volume
+from ...nests import Cumulate, Form, Nest, contiguous_axis, extent_of, volume
 from ...rounding import ceil_div, power_at_least
 from ..fields import OneOf
 from ..strategy import Choice
@@ -29,6 +29,7 @@ class Cumulation(CudaStrategy):
 
     name = "cumulate"
     example = "bl.cumulative_sum(f32[512, 1000], axis=1)"
+    takes_varying_sizes = True
 
     inner: Annotated[int, OneOf((1,))]
     """How many of the nest's last axes make up a line."""
@@ -46,9 +47,9 @@ class Cumulation(CudaStrategy):
         free = in_memory_order((each for each in nest.axes if each != axis), nest)
         lines, along = volume(free), not free or contiguous_axis(nest) == axis
         # The order of the sums depends on the shape alone.
-        is_long = axis.extent > LONG_LINE and lines < target.multiprocessors * WARP
+        is_long = volume([axis]) > LONG_LINE and lines < target.multiprocessors * WARP
         if along:
-            team = BLOCK if is_long else min(WARP, power_at_least(axis.extent))
+            team = BLOCK if is_long else min(WARP, power_at_least(volume([axis])))
         else:
             team = BLOCK // min(WARP, power_at_least(lines)) if is_long else 1
         return Choice([cls(1, team, along).apply(nest, [*free, axis])])
@@ -58,7 +59,7 @@ class Cumulation(CudaStrategy):
         require_ordered(nest, self.inner)
 
     def grid(self, nest: Nest) -> int:
-        return ceil_div(volume(nest.axes[:-1]), BLOCK // self.team)
+        return ceil_div(extent_of(nest.axes[:-1]), BLOCK // self.team)
 
     def lower(self, code: Threads, start: Point, nest: Nest, block: Index) -> None:
         (*free, axis), (node,) = nest.axes, nest.of_type(Cumulate)

@@ -6,9 +6,9 @@ moves is its payload: the axes along which its indices stay the same, such as an
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from xdsl.dialects import arith
 
@@ -16,10 +16,11 @@ from ....dialects import simt
 from ....dialects.base import require
 from ....dialects.index import ZERO, Index, Var
 from ....dialects.simt import WARP
+from ....dialects.sizes import bound, gcd
 from ....dialects.target import Target
 from ....dialects.types import BOOL, I32
 from ...lowering.points import Point
-from ...nests import Form, Nest, Store, volume
+from ...nests import Form, Nest, Store, extent_of, volume
 from ...rounding import ceil_div
 from ..ordering import spread
 from ..strategy import Choice, cut_axes
@@ -53,6 +54,7 @@ class OwnedScatter(_Scatter):
 
     name = "owners"
     example = "f32[5000, 256].at[i32[4096]].add(f32[4096, 256])"
+    takes_varying_sizes = True
 
     owners: int
     """Warps that divide the destinations. An odd number spreads strided indices best."""
@@ -68,7 +70,7 @@ class OwnedScatter(_Scatter):
         room = (
             target.multiprocessors
             * WARPS_PER_MULTIPROCESSOR
-            // _warps_per_owner(store, free, lanes)
+            // bound(_warps_per_owner(store, free, lanes))
         )
         owners = min(volume(form.row) // UPDATES_PER_OWNER, destinations, room)
         if owners < MIN_OWNERS:
@@ -80,7 +82,7 @@ class OwnedScatter(_Scatter):
         require_ordered(nest, self.inner)
         store, *others = nest.stores
         require(store.symbols and not others and not nest.foldings, "it needs one indexed store")
-        payload = volume(_payload(store, nest.axes[: -self.inner]))
+        payload = extent_of(_payload(store, nest.axes[: -self.inner]))
         require(payload % self.lanes == 0, f"lanes must divide the payload of {payload}")
 
     def grid(self, nest: Nest) -> int:
@@ -92,18 +94,18 @@ class OwnedScatter(_Scatter):
         lanes, owners = self.lanes, self.owners
         payload = _payload(store, free)
         batch = [axis for axis in free if axis not in payload]
-        parts = ceil_div(volume(payload), WARP * lanes)
+        parts = ceil_div(extent_of(payload), WARP * lanes)
         warp, lane = block * (code.size // WARP) + code.thread // WARP, code.thread % WARP
-        with code.when(code.below(warp, volume(batch) * owners * parts)):
+        with code.when(code.below(warp, extent_of(batch) * owners * parts)):
             start = start.at(spread(batch, warp // (owners * parts)))
             position = (warp % parts * WARP + lane) * lanes + code.lane(lanes)
             worker = at_position(start, payload, position)
-            with code.loop(volume(ordered), step=WARP) as loop:
+            with code.loop(extent_of(ordered), step=WARP) as loop:
                 candidate = at_position(
                     start.at(dict.fromkeys(payload, ZERO)), ordered, loop.index + lane
                 )
                 address = candidate.offset(store)
-                unit = math.gcd(*(factor for _, factor in address.terms))
+                unit = reduce(gcd, (factor for _, factor in address.terms), 0)
                 owner = (address - address.constant) // unit % owners
                 numbers = (code.index(each, I32) for each in (owner, warp // parts % owners))
                 mine = code.both(candidate.mask, code.compare("eq", *numbers))
@@ -122,6 +124,7 @@ class SerialScatter(_Scatter):
 
     name = "serial"
     example = "f32[50, 4096].at[i32[20]].add(f32[20, 4096])"
+    takes_varying_sizes = True
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
@@ -134,19 +137,19 @@ class SerialScatter(_Scatter):
     def verify(self, nest: Nest, target: Target) -> None:
         require_ordered(nest, self.inner)
         require(not nest.foldings, "it cannot do a running reduction")
-        free = volume(nest.axes[: -self.inner])
+        free = extent_of(nest.axes[: -self.inner])
         require(free % self.lanes == 0, f"lanes must divide the {free} points of the other axes")
 
     def grid(self, nest: Nest) -> int:
-        return ceil_div(volume(nest.axes[: -self.inner]) // self.lanes, BLOCK)
+        return ceil_div(extent_of(nest.axes[: -self.inner]) // self.lanes, BLOCK)
 
     def lower(self, code: Threads, start: Point, nest: Nest, block: Index) -> None:
         (free, ordered), lanes = cut_axes(nest, self.inner), self.lanes
         vector = block * code.size + code.thread
-        with code.when(code.below(vector, volume(free) // lanes)):
+        with code.when(code.below(vector, extent_of(free) // lanes)):
             point = start.at(spread(free, vector * lanes + code.lane(lanes)))
             point.hoist(nest.stores)
-            with code.loop(volume(ordered)) as loop:
+            with code.loop(extent_of(ordered)) as loop:
                 point.at(spread(ordered, loop.index)).store(nest.stores)
 
 
@@ -162,8 +165,9 @@ def _free_axes_and_lanes(nest: Nest, form: Form) -> tuple[list[Var], int]:
 
 
 def _warps_per_owner(store: Store, free: Sequence[Var], lanes: int) -> int:
-    payload = volume(_payload(store, free))
-    return volume(free) // payload * ceil_div(payload, WARP * lanes)
+    payload = _payload(store, free)
+    batch = (axis for axis in free if axis not in payload)
+    return extent_of(batch) * ceil_div(extent_of(payload), WARP * lanes)
 
 
 def _payload(store: Store, free: Sequence[Var]) -> list[Var]:

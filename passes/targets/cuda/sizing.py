@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 
 from ....dialects.index import Var
+from ....dialects.sizes import divisor_of
 from ...nests import Nest, contiguous_axis
 from ..ordering import by_stride
 
@@ -32,4 +33,4 @@ def lanes_for(nest: Nest, axis: Var, divides: bool = True) -> int:
         return 1
     large = max(len(each.axes) for each in contiguous)
     lanes = VECTOR_BYTES // max(each.dtype.bytes for each in contiguous if len(each.axes) == large)
-    return math.gcd(lanes, axis.extent) if divides else lanes
+    return math.gcd(lanes, divisor_of(axis.extent)) if divides else lanes

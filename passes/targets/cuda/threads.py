@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.dialects.math import Exp2Op
@@ -14,10 +15,11 @@ from ....dialects import shared, simt
 from ....dialects.base import Int, Word
 from ....dialects.index import Guard, Index, Var
 from ....dialects.registers import lanes_of, register, stored
-from ....dialects.types import F32, I32, DType, buffer, bytes_of, count_of, dtype_of
+from ....dialects.sizes import possibly
+from ....dialects.types import F32, I32, DType, buffer, count_of, dtype_of
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import volume
+from ...nests import extent_of
 from ...rounding import round_up
 from ..ordering import spread
 from .sizing import VECTOR_BYTES
@@ -26,21 +28,28 @@ BANK_ROW = 128
 """Bytes that span the 32 banks of shared memory once."""
 
 
+class Operand(NamedTuple):
+    """What holds of a kernel's buffer in every launch, beyond its type."""
+
+    alignment: int = VECTOR_BYTES
+    """In bytes. A loop's slice is aligned only to its size."""
+    is_whole: bool = True
+    """Whether all of it is there. An argument whose size varies ends where its elements do."""
+
+
 def is_multiple(index: Index, of: int) -> bool:
+    """At every point, and in every call."""
     return index.constant % of == 0 and all(factor % of == 0 for _, factor in index.terms)
 
 
 class Threads(Code):
-    """Builds the code that each of a block's `size` threads runs.
-
-    `slices` says which buffers may be a loop's slices, and so aligned only to their size.
-    """
+    """Builds the code that each of a block's `size` threads runs."""
 
     def __init__(
         self,
         buffer_types: Sequence[Attribute],
         size: int,
-        slices: Sequence[bool],
+        operands: Sequence[Operand],
         location: LocationAttr,
     ) -> None:
         super().__init__(simt.SHARED, buffer_types, narrow=True)
@@ -52,11 +61,10 @@ class Threads(Code):
         self.resident = 0  # the blocks that should share a multiprocessor, if a strategy cares
         self._shared_top = 0
         self._approximates = False
-        self._alignments = {
-            id(each): math.gcd(bytes_of(each), VECTOR_BYTES)
-            for each, is_slice in zip(self.buffers, slices, strict=True)
-            if is_slice
-        }
+        self._operands = dict(zip(map(id, self.buffers), operands, strict=True))
+
+    def _operand(self, memory: SSAValue) -> Operand:
+        return self._operands.get(id(memory), Operand())
 
     @contextmanager
     def unrolled(self, count: int) -> Iterator[Index]:
@@ -119,8 +127,8 @@ class Threads(Code):
         if offsets is not None or lanes == 1 or not is_multiple(base - base.constant, lanes):
             return guard
         low, high = guard.low - base.constant, guard.high - base.constant
-        cuts_low = guard.index.low < guard.low and low % lanes
-        cuts_high = guard.index.high >= guard.high and high % lanes
+        cuts_low = possibly(guard.index.least < guard.low) and low % lanes
+        cuts_high = possibly(guard.index.most >= guard.high) and high % lanes
         return guard if cuts_low or cuts_high else Guard(guard.low, base, guard.high)
 
     def whole(self, memory: SSAValue, index: Index) -> Index | None:
@@ -130,7 +138,7 @@ class Threads(Code):
             return base if offsets is None else None
         size = dtype_of(memory).bytes
         nbytes = min(lanes * size, VECTOR_BYTES)
-        fits = self._alignments.get(id(memory), VECTOR_BYTES) >= nbytes
+        fits = self._operand(memory).alignment >= nbytes
         return base if fits and is_multiple(base, nbytes // size) else None
 
     def _is_misaligned(self, memory: SSAValue, index: Index) -> bool:
@@ -148,7 +156,7 @@ class Threads(Code):
         index, dtype = Index.of(index), dtype_of(buffer)
         if self.lanes_in(index) == 1:
             index += self.lane(lanes)
-        fits = index.low >= 0 and index.high < count_of(buffer)
+        fits = index.low >= 0 and index.high < count_of(buffer) and self._operand(buffer).is_whole
         if mask and lanes_of(mask) > 1 and fits and self.whole(buffer, index) is not None:
             # One access, of which some lanes are dropped, costs less than one for each lane.
             value = super().load_stored(buffer, index, lanes, self.any(mask))
@@ -169,4 +177,4 @@ class Threads(Code):
 
 def at_position(point: Point, axes: Sequence[Var], position: Index) -> Point:
     """The point at a row-major position along `axes`, masked off if that is past their end."""
-    return point.at(spread(axes, position), point.code.below(position, volume(axes)))
+    return point.at(spread(axes, position), point.code.below(position, extent_of(axes)))

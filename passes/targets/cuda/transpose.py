@@ -13,7 +13,7 @@ from ....dialects.index import Index, Var
 from ....dialects.target import Target
 from ....dialects.types import DType
 from ...lowering.points import Point
-from ...nests import Addressed, Form, Nest, volume
+from ...nests import Addressed, Form, Nest, extent_of, volume
 from ...rounding import ceil_div
 from ..ordering import spread
 from ..strategy import Choice
@@ -43,6 +43,7 @@ class Transpose(CudaStrategy):
 
     name = "transpose"
     example = "f32[512, 256].T + f32[256, 512]"
+    takes_varying_sizes = True
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
@@ -54,7 +55,8 @@ class Transpose(CudaStrategy):
         *outer, across = in_memory_order(nest.axes, nest)
         accesses = (*nest.loads, *nest.stores)
         down = max(outer, key=lambda axis: len(_crossing(accesses, axis, across)))
-        if not _crossing(accesses, down, across) or min(down.extent, across.extent) < MIN_EXTENT:
+        shorter = min(volume([down]), volume([across]))
+        if not _crossing(accesses, down, across) or shorter < MIN_EXTENT:
             return None
         outer.remove(down)
         return Choice([cls().apply(nest, [*outer, down, across])])
@@ -65,7 +67,7 @@ class Transpose(CudaStrategy):
 
     def grid(self, nest: Nest) -> int:
         *outer, down, across = nest.axes
-        return volume(outer) * ceil_div(down.extent, SIDE) * ceil_div(across.extent, SIDE)
+        return extent_of(outer) * ceil_div(down.extent, SIDE) * ceil_div(across.extent, SIDE)
 
     def lower(self, code: Threads, start: Point, nest: Nest, block: Index) -> None:
         *outer, down, across = nest.axes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ....dialects.sizes import dims_in, evaluated
 from ...collectives import Exchanges
-from ...plan import Plan
+from ...plan import FIRST_ARGUMENT_SLOT, Plan
 from ..driver import Bytes, Driver, Event, KernelLaunch
 from . import machine
 
@@ -91,6 +93,16 @@ class SimulatedDriver(Driver):
                 function.launch(*configuration)
 
         return replay
+
+    def describe_call(self, plan: Plan, slots: Sequence[int]) -> None:
+        """So that an access past the real end of an argument or a result is a fault."""
+        specs, addresses = (*plan.arguments, *plan.results), slots[FIRST_ARGUMENT_SLOT:]
+        dims = dims_in(extent for spec in plan.arguments for extent in spec.shape)
+        places = addresses[len(plan.arguments) - len(dims) :]
+        values = {x.name: ctypes.c_int64.from_address(at).value for x, at in zip(dims, places)}
+        sizes = (evaluated(math.prod(shape), values) * dtype.itemsize for shape, dtype in specs)
+        words = np.array([*zip(addresses, sizes)] if dims else [], np.uint64)
+        self._core.sim_set_operands(words.ctypes.data, len(words))
 
     def exchanges(self, plan: Plan) -> Exchanges:
         return Exchanges(plan)

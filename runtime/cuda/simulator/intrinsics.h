@@ -63,7 +63,8 @@ template <class T, bool Shared> struct Memory {
 
 template <class T> Memory<T, false> bl_global(const u64 *table, u64 ref, i64 count, SIM_LINE) {
   u64 address = table[ref >> 44] + (ref & ((1ULL << 44) - 1));
-  return {(T *)sim_global_buffer(address, count * sizeof(T), line), count};
+  long bytes = sim_global_buffer(address, count * sizeof(T), ref >> 44, line);
+  return {(T *)address, bytes / (long)sizeof(T)};
 }
 template <class T> Memory<T, true> bl_shared(i32 offset, i32 count, SIM_LINE) {
   return {(T *)sim_shared_buffer(offset, count, sizeof(T), line), count};

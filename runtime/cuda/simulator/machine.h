@@ -20,8 +20,10 @@ SIM_ACCESS(sim_global_write);
 SIM_ACCESS(sim_shared_read);
 SIM_ACCESS(sim_shared_write);
 
-// The start of a buffer, after checking that all of it is in device or shared memory.
-void *sim_global_buffer(unsigned long long address, long bytes, int line);
+// The bytes that a buffer has, after checking that they are in device memory. A kernel declares
+// those of the bound, so an argument or a result, known by its slot of the table, may have fewer.
+long sim_global_buffer(unsigned long long address, long bytes, unsigned slot, int line);
+// The start of a buffer, after checking that all of it is in shared memory.
 void *sim_shared_buffer(long offset, long count, int element, int line);
 
 // cp.async: `from` is null to fill with zeros. Nothing moves before `sim_async_wait` needs it to.

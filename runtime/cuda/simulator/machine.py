@@ -89,6 +89,7 @@ def core() -> ctypes.CDLL:
         ("sim_allocate", pointer, [word]),
         ("sim_free", None, [pointer]),
         ("sim_is_allocated", ctypes.c_bool, [word, word]),
+        ("sim_set_operands", None, [pointer, word]),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

@@ -130,7 +130,20 @@ bool any_async;
 constexpr unsigned PAGE = 1024;          // elements
 constexpr size_t MAX_PAGES = 32 * 1024;  // 256 MiB; races on further writes go unseen
 
-std::map<uintptr_t, size_t> allocations;
+constexpr unsigned FIRST_ARGUMENT_SLOT = 3;  // as in runtime/plan.py
+
+using Ranges = std::map<uintptr_t, size_t>;  // the bytes at each start
+Ranges allocations;
+Ranges operands;  // this call's arguments and results, if their sizes vary
+
+// From `address` to the end of the range that it is in, or -1.
+long bytes_left(const Ranges &ranges, uintptr_t address) {
+  auto after = ranges.upper_bound(address);
+  if (after == ranges.begin()) return -1;
+  auto [start, size] = *std::prev(after);
+  return address - start <= size ? size - (address - start) : -1;
+}
+
 std::unordered_map<uintptr_t, Stamp *> written;
 std::vector<std::unique_ptr<Stamp[]>> pages;
 
@@ -242,24 +255,38 @@ SIM_EXPORT void *sim_allocate(size_t bytes) {
 }
 
 SIM_EXPORT void sim_free(void *memory) {
-  if (allocations.erase(uintptr_t(memory))) free(memory);
+  auto found = allocations.find(uintptr_t(memory));
+  if (found == allocations.end()) return;
+  auto [start, size] = *found;
+  operands.erase(operands.lower_bound(start), operands.upper_bound(start + size));
+  allocations.erase(found);
+  free(memory);
 }
 
 SIM_EXPORT bool sim_is_allocated(uintptr_t address, size_t bytes) {
-  auto after = allocations.upper_bound(address);
-  if (after == allocations.begin()) return false;
-  auto [start, size] = *std::prev(after);
-  return address - start <= size && bytes <= size - (address - start);
+  long left = bytes_left(allocations, address);
+  return left >= 0 && bytes <= size_t(left);
+}
+
+// `words` has an address and a size for each. An empty operand may start where the next one does.
+SIM_EXPORT void sim_set_operands(const uint64_t *words, size_t count) {
+  operands.clear();
+  for (; count--; words += 2) operands[words[0]] = std::max<size_t>(operands[words[0]], words[1]);
 }
 
 }  // namespace sim
 
 using namespace sim;
 
-void *sim_global_buffer(unsigned long long address, long bytes, int line) {
+long sim_global_buffer(unsigned long long address, long bytes, unsigned slot, int line) {
+  if (slot >= FIRST_ARGUMENT_SLOT) {
+    long left = bytes_left(operands, address);
+    if (left < 0) left = bytes_left(allocations, address);
+    if (left >= 0) return std::min(bytes, left);
+  }
   if (sim_position.thread == 0 && bytes && !sim_is_allocated(address, bytes))
     fault(line, "buffer out of bounds: its %ld bytes are not inside one live allocation", bytes);
-  return reinterpret_cast<void *>(address);
+  return bytes;
 }
 
 void *sim_shared_buffer(long offset, long count, int element, int line) {

@@ -25,9 +25,10 @@ from xdsl.ir import SSAValue
 from .....dialects import simt
 from .....dialects.base import Int
 from .....dialects.index import ZERO, Guard, Index, Var
+from .....dialects.sizes import lowest, surely
 from .....dialects.types import BOOL, F32, I16, I32
 from ....lowering.points import Point
-from ....nests import Apply, Check, Folding, Load, Node, Position, ancestors, volume
+from ....nests import Apply, Check, Folding, Load, Node, Position, ancestors, extent_of, volume
 from ....nests.attention import MOST_TILES, Attention, Blocks, Outer, Softmax
 from ....rounding import ceil_div, round_up
 from ...attention_blocks import is_live
@@ -53,7 +54,7 @@ def lower_attention(
         )
     for sweep in sweeps_of(attention):
         tiles, slices = ceil_div(sweep.kept.extent, tiling.rows), sweep.slices(tiling.head)
-        count = volume(attention.batch) * tiles * slices
+        count = extent_of(attention.batch) * tiles * slices
         with code.portion(block, first, count) as own, code.shared_scope():
             tile = own // slices % tiles
             if sweep.kept == attention.i:  # later queries see more keys, so they start first
@@ -69,7 +70,7 @@ def _holds_throughout(node: Node, band: Guard) -> bool:
     if not (isinstance(node, Position) and node.dtype is BOOL):
         return False
     return all(
-        each.index == band.index and each.low <= band.low and band.high <= each.high
+        each.index == band.index and surely(each.low <= band.low) and surely(band.high <= each.high)
         for each in node.access.guards
     )
 
@@ -105,7 +106,7 @@ class _Block:
         return FmaEngine(self.code, shape, self.dtype)
 
     def _width(self, axis: Var) -> int:
-        tight = round_up(axis.extent, MIN_WIDTH)
+        tight = round_up(volume([axis]), MIN_WIDTH)
         width = padded(axis, self.tiling.head)
         return min(width, tight) if self.tiling.tensor == Instruction.MMA else width
 
@@ -143,7 +144,9 @@ class _Block:
         spans = {sweep.kept: (self.top, self.tiling.rows), sweep.summed: (own, width)}
         is_reached = code.both(code.below(start, own + width), code.below(own, stop))
         is_reached = code.both(is_reached, code.below(code.thread, tiles))
-        matters = code.both(is_reached, is_live(self.start, blocks, spans))
+        # An empty axis has no tile to read.
+        point = self.start.at({}, None if lowest(sweep.summed.extent) else is_reached)
+        matters = code.both(is_reached, is_live(point, blocks, spans))
         zero = code.constant(0, I32)
         code.store(code.select(matters, code.constant(1, I32), zero), listed, code.thread)
         code.barrier()
@@ -221,7 +224,7 @@ class _Block:
         def score(_: Index, stage: Index) -> None:
             for inner, loader in zip(sweep.inner, staying, strict=True):
                 passing = tiles[sweep.sides(inner)[1]].in_stage(stage)
-                scores.append(self.engine.product(loader.tile, passing, inner.axis.extent))
+                scores.append(self.engine.product(loader.tile, passing, volume([inner.axis])))
 
         def mix(step: Index, stage: Index) -> None:
             self._wait(scores)
@@ -259,7 +262,7 @@ class _Block:
                 self.engine.multiply, sums, left.tile, right.tile, left.tile.shape[1]
             )
             pipeline(
-                code, ceil_div(inner.axis.extent, head), 1, loaders, lambda *_, do=multiply: do()
+                code, ceil_div(volume([inner.axis]), head), 1, loaders, lambda *_, do=multiply: do()
             )
         weights = self._weigh(scores, position)
         loaders = [

@@ -9,7 +9,7 @@ from .....dialects.base import require
 from .....dialects.index import Index
 from .....dialects.target import Target
 from ....lowering.points import Point
-from ....nests import Form, Nest, volume
+from ....nests import Form, Nest, extent_of, volume
 from ....nests.attention import Attention, attention_in, is_attention
 from ....rounding import power_at_least
 from ...strategy import Choice
@@ -42,6 +42,7 @@ class FlashAttention(Tiling, CudaStrategy):
 
     name = "attention"
     example = "bl.nn.attention(bf16[4, 512, 64], bf16[4, 512, 64], bf16[4, 512, 64])"
+    takes_varying_sizes = True
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
@@ -73,7 +74,7 @@ class FlashAttention(Tiling, CudaStrategy):
 
     def grid(self, nest: Nest) -> int:
         attention = attention_in(nest)
-        return volume(attention.batch) * sum(map(self.blocks_for, sweeps_of(attention)))
+        return extent_of(attention.batch) * sum(map(self.blocks_for, sweeps_of(attention)))
 
     def lower(self, code: Threads, start: Point, nest: Nest, block: Index) -> None:
         lower_attention(self, code, start, attention_in(nest), block)
@@ -87,8 +88,8 @@ def _instruction(attention: Attention) -> Instruction:
 def _tilings(attention: Attention, target: Target) -> Iterator[Tiling]:
     """From the best to one that always fits."""
     tensor = _instruction(attention)
-    longest = power_at_least(max(attention.i.extent, attention.j.extent))
-    whole = max(MIN_WIDTH, power_at_least(max(attention.d.extent, attention.e.extent)))
+    longest = power_at_least(max(volume([attention.i]), volume([attention.j])))
+    whole = max(MIN_WIDTH, power_at_least(max(volume([attention.d]), volume([attention.e]))))
     if target.has_warpgroups and suits_warpgroups(attention):
         for step in GROUP_STEPS:
             yield Tiling(Instruction.WGMMA, TENSOR_ROWS, step, GROUP_STAGES, whole)

@@ -9,7 +9,7 @@ from typing import Annotated
 from .....dialects.index import Var
 from .....dialects.simt import SLAB
 from .....dialects.target import CUDA, HOPPER
-from ....nests import Load, ancestors
+from ....nests import Load, ancestors, volume
 from ....nests.attention import MOST_TILES, Attention, Inner, Outer
 from ....rounding import ceil_div, power_at_least
 from ...fields import PowerOfTwo
@@ -50,7 +50,7 @@ class Sweep:
         return inner.j_side, inner.i_side
 
     def slices(self, head: int) -> int:
-        return max(ceil_div(outer.axis.extent, head) for outer in self.outer)
+        return max(ceil_div(volume([outer.axis]), head) for outer in self.outer)
 
 
 def sweeps_of(attention: Attention) -> list[Sweep]:
@@ -68,7 +68,7 @@ def sweeps_of(attention: Attention) -> list[Sweep]:
 
 def padded(axis: Var, head: int) -> int:
     """The side of a tile along d or e."""
-    return max(MIN_WIDTH, min(head, power_at_least(axis.extent)))
+    return max(MIN_WIDTH, min(head, power_at_least(volume([axis]))))
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Tiling:
     """The most elements of a head that a tile holds. A larger head is taken in parts."""
 
     def is_whole(self, sweep: Sweep) -> bool:
-        return all(each.axis.extent <= self.head for each in (*sweep.inner, *sweep.outer))
+        return all(volume([each.axis]) <= self.head for each in (*sweep.inner, *sweep.outer))
 
     def blocks_for(self, sweep: Sweep) -> int:
         """For each point of the batch."""
@@ -120,6 +120,6 @@ def suits_warpgroups(attention: Attention) -> bool:
     loads = [(x, each.axis) for each in attention.inner for x in (each.i_side, each.j_side)]
     loads += [(each.operand, each.axis) for each in attention.outer]
     return all(
-        x.dtype.bytes == 2 and x.offset.stride(axis) == 1 and SLAB // 2 < axis.extent <= 2 * SLAB
+        x.dtype.bytes == 2 and x.offset.stride(axis) == 1 and SLAB // 2 < volume([axis]) <= 2 * SLAB
         for x, axis in loads
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .....dialects.diagnostics import CompileError
+from .....dialects.sizes import divisor_of
 from .....dialects.target import Target
 from .....dialects.types import F16, F32, DType
 from ....costs.roofline import flops_per_cycle
@@ -146,7 +147,7 @@ def epilogue_lanes(nest: Nest, product: Product) -> int:
     contiguous = [axis for axis in nest.axes if axis in (*product.left, *product.right)][-1]
     widest = max(store.dtype.bytes for store in nest.stores)
     most = VECTOR_BYTES // epilogue_input(nest).dtype.bytes
-    return min(most, math.gcd(contiguous.extent, VECTOR_BYTES // widest))
+    return min(most, math.gcd(divisor_of(contiguous.extent), VECTOR_BYTES // widest))
 
 
 def epilogue_input(nest: Nest) -> Node:

@@ -27,12 +27,22 @@ Corner = tuple[Index, Index]
 """The first row and column of a block's tile."""
 
 
+def tiles_of(matrices: Matrices, shape: Shape) -> tuple[int, int, int]:
+    """The tiles down and across one product, and the height of a band.
+
+    Where M varies, the last band may reach past it. The blocks down there have nothing to do.
+    """
+    real, band = matrices.real, math.gcd(ceil_div(matrices.height, shape[0]), BAND)
+    down = ceil_div(real.height, shape[0] * band) * band
+    return down, ceil_div(real.width, shape[1]), band
+
+
 def locate(
     start: Point, matrices: Matrices, shape: Shape, block: Index
 ) -> tuple[Point, Corner, Index]:
     """A block's point of the batch, the corner of its tile, and its share of K."""
-    down, across = ceil_div(matrices.height, shape[0]), ceil_div(matrices.width, shape[1])
-    number, tile, band = block // (down * across), block % (down * across), math.gcd(down, BAND)
+    down, across, band = tiles_of(matrices, shape)
+    number, tile = block // (down * across), block % (down * across)
     corner = (
         (tile // (band * across) * band + tile % band) * shape[0],
         tile // band % across * shape[1],
@@ -59,7 +69,7 @@ def main_loop(
     `lag` is how many steps of an asynchronous engine stay in flight, and None for other engines.
     """
     code = engine.code
-    sums, steps = engine.zeros(), ceil_div(matrices.length, depth)
+    sums, steps = engine.zeros(), ceil_div(matrices.real.length, depth)
     with code.shared_scope():
         operands = (
             Matrix(matrices.left, matrices.rows, matrices.summed),
@@ -91,7 +101,7 @@ def epilogue(
     engine: Engine, start: Point, matrices: Matrices, corner: Corner, sums: SSAValue, lanes: int
 ) -> None:
     """The sums change threads through shared memory, to make whole, coalesced vectors."""
-    code, nest = engine.code, matrices.nest
+    code, nest, real = engine.code, matrices.nest, matrices.real
     result = epilogue_input(nest)
     tile = engine.result_tile(result.dtype)
     engine.spill(sums, tile)
@@ -105,7 +115,7 @@ def epilogue(
         points: list[Point] = []
         for row, column, mask in cells:
             top, left = corner[0] + row, corner[1] + column
-            inside = code.both(code.below(top, matrices.height), code.below(left, matrices.width))
+            inside = code.both(code.below(top, real.height), code.below(left, real.width))
             place = spread(matrices.rows, top) | spread(matrices.columns, left + code.lane(lanes))
             points.append(start.at(place, code.both(mask, inside)))
             points[-1].values(loads)

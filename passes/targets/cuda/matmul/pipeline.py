@@ -9,7 +9,7 @@ from .....dialects import simt
 from .....dialects.base import Int
 from .....dialects.index import ZERO, Index, Var
 from ....lowering.points import Point
-from ....nests import Load, Node, ancestors, volume
+from ....nests import Load, Node, ancestors, extent_of, volume
 from ...ordering import spread
 from ..threads import Threads, at_position
 from .tiles import Tile
@@ -30,7 +30,7 @@ class Matrix:
         """How many consecutive elements, in all, its loads find along the last of `axes`."""
         loads = (node for node in ancestors([self.node]) if isinstance(node, Load))
         hits = (load for load in loads if axes and load.offset.stride(axes[-1]) in (1, 2))
-        return sum(volume(load.axes) * axes[-1].extent for load in hits)
+        return sum(volume(load.axes) * volume(axes[-1:]) for load in hits)
 
     @property
     def is_column_major(self) -> bool:
@@ -59,9 +59,9 @@ class TileLoader:
     def _is_whole(self, lanes: int) -> bool:
         """Whether every load is one aligned access, under one mask, for vectors of this length."""
         code = self.code
-        if volume(self.fast) % lanes:
+        if extent_of(self.fast) % lanes:
             return False
-        vector = Var("vector", volume(self.fast) // lanes)
+        vector = Var("vector", extent_of(self.fast) // lanes)
         place = spread(self.fast, vector.index * lanes + code.lane(lanes))
         for load in ancestors([self.matrix.node]):
             if not isinstance(load, Load) or (

@@ -20,7 +20,6 @@ from .....dialects.simt import SLAB
 from .....dialects.target import Target
 from ....lowering.points import Point
 from ....nests import Dot, Form, Nest, Product
-from ....rounding import ceil_div
 from ...fields import OneOf, PowerOfTwo
 from ...matrices import Matrices, oriented
 from ...splitting import split
@@ -40,7 +39,7 @@ from .choice import (
     uses_tensor_cores,
 )
 from .engines import Engine, FmaEngine, MmaEngine, WgmmaEngine
-from .lowering import epilogue, locate, main_loop
+from .lowering import epilogue, locate, main_loop, tiles_of
 
 
 @dataclass(frozen=True)
@@ -97,21 +96,23 @@ class _TiledMatmul(CudaStrategy):
         require(self.depth >= least, f"depth must be at least {least} for this type")
         most = VECTOR_BYTES // epilogue_input(nest).dtype.bytes
         require(self.lanes <= most, f"lanes must be at most {most} for this type")
-        require(matrices.width % self.lanes == 0, f"lanes must divide the {matrices.width} columns")
+        width = matrices.real.width
+        require(width % self.lanes == 0, f"lanes must divide the {width} columns")
         return matrices.dots[0]
 
     def grid(self, nest: Nest) -> int:
         """One block for each tile of each product of the batch, and each share of K."""
         matrices = Matrices.of(nest, self.swap)
-        tiles = ceil_div(matrices.height, self.rows) * ceil_div(matrices.width, self.columns)
-        return matrices.count * tiles
+        down, across, _ = tiles_of(matrices, self.tile)
+        return matrices.real.count * down * across
 
     def _lower(
         self, engine: Engine, start: Point, matrices: Matrices, block: Index, lag: int | None = None
     ) -> None:
         start, corner, share = locate(start, matrices, self.tile, block)
-        sums = main_loop(engine, start, matrices, corner, share, self.depth, self.stages, lag)
-        epilogue(engine, start, matrices, corner, sums, self.lanes)
+        with engine.code.when(engine.code.below(corner[0], matrices.real.height)):
+            sums = main_loop(engine, start, matrices, corner, share, self.depth, self.stages, lag)
+            epilogue(engine, start, matrices, corner, sums, self.lanes)
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class Matmul(_TiledMatmul):
 
     name = "product"
     example = "f32[1024, 768] @ f32[768, 1024]"
+    takes_varying_sizes = True
 
     warps_across: Annotated[int, OneOf((0, 2, 4, 8))]
     """Picks the instructions: 0 for FMAs, or for `mma.sync` the warps along N, of the block's 8.
@@ -174,6 +176,7 @@ class WarpgroupMatmul(_TiledMatmul):
 
     name = "group_product"
     example = "bf16[4096, 1024] @ bf16[1024, 4096]"
+    takes_varying_sizes = True
 
     rows: Annotated[int, OneOf((128,))]
     """Rows of a block's tile of the result (M): 64 for each of its two warpgroups."""

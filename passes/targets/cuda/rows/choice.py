@@ -4,7 +4,7 @@ A short row gets part of a warp, and a longer one a warp, several or the block. 
 reductions across rows, are split into shares that a second launch finishes.
 
 The order of a sum is fixed by the elements that a team covers at once and by the shares. Both
-depend on the shape alone, so that a sum has the same bits whatever it is fused with.
+depend on the shape and its bounds alone, so that a sum has the same bits whatever it is fused with.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from .....dialects.index import Var
 from .....dialects.simt import WARP
+from .....dialects.sizes import divisor_of
 from .....dialects.target import Target
-from ....nests import Form, Load, Nest, Node, Reduce, ancestors, contiguous_axis, volume
+from ....nests import Form, Load, Nest, Node, Reduce, ancestors, contiguous_axis, extent_of, volume
 from ....rounding import ceil_div, power_at_least
 from ...row_passes import plan_passes
 from ...splitting import is_terminal, split
@@ -125,7 +126,8 @@ def _along(nest: Nest, row: Sequence[Var], most_lanes: int) -> RowLayout:
     """Threads and lanes run along the row."""
     length = volume(row)
     is_long = len(row) == 1 and length > LANES * BLOCK * MAX_RESIDENT_CHUNKS
-    lanes = LANES if is_long else math.gcd(length, LANES)  # a long row may end in a partial vector
+    # A long row may end in a partial vector.
+    lanes = LANES if is_long else math.gcd(divisor_of(extent_of(row)), LANES)
     vectors = ceil_div(length, lanes)
     team = power_at_least(vectors)
     if team > WARP:
@@ -142,7 +144,7 @@ def _along(nest: Nest, row: Sequence[Var], most_lanes: int) -> RowLayout:
 def _across(others: Sequence[Var], row: Sequence[Var], target: Target) -> RowLayout:
     """Threads and lanes run across the rows. Teams are just large enough to fill the GPU."""
     length, rows = volume(row), volume(others)
-    lanes = math.gcd(others[-1].extent, LANES) if rows >= LANES * WARP else 1
+    lanes = math.gcd(divisor_of(others[-1].extent), LANES) if rows >= LANES * WARP else 1
     filling = power_at_least(
         ceil_div(target.multiprocessors * ACROSS_BLOCKS * BLOCK, rows // lanes)
     )

@@ -2,14 +2,19 @@
 
 thread:   0  1  2  3 | 0  1  2  3 | 0  1  .  .      a team of 4, and 3 chunks
 block:    as many teams as fit, each on a row of its own, `steps` times over
+
+`chunks` and `steps` are those of the bound. In a call with smaller sizes, the same blocks share the
+work evenly and each does less, down to one step; blocks that are then left over do nothing.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .....dialects.index import Var
-from ....nests import Nest
+from .....dialects.sizes import bound, maximum, minimum, varies
+from ....nests import Folding, Nest, extent_of
 from ....rounding import ceil_div
 from ...strategy import cut_axes
 from ..base import Lanes, TeamSize, Unroll
@@ -42,11 +47,37 @@ class RowLayout:
         """In a block."""
         return BLOCK // self.team
 
+    @property
+    def rows_in_step(self) -> int:
+        """That a block takes at once."""
+        return self.teams * (1 if self.along else self.lanes)
+
+    @property
+    def chunk_length(self) -> int:
+        """The elements of a row that a team takes at once."""
+        return self.team * (self.lanes if self.along else 1)
+
     def groups(self, rows: int) -> int:
         """How many blocks take different ones of `rows` rows."""
-        return ceil_div(rows, self.teams * (1 if self.along else self.lanes) * self.steps)
+        most = ceil_div(bound(rows), self.rows_in_step * self.steps)
+        return minimum(ceil_div(rows, self.rows_in_step), most)
+
+    def blocks_for(self, nest: Nest) -> tuple[int, int]:
+        """The groups of rows and the pieces of a row that have a block in one call."""
+        others, row = self.axes_of(nest)
+        if not (nest.share and across_rows(nest, row)):
+            return self.groups(extent_of(others)), self.pieces
+        pieces = self.pieces
+        if self.resident and varies(length := extent_of(row)):
+            needed = ceil_div(length, self.chunks * self.chunk_length)
+            pieces = minimum(maximum(needed, 1), pieces)
+        return nest.share.extent, pieces  # a share without rows is stored too
 
     def axes_of(self, nest: Nest) -> tuple[list[Var], tuple[Var, ...]]:
         """The axes that number the rows, and those of a row."""
         outer, row = cut_axes(nest, self.inner)
         return [axis for axis in outer if axis != nest.share], row
+
+
+def across_rows(nest: Nest, row: Sequence[Var]) -> list[Folding]:
+    return [node for node in nest.foldings if set(node.over) != set(row)]

@@ -12,8 +12,10 @@ from itertools import pairwise
 from xdsl.ir import SSAValue
 
 from .....dialects.index import ZERO, Index
+from .....dialects.sizes import bound, varies
 from ....lowering.points import Point
-from ....nests import Folding, Load, Nest, Node, Store, volume
+from ....nests import Folding, Load, Nest, Node, Store, extent_of
+from ....rounding import ceil_div
 from ...row_passes import RowPass, plan_passes, reduction_of
 from ..teams import Team, Term, across_lanes
 from ..threads import Threads, at_position
@@ -32,9 +34,23 @@ class RowBlock:
         self.others, self.row = layout.axes_of(nest)
         self.passes = plan_passes(nest.stores, frozenset(self.row))
         self.columns = [store for each in self.passes for store in each.column_partials]
-        self.group, self.piece = block // layout.pieces, block % layout.pieces
+        groups, pieces = layout.blocks_for(nest)
+        self.group, self.piece = block // pieces, block % pieces
         self.along, self.lanes = layout.along, layout.lanes
         self.chunks, self.resident = layout.chunks, layout.resident
+        if varies(length := extent_of(self.row)) and not self.resident:
+            self.chunks = ceil_div(length, layout.chunk_length * layout.pieces)
+        # A block's steps are neighbours. If the rows vary they are a grid apart instead, so that
+        # few rows are still spread over many blocks.
+        self.steps, self.first_step, self.stride = (
+            Index.of(layout.steps),
+            self.group * layout.steps,
+            1,
+        )
+        if varies(rows := extent_of(self.others)) and layout.steps > 1:
+            self.first_step, self.stride = self.group, bound(groups)
+            left = ceil_div(rows, layout.rows_in_step) - self.group
+            self.steps = (left + (self.stride - 1)) // self.stride
         size, teams = layout.team, layout.teams
         if not self.along or min(layout.steps, layout.unroll) > 1:
             code.resident = 1  # going down columns gains more from loads in flight than from blocks
@@ -68,7 +84,9 @@ class RowBlock:
             start = start.at({}, self.peers.is_leader())
         start.hoist(nest.stores)
         # What all rows have in common, such as a norm's weights, is loaded once.
-        fixed = [self.at_chunk(start, chunk) for chunk in range(self.chunks * self.resident)]
+        fixed = [
+            self.at_chunk(start, chunk) for chunk in range(self.chunks if self.resident else 0)
+        ]
         for point in fixed:
             point.hoist(nest.stores)
         sums: Sums = {}
@@ -80,7 +98,7 @@ class RowBlock:
             self.clear_columns(start)
 
         unroll = self.layout.unroll if self.resident else 1
-        steps, ahead = self.layout.steps, self.loaded_ahead(len(fixed))
+        steps, ahead = self.steps, self.loaded_ahead(len(fixed))
         first = self.fetch(self.at_step(start, ZERO), fixed, ahead)
         with code.loop(steps, [*sums.values(), *first], unroll=unroll) as loop:
             sums, fetched = dict(zip(sums, loop.values)), loop.values[len(sums) :]
@@ -99,7 +117,7 @@ class RowBlock:
         self.store_sums(start, fixed, dict(zip(sums, loop.values)))
 
     def at_step(self, start: Point, step: Index) -> Point:
-        step += self.group * self.layout.steps
+        step = self.first_step + step * self.stride
         return at_position(start, self.others, self.position(self.peers, step, not self.along))
 
     def loaded_ahead(self, chunks: int) -> list[Load]:
@@ -173,8 +191,9 @@ class RowBlock:
                 sums[store, chunk] = self.add(reduction_of(store), sums[store, chunk], point)
         if not self.resident:
             # Only the last chunk of a ragged row needs a mask for each lane.
-            is_ragged = self.along and volume(self.row) % self.lanes and self.layout.pieces == 1
-            cuts = (0, self.chunks - 1, self.chunks) if is_ragged else (0, self.chunks)
+            length, cuts = extent_of(self.row), (0, self.chunks)
+            if self.along and length % self.lanes and self.layout.pieces == 1:
+                cuts = 0, length // self.layout.chunk_length, self.chunks
             for first, last in pairwise(cuts):
                 with code.loop(last, totals, start=first, unroll=self.layout.unroll) as loop:
                     point = self.at_chunk(row, loop.index)

@@ -9,13 +9,13 @@ from .....dialects.base import require
 from .....dialects.index import Index, Var
 from .....dialects.target import Target
 from ....lowering.points import Point
-from ....nests import Folding, Form, Nest, Reduce, rows_form, volume
+from ....nests import Form, Nest, Reduce, extent_of, rows_form, volume
 from ...strategy import Choice
 from ..base import CudaStrategy
 from ..sizing import BLOCK, MAX_UNROLL
 from ..threads import Threads
 from .choice import choose_layout, finishing_layout
-from .layout import RowLayout
+from .layout import RowLayout, across_rows
 from .lowering import RowBlock
 
 
@@ -29,6 +29,7 @@ class Rows(RowLayout, CudaStrategy):
 
     name = "rows"
     example = "bl.nn.softmax(f32[512, 1000])"
+    takes_varying_sizes = True
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
@@ -49,16 +50,16 @@ class Rows(RowLayout, CudaStrategy):
         require(nest.foldings and nest.foldings == nest.of_type(Reduce), "it does only reductions")
         require(nest.share or rows_form(nest, row), "the last 'inner' axes are not the nest's rows")
         may_be_ragged = self.along and len(row) == 1
-        divides = volume(row if self.along else others) % self.lanes == 0
+        divides = extent_of(row if self.along else others) % self.lanes == 0
         require(divides or may_be_ragged, "lanes must divide the axes that they run along")
-        covered = self.chunks * self.pieces * self.team * (self.lanes if self.along else 1)
+        covered = self.chunks * self.pieces * self.chunk_length
         require(covered >= volume(row), f"it covers {covered} of a row's {volume(row)} elements")
         fits = self.chunks <= MAX_UNROLL or not self.resident
         require(fits, f"a resident row has at most {MAX_UNROLL} chunks")
         self._verify_shares(nest, others, row)
 
     def _verify_shares(self, nest: Nest, others: Sequence[Var], row: Sequence[Var]) -> None:
-        across, shares = _across_rows(nest, row), nest.share.extent if nest.share else 1
+        across, shares = across_rows(nest, row), nest.share.extent if nest.share else 1
         if self.pieces > 1 or any(node.per for node in nest.foldings if node not in across):
             require(all(node.per for node in nest.foldings), "pieces need reductions with 'per'")
             require(across or shares == self.pieces, f"its reductions need pieces = {shares}")
@@ -75,14 +76,8 @@ class Rows(RowLayout, CudaStrategy):
         )
 
     def grid(self, nest: Nest) -> int:
-        others, row = self.axes_of(nest)
-        if nest.share and _across_rows(nest, row):
-            return nest.share.extent * self.pieces
-        return self.groups(volume(others)) * self.pieces
+        groups, pieces = self.blocks_for(nest)
+        return groups * pieces
 
     def lower(self, code: Threads, start: Point, nest: Nest, block: Index) -> None:
         RowBlock(code, nest, self, block).lower(start)
-
-
-def _across_rows(nest: Nest, row: Sequence[Var]) -> list[Folding]:
-    return [node for node in nest.foldings if set(node.over) != set(row)]
