@@ -97,8 +97,7 @@ class Gpt(Workload):
     def block(self, nn, p, x):
         qkv = nn.linear(nn.layer_norm(x, *p["norm1"]), *p["qkv"])
         q, k, v = (
-            part.reshape(self.batch, self.length, self.heads, -1).swapaxes(1, 2)
-            for part in nn.split(qkv, 3)
+            part.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2) for part in nn.split(qkv, 3)
         )
         x = x + nn.linear(nn.causal_attention(q, k, v).swapaxes(1, 2).reshape(x.shape), *p["out"])
         hidden = nn.gelu(nn.linear(nn.layer_norm(x, *p["norm2"]), *p["up"]))
@@ -106,7 +105,7 @@ class Gpt(Workload):
 
     def loss(self, nn, params, tokens, labels):
         block = lambda p, x: self.block(nn, p, x)
-        x = nn.embedding(tokens, params["tokens"]) + params["positions"]
+        x = nn.embedding(tokens, params["tokens"]) + params["positions"][: tokens.shape[1]]
         for p in params["blocks"]:
             x = (nn.checkpoint(block) if self.checkpoints else block)(p, x)
         logits = nn.layer_norm(x, *params["norm"]) @ params["tokens"].T

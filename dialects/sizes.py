@@ -38,6 +38,10 @@ _Extent = int if TYPE_CHECKING else object  # so that `int` can go on annotating
 class VaryingSizeError(VerifyException):
     """Something needs one value of a size that varies."""
 
+    def __init__(self, problem: str, hint: str | None = None) -> None:
+        super().__init__(problem)
+        self.hint = hint
+
 
 class Size(_Extent):
     """An integer from `low` to `high` that is known only when the program is called."""
@@ -57,29 +61,49 @@ class Size(_Extent):
     def dims(self) -> list[Dim]:
         return dims_in(operand for term in self.terms for x in term for operand in _operands(x))
 
+    def as_number(self, method: str, other: Any) -> Any:
+        """An operator whose result is no size. The frontend replaces this, to trace it."""
+        return NotImplemented
+
     def __add__(self, other: Any) -> int:
-        return _add(self, as_extent(other), 1) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__add__", other)
+        return _add(self, as_extent(other), 1)
 
     def __sub__(self, other: Any) -> int:
-        return _add(self, as_extent(other), -1) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__sub__", other)
+        return _add(self, as_extent(other), -1)
 
     def __rsub__(self, other: Any) -> int:
-        return _add(as_extent(other), self, -1) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__rsub__", other)
+        return _add(as_extent(other), self, -1)
 
     def __mul__(self, other: Any) -> int:
-        return _multiply(self, as_extent(other)) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__mul__", other)
+        return _multiply(self, as_extent(other))
 
     def __floordiv__(self, other: Any) -> int:
-        return _floor_divide(self, as_extent(other)) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__floordiv__", other)
+        return _floor_divide(self, as_extent(other))
 
     def __rfloordiv__(self, other: Any) -> int:
-        return _floor_divide(as_extent(other), self) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__rfloordiv__", other)
+        return _floor_divide(as_extent(other), self)
 
     def __mod__(self, other: Any) -> int:
-        return self - self // other * other if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__mod__", other)
+        return self - self // other * other
 
     def __rmod__(self, other: Any) -> int:
-        return other - other // self * self if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__rmod__", other)
+        return other - other // self * self
 
     def __divmod__(self, other: Any) -> tuple[int, int]:
         return self // other, self % other
@@ -88,7 +112,9 @@ class Size(_Extent):
         return other // self, other % self
 
     def __pow__(self, other: Any, modulus: None = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return math.prod([self] * other) if type(other) is int and other >= 0 else NotImplemented
+        if type(other) is not int or other < 0:
+            return self.as_number("__pow__", other)
+        return math.prod([self] * other)
 
     def __neg__(self) -> int:
         return _multiply(self, -1)
@@ -102,27 +128,35 @@ class Size(_Extent):
     __radd__, __rmul__ = __add__, __mul__
 
     def __lt__(self, other: Any) -> Any:
-        return compare("<", self, other) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__lt__", other)
+        return compare("<", self, other)
 
     def __le__(self, other: Any) -> Any:
-        return compare("<=", self, other) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__le__", other)
+        return compare("<=", self, other)
 
     def __gt__(self, other: Any) -> Any:
-        return compare(">", self, other) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__gt__", other)
+        return compare(">", self, other)
 
     def __ge__(self, other: Any) -> Any:
-        return compare(">=", self, other) if _is_extent(other) else NotImplemented
+        if not _is_extent(other):
+            return self.as_number("__ge__", other)
+        return compare(">=", self, other)
 
     def __eq__(self, other: Any) -> Any:
         if not _is_extent(other):
-            return NotImplemented
+            return self.as_number("__eq__", other)
         if isinstance(other, Size) and self.key == other.key:
             return True
         return False if _is_asked_by_compiler() else compare("==", self, other)
 
     def __ne__(self, other: Any) -> Any:
         if not _is_extent(other):
-            return NotImplemented
+            return self.as_number("__ne__", other)
         if isinstance(other, Size) and self.key == other.key:
             return False
         return True if _is_asked_by_compiler() else compare("!=", self, other)
@@ -134,7 +168,11 @@ class Size(_Extent):
         return hash(self.key)
 
     def __index__(self) -> NoReturn:
-        raise VaryingSizeError(f"a fixed number is needed, but {self} varies ({ranges_of([self])})")
+        raise VaryingSizeError(
+            f"a fixed number is needed, but {self} varies ({ranges_of([self])})",
+            "write bl.scan or bl.arange in place of `range`, and t ** 0.5 in place of "
+            "math.sqrt(t); or leave this axis out of dynamic_axes",
+        )
 
     __int__ = __float__ = __index__
 
@@ -225,7 +263,11 @@ class Condition:
 
     def __bool__(self) -> NoReturn:
         ranges = ranges_of([self.left, self.right])
-        raise VaryingSizeError(f"whether {self} differs from call to call ({ranges})")
+        raise VaryingSizeError(
+            f"whether {self} differs from call to call ({ranges})",
+            "write bl.where or bl.cond in place of `if`, and a slice or bl.minimum in place of "
+            "`min`; or give the Dim bounds that decide it",
+        )
 
     def __repr__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"

@@ -25,6 +25,7 @@ from numpy import (
 )
 
 from ..dialects.diagnostics import BudgetError, CompileError, Error
+from ..dialects.sizes import Dim
 from ..dialects.types import BF16 as _BF16
 from ..runtime.array import Array
 from ..runtime.executable import Executable

@@ -17,7 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 from ..dialects import ten
 from ..dialects.interfaces import has_trait
 from ..runtime.array import Array
-from .locations import error
+from .locations import error, error_from
 from .tensor import Tensor
 from .tracing import Trace, Tracer, is_tracing, module_of, value_of
 
@@ -83,7 +83,7 @@ def staged(fn: Callable[P, R]) -> Callable[P, R]:
             return _run_eagerly(lambda: fn(*args, **options))
         except VerifyException as failure:
             name = "" if fn.__name__.startswith("_") else f"{fn.__name__}: "
-            raise error(f"{name}{failure}") from None
+            raise error_from(failure, name) from None
 
     return run
 

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..dialects.sizes import Condition, Size, varies
 from ..dialects.types import Shape, from_numpy
 from ..runtime.array import Array
 from ..runtime.hooks import array_namespace
+from .locations import size_error
 
 ArrayLike: TypeAlias = Any
 """A traced array, a `bl.Array`, a NumPy array, a DLPack tensor or a Python number."""
@@ -39,7 +41,9 @@ def _binary(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any
 
 
 def _is_comparable(other: object) -> bool:
-    return isinstance(other, int | float | list | tuple) or hasattr(other, "shape")
+    return isinstance(other, int | float | list | tuple | Size | Condition) or hasattr(
+        other, "shape"
+    )
 
 
 def _method(name: str) -> Callable[..., Tensor]:
@@ -112,7 +116,10 @@ class Tensor:
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("an array of rank 0 has no length")
-        return self.shape[0]
+        if varies(length := self.shape[0]):
+            hint = "write x.shape[0] in place of len(x), and bl.scan in place of `for`"
+            raise size_error(f"the length of {self.type} varies", [length], hint=hint)
+        return length
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
@@ -223,3 +230,27 @@ class Indexed:
 for _name, _member in vars(Tensor).items():
     if _name not in vars(Array) and _name != "__annotations__":
         setattr(Array, _name, _member)
+
+
+def _as_number(size: Any, method: str, other: Any) -> Any:
+    """Arithmetic that gives no size, in which a size or a comparison of sizes is a weak scalar."""
+    if isinstance(other, Tensor | list | tuple) or not _is_comparable(other):
+        return NotImplemented
+    return getattr(Tensor, method)(size, other)
+
+
+def _operator(method: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _as_number(self, method, other)
+
+
+# So do sizes, which keep their own operators on integers.
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
+_BINARY = *_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"
+_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r")] + ["__eq__", "__ne__"]
+for _class, _members in (
+    (Size, {"as_number": _as_number}),
+    (Condition, {"__invert__": Tensor.__invert__, "__array_ufunc__": None}),
+):
+    _members |= {name: _operator(name) for name in _OPERATORS if name not in vars(_class)}
+    for _name, _member in _members.items():
+        setattr(_class, _name, _member)

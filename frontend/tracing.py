@@ -22,12 +22,13 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from ..dialects.diagnostics import describe
+from ..dialects.sizes import Condition, Size, dims_in, varies
 from ..dialects.ten import Builder, ConstantOp
-from ..dialects.types import F32, F64, DType, Shape, layout_of, tensor
+from ..dialects.types import F32, F64, I64, DType, Shape, layout_of, shape_of, tensor
 from ..runtime.array import Array
 from ..runtime.hooks import array_namespace
 from .dtypes import element_type, is_number, number_type, to_numpy
-from .locations import error, location
+from .locations import error, error_from, location, size_error
 from .tensor import ArrayLike, Tensor
 
 
@@ -153,8 +154,9 @@ class Trace:
         self.parent = None if root else _stack.top
         self.root: Trace = self.parent.root if self.parent else self
         self.isolated = isolated
-        self.narrowings: list[Narrowing] = []  # these two are kept by the root
+        self.narrowings: list[Narrowing] = []  # these three are kept by the root
         self.runners: list[Runner] = []
+        self.dims: set[Size] = set()
         self.captures: list[SSAValue] = []
         self.is_open = False
         self.captured: dict[SSAValue, SSAValue] = {}
@@ -227,9 +229,38 @@ class Symbolic(Tensor):
         raise NotImplementedError
 
 
+def known_size(size: int) -> int:
+    """`size`, which a call's arguments must tell. It is an `int` if its bounds leave no choice."""
+    size += 0
+    if not varies(size) or not is_tracing():
+        return size
+    root = current_trace().root
+    if not root.dims.issuperset(size.dims):
+        root.dims.update(dims_in(n for x in root.block.args for n in shape_of(x)))
+        if unknown := [dim for dim in size.dims if dim not in root.dims]:
+            hint = "use it inside bl.jit, and name it in dynamic_axes"
+            raise size_error(f"{unknown[0]} is the size of no argument's axis", unknown, hint=hint)
+    return size
+
+
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+
+
+def is_symbolic_number(x: Any) -> bool:
+    """Whether `x` is a size that varies, or a comparison of sizes. Both are weak scalars."""
+    return isinstance(x, Size | Condition)
+
+
+def _symbolic_number(x: Size | Condition) -> SSAValue:
+    if isinstance(x, Size):
+        return builder().full((), known_size(x), I64)
+    sides = (builder().full((), known_size(n), I64) for n in (x.left, x.right))
+    return builder().apply(_COMPARISONS[x.relation], *sides)
+
+
 def is_traced(x: Any) -> bool:
     """Whether `x` is traced, or is a nested list with a traced element."""
-    return any(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(x))
+    return any(isinstance(leaf, Tensor | Size | Condition) for leaf in optree.tree_leaves(x))
 
 
 def operand(x: ArrayLike) -> Tracer:
@@ -241,6 +272,8 @@ def operand(x: ArrayLike) -> Tracer:
         return x.traced()
     if is_number(x):
         return Tracer(builder().full((), x, number_type(x)), weak=True)
+    if is_symbolic_number(x):
+        return Tracer(_symbolic_number(x), weak=True)
     if isinstance(x, list | tuple) and is_traced(x):
         return operand(array_namespace.stack(x))
     array = to_numpy(x)
@@ -294,4 +327,4 @@ def trace_module(
             leaves, structure = optree.tree_flatten(fn(*traced))
             return module_of(trace.block, [value_of(leaf) for leaf in leaves], name), structure
     except VerifyException as failure:
-        raise error(str(failure)) from None
+        raise error_from(failure) from None

@@ -14,7 +14,7 @@ def _classes_last(
     moved = bl.moveaxis(scores, axis, -1)
     if not bl.isdtype(labels.dtype, "integral") or labels.shape != moved.shape[:-1]:
         hint = f"with classes on axis {axis}, pass integer labels of shape {moved.shape[:-1]}"
-        if scores.ndim > 2 and labels.shape == (len(scores), *scores.shape[2:]):
+        if scores.ndim > 2 and labels.shape == (scores.shape[0], *scores.shape[2:]):
             hint += "; for PyTorch's layout, pass axis=1"
         raise bl.program_error(
             f"{loss} got the scores {scores.type} and the labels {labels.type}", hint=hint
@@ -22,7 +22,7 @@ def _classes_last(
     counted = labels != ignore_index
     # A look-up that changes nothing, so that a gradient without the loss checks the range too.
     classes = bl.arange(moved.shape[-1], dtype=bl.int32)
-    hint = f"{loss}'s labels must be from 0 to {len(classes) - 1}, or ignore_index"
+    hint = f"{loss}'s labels must be from 0 to {classes.size - 1}, or ignore_index"
     labels = bl.take(classes, bl.where(counted, labels, 0), mode="strict", hint=hint)
     return widen(moved), labels, counted
 

@@ -1,5 +1,6 @@
 """Layer, RMS and batch normalization."""
 
+import math
 from typing import Any
 
 from ..frontend import api as bl
@@ -93,8 +94,8 @@ def batch_norm(
     if not training:
         return round_like(_affine((wide - old_mean) * bl.rsqrt(old_var + eps), weight, bias), x)
 
-    count = wide.size // max(channels, 1)
-    if count == 1:
+    count = math.prod(wide.shape[axis] for axis in axes)
+    if count == 1 and channels:
         raise bl.program_error(
             f"batch_norm cannot train on one value per channel (input shape {wide.shape})",
             hint="use a larger batch, or training=False",
@@ -110,4 +111,9 @@ def batch_norm(
         batch = bl.reshape(bl.stop_gradient(batch), (channels,))
         return round_like((1 - momentum) * widen(running) + momentum * batch, running)
 
-    return y, blend(running_mean, mean), blend(running_var, variance * (count / (count - 1)))
+    unbiased = variance * (count / (count - 1))
+    if not isinstance(count, int):  # a look-up that changes nothing, but raises for one value
+        hint = "batch_norm cannot train on one value per channel; use a larger batch"
+        is_single = bl.astype(bl.equal(count, 1), bl.int32)
+        unbiased = unbiased * bl.take(bl.ones(1), is_single, mode="strict", hint=hint)
+    return y, blend(running_mean, mean), blend(running_var, unbiased)

@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 # The top-level names, by the module that defines them.
 SECTIONS = {
-    "Compiling": "jit driver executable diagnostics locations",
+    "Compiling": "jit sizes driver executable diagnostics locations",
     "Arrays and files": "array tensor placement saving",
     "Transformations": "differentiate custom_vjp checkpoint scan compute positions foreach",
     "Several processes": "world collectives",

@@ -8,7 +8,7 @@ from typing import TypeVar
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, Operation, SSAValue
 
-from ..sizes import varies
+from ..sizes import bound, lowest, maximum, varies
 from ..types import BOOL, DType, dtype_of, layout_of, shape_of
 from .constants import ConstantOp, IotaOp, Number, SizeOp
 from .elementwise import ELEMENTWISE, CastOp
@@ -123,6 +123,19 @@ class Builder:
             return x
         fill = value if isinstance(value, SSAValue) else self.full((), value, dtype_of(x))
         return self.value(PadOp(x, fill, low, high, interior))
+
+    def spread(
+        self, x: SSAValue, shape: Sequence[int], start: Sequence[int], step: Sequence[int]
+    ) -> SSAValue:
+        """Zeros of `shape`, whose slice from `start` in steps of `step` is `x`."""
+        gaps = [n - 1 for n in step]
+        parts = zip(shape, start, shape_of(x), gaps, strict=True)
+        high = [size - (low + n + maximum(n - 1, 0) * gap) for size, low, n, gap in parts]
+        if all(lowest(n) >= 0 for n in high):
+            return self.pad(x, start, high, gaps)
+        # The bounds are too loose to show that the rest is not negative: pad more, and cut.
+        padded = self.pad(x, start, [n if lowest(n) >= 0 else bound(n) for n in high], gaps)
+        return self.slice(padded, [0] * len(shape), shape)
 
     def concat(self, inputs: Sequence[SSAValue], axis: int) -> SSAValue:
         return inputs[0] if len(inputs) == 1 else self.value(ConcatOp(inputs, axis))

@@ -8,6 +8,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import surely, varies
 from ...dialects.types import BOOL, I64, Shape, dtype_of
 from ..eager import staged
 from ..locations import error
@@ -70,6 +71,8 @@ def attention(
     dtype = dtype if isdtype(dtype, "real floating") else np.float32
     wide = np.float64 if dtype == np.float64 else np.float32
     queries = q
+    if scale is None and varies(q.shape[-1]):
+        scale = q.shape[-1] ** -0.5
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1))
     elif not (isinstance(scale, Real) and math.isfinite(scale)):
@@ -150,9 +153,11 @@ def dropout_factors(key: ArrayLike, shape: Shape, dtype: DTypeLike, rate: ArrayL
 
 def _per_head(x: Tensor, q: Tensor) -> Tensor:
     """Keys or values with each head repeated for its group of query heads, if they have groups."""
-    if min(x.ndim, q.ndim) < 3 or not 1 < x.shape[-3] < q.shape[-3] or q.shape[-3] % x.shape[-3]:
+    if min(x.ndim, q.ndim) < 3:
         return x
     *batch, heads, length, width = x.shape
+    if heads in (0, 1) or not surely(heads < q.shape[-3]) or q.shape[-3] % heads:
+        return x
     grouped = (*batch, heads, q.shape[-3] // heads, length, width)
     repeated = broadcast_to(expand_dims(x, axis=-3), grouped)
     return reshape(repeated, (*batch, q.shape[-3], length, width))

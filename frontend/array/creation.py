@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from ...dialects.sizes import bound, lowest, maximum, surely, varies
 from ...dialects.types import F32, F64, I32, I64
 from ...runtime.array import Array
 from ..dtypes import element_type, is_number, to_numpy
 from ..eager import staged
-from ..locations import error
+from ..locations import error, size_error
 from ..tensor import ArrayLike, DTypeLike, Tensor
 from ..tracing import Tracer, builder, is_traced, is_tracing, operand, value_of
 from .elementwise import where
 from .promotion import broadcast, converted, fits, operands, shape_of
-from .sizes import integer, sizes
+from .sizes import extent, sizes
 from .type_queries import result_type
 
 ShapeLike = int | Sequence[int]
@@ -105,7 +106,7 @@ def empty_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Any = None) 
 
 def positions(shape: Sequence[int], axis: int) -> Tracer:
     """Each element's index along `axis`, in 32 bits where that is plenty."""
-    return Tracer(builder().iota(shape, axis, I32 if shape[axis] < 1 << 30 else I64))
+    return Tracer(builder().iota(shape, axis, I32 if bound(shape[axis]) < 1 << 30 else I64))
 
 
 @staged
@@ -121,8 +122,10 @@ def arange(
     """`start`, `start + step` and so on, up to but without `stop`; int64 or float32 by default."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     first, last, stride = (
-        float(n) if isinstance(n, float | np.floating) else integer("arange", n) for n in bounds
+        float(n) if isinstance(n, float | np.floating) else extent("arange", n) for n in bounds
     )
+    if any(map(varies, (first, last, stride))):
+        return _varying_range(first, last, stride, dtype)
     if stride == 0 or not math.isfinite(last - first + stride):
         raise error(f"arange cannot go from {first} to {last} in steps of {stride}")
     whole = isinstance(first + last + stride, int)
@@ -135,6 +138,31 @@ def arange(
     steps = Tracer(builder().iota([int(count)], 0, I64 if whole else F64))
     steps = steps if stride == 1 else steps * stride
     return astype(steps + first if first else steps, element)
+
+
+def _varying_range(first: Any, last: Any, stride: Any, dtype: DTypeLike) -> Tensor:
+    floats = [n for n in (first, last, stride) if isinstance(n, float)]
+    problem = f"arange cannot go from {first} to {last} in steps of {stride}"
+    first, last, stride = (
+        int(n) if isinstance(n, float) and n.is_integer() else n for n in (first, last, stride)
+    )
+    if not all(n.is_integer() for n in floats):
+        varying = filter(varies, (first, last, stride))
+        raise size_error(problem, varying, hint="count in whole steps, and scale the result")
+    element = (F32 if floats else I64) if dtype is None else element_type(dtype)
+    if surely(stride > 0):
+        distance, ends = last - first, (lowest(first), bound(last) - 1)
+    elif surely(stride < 0):
+        distance, ends = first - last, (bound(first), lowest(last) + 1)
+    else:
+        raise size_error(problem, (first, last, stride))
+    if not all(fits(n, element) for n in ends):
+        raise size_error(f"arange from {first} to {last} does not fit in {element}", (first, last))
+    count = (maximum(distance, 0) + abs(stride) - 1) // abs(stride)
+    if (first, stride) == (0, 1):
+        return Tracer(builder().iota([count], 0, element))
+    steps = Tracer(builder().iota([count], 0, I64))
+    return astype((steps if stride == 1 else steps * stride) + first, element)
 
 
 @staged
@@ -153,7 +181,7 @@ def linspace(
     first, last = astype(start, F64), astype(stop, F64)
     if first.shape or last.shape:
         raise error(f"linspace needs two scalars, but got shapes {first.shape} and {last.shape}")
-    steps, intervals = arange(num, dtype=F64), max(num - bool(endpoint), 1)
+    steps, intervals = arange(num, dtype=F64), maximum(num - bool(endpoint), 1)
     values = where(steps == intervals, last, first + steps * ((last - first) / intervals))
     return astype(values, result_type(start, stop, 0.0) if dtype is None else dtype)
 
@@ -174,11 +202,11 @@ def eye(
 ) -> Tensor:
     """Ones on diagonal `k`, which is above the main one if positive, and zeros elsewhere."""
     shape = sizes("eye", (n_rows, n_rows if n_cols is None else n_cols))
-    return astype(_diagonal_number(*shape) == integer("eye", k), F32 if dtype is None else dtype)
+    return astype(_diagonal_number(*shape) == extent("eye", k), F32 if dtype is None else dtype)
 
 
 def _triangle(name: str, x: ArrayLike, k: int, lower: bool) -> Tensor:
-    x, k = operand(x), integer(name, k)
+    x, k = operand(x), extent(name, k)
     if x.ndim < 2:
         raise error(f"{name} needs matrices, but got {x.type}")
     diagonal = _diagonal_number(*x.shape[-2:])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...dialects.diagnostics import with_hint
+from ...dialects.sizes import Size, possibly, surely, varies
 from ...dialects.ten import GatherOp, ScatterOp
 from ...dialects.ten.indexing import MODES
 from ...dialects.types import BOOL, F32, I64, Shape
@@ -21,7 +22,8 @@ from .elementwise import apply, where
 from .manipulation import broadcast_to, flip, moveaxis, permuted, reshaped
 from .positions import Position, read
 from .promotion import broadcast, described, operands, rounds_early
-from .sizes import axis_of, integer
+from .sizes import axis_of, extent
+from .spans import Span
 
 
 def _check_mode(mode: str) -> str:
@@ -47,6 +49,8 @@ def _entries(x: Tracer, key: Any) -> list[Any]:
     for entry in key if isinstance(key, tuple) else (key,):
         if entry is None or entry is ... or isinstance(entry, slice):
             entries.append(entry)
+        elif varies(entry):
+            entries.append(extent("an index", entry))
         elif _is_traced_mask(entry):
             raise error(
                 f"indexing with the traced mask {entry.type} would give a shape that is not fixed",
@@ -75,7 +79,7 @@ class _Masked:
 class _Selection:
     """What a key picks. The index arrays broadcast together, and that shape takes one place."""
 
-    picks: list[range | int | Tracer]  # one for each axis
+    picks: list[Span | int | Tracer]  # one for each axis
     common: Shape  # of the index arrays
     place: int  # how many sliced axes stand before `common` in the result
     shape: Shape  # of the result, with its new axes
@@ -88,10 +92,12 @@ class _Selection:
         if unnamed < 0 or len(dots) > 1:
             raise index_error(f"too many indices for {x.type}", hint="at most one may be ...")
         fancy = [
-            at for at, entry in enumerate(entries) if isinstance(entry, int | Tracer | _Masked)
+            at
+            for at, entry in enumerate(entries)
+            if isinstance(entry, int | Size | Tracer | _Masked)
         ]
         adjacent = bool(fancy) and fancy[-1] - fancy[0] + 1 == len(fancy)
-        picks: list[range | int | Tracer] = []
+        picks: list[Span | int | Tracer] = []
         shape: list[int] = []
         place = position = 0
         for at, entry in enumerate(entries if dots else [*entries, ...]):
@@ -102,8 +108,8 @@ class _Selection:
                 continue
             for each in [slice(None)] * unnamed if entry is ... else [entry]:
                 picks.append(pick := _pick(x, len(picks), each, mode))
-                if isinstance(pick, range):
-                    shape.append(len(pick))
+                if isinstance(pick, Span):
+                    shape.append(pick.length)
         arrays = [pick for pick in picks if isinstance(pick, Tracer)]
         if (common := broadcast([array.shape for array in arrays])) is None:
             raise index_error(f"cannot broadcast the indices {described(*arrays)} together")
@@ -112,44 +118,34 @@ class _Selection:
     def axes(self, kind: type) -> list[int]:
         return [axis for axis, pick in enumerate(self.picks) if isinstance(pick, kind)]
 
-    def ranges(self, x: Tracer) -> list[range]:
+    def spans(self, x: Tracer) -> list[Span]:
         """For each axis, the slice that holds all that is picked."""
         return [
-            range(size) if isinstance(p, Tracer) else range(p, p + 1) if isinstance(p, int) else p
+            Span(0, size) if isinstance(p, Tracer) else p if isinstance(p, Span) else Span(p, p + 1)
             for p, size in zip(self.picks, x.shape)
         ]
 
 
-def _pick(x: Tracer, axis: int, entry: Any, mode: str) -> range | int | Tracer:
+def _pick(x: Tracer, axis: int, entry: Any, mode: str) -> Span | int | Tracer:
     size = x.shape[axis]
     if isinstance(entry, slice):
-        bounds = (entry.start, entry.stop, entry.step)
-        start, stop, step = (n if n is None else integer("a slice", n) for n in bounds)
-        if step == 0:
-            raise error("a slice's step cannot be 0")
-        pick = range(size)[start:stop:step]
-        return pick if len(pick) > 1 else range(pick[0], pick[0] + 1) if pick else range(0)
+        return Span.of(entry, size)
     if isinstance(entry, _Masked):
         if entry.size != size:
             raise index_error(f"a mask has size {entry.size} along axis {axis} of {x.type}")
         return operand(entry.indices)
-    if isinstance(entry, Tracer) or 0 <= entry < size:
+    if isinstance(entry, Tracer) or (surely(entry >= 0) and surely(entry < size)):
         return entry
-    if mode in ("clamp", "drop"):
-        return Tracer(value_of(entry))
-    if mode == "strict" or not -size <= entry < size:
-        raise index_error(f"the index {entry} is out of range for axis {axis} of {x.type}")
-    return entry + size
+    if mode == "wrap" and surely(entry >= -size) and surely(entry < 0):
+        return entry + size
+    least = -size if mode == "wrap" else 0
+    if mode in ("clamp", "drop") or (possibly(entry >= least) and possibly(entry < size)):
+        return Tracer(value_of(entry))  # it is checked when the program runs
+    raise index_error(f"the index {entry} is out of range for axis {axis} of {x.type}")
 
 
-def _ascending(ranges: list[range]) -> tuple[list[range], list[int]]:
-    """The ranges with positive steps, and the axes along which they were reversed."""
-    backward = [axis for axis, each in enumerate(ranges) if each.step < 0]
-    return [each[::-1] if each.step < 0 else each for each in ranges], backward
-
-
-def _end(each: range) -> int:
-    return each[-1] + 1 if each else 0
+def _backward(spans: list[Span]) -> list[int]:
+    return [axis for axis, span in enumerate(spans) if span.is_backward]
 
 
 @staged
@@ -158,10 +154,9 @@ def _get_at(x: ArrayLike, key: Any, mode: str, hint: str | None = None) -> Tenso
     if any(isinstance(entry, Position) for entry in (key if isinstance(key, tuple) else (key,))):
         return read(x, key if isinstance(key, tuple) else (key,))
     selection = _Selection.of(x, key, _check_mode(mode))
-    ranges, backward = _ascending(selection.ranges(x))
-    starts, steps = [each.start for each in ranges], [each.step for each in ranges]
-    result = Tracer(builder().slice(value_of(x), starts, [_end(each) for each in ranges], steps))
-    result = flip(result, backward)
+    spans = selection.spans(x)
+    starts, stops, steps = ([span[part] for span in spans] for part in range(3))
+    result = Tracer(builder().slice(value_of(flip(x, _backward(spans))), starts, stops, steps))
     if axes := selection.axes(Tracer):
         indices = [value_of(broadcast_to(selection.picks[n], selection.common)) for n in axes]
         gather = builder().insert(GatherOp(value_of(result), indices, axes, mode=mode))
@@ -197,21 +192,19 @@ def _update_at(kind: str, x: ArrayLike, key: Any, values: ArrayLike, mode: str) 
     values = broadcast_to(values, selection.shape)
     if not values.size:
         return x
-    if len(selection.axes(range)) == x.ndim:
-        return _update_slice(kind, x, selection.ranges(x), values)
+    if len(selection.axes(Span)) == x.ndim:
+        return _update_slice(kind, x, selection.spans(x), values)
     return _scatter(kind, x, selection, values, mode)
 
 
-def _update_slice(kind: str, x: Tracer, ranges: list[range], values: Tensor) -> Tensor:
+def _update_slice(kind: str, x: Tracer, spans: list[Span], values: Tensor) -> Tensor:
     """Pads the values to the shape of `x`, so that the update fuses like elementwise work."""
-    ranges, backward = _ascending(ranges)
-    values = flip(reshaped(values, [len(each) for each in ranges]), backward)
+    values, backward = reshaped(values, [span.length for span in spans]), _backward(spans)
     if values.shape == x.shape:
-        return _combine(kind, x, values)
-    low, gaps = [each.start for each in ranges], [each.step - 1 for each in ranges]
-    high = [size - _end(each) for size, each in zip(x.shape, ranges)]
+        return _combine(kind, x, flip(values, backward))
+    starts, steps = [span.start for span in spans], [span.step for span in spans]
     inside, spread = (
-        Tracer(builder().pad(value_of(part), low, high, gaps))
+        flip(Tracer(builder().spread(value_of(part), x.shape, starts, steps)), backward)
         for part in (full(values.shape, True), values)
     )
     return where(inside, _combine(kind, x, spread), x)
@@ -220,16 +213,17 @@ def _update_slice(kind: str, x: Tracer, ranges: list[range], values: Tensor) -> 
 def _scatter(kind: str, x: Tracer, selection: _Selection, values: Tensor, mode: str) -> Tensor:
     """A slice that is not a whole axis becomes one more index array, along an axis of its own."""
     picks, common, place = selection.picks, selection.common, selection.place
-    lengths = {axis: len(pick) for axis, pick in enumerate(picks) if isinstance(pick, range)}
-    whole = [axis for axis in lengths if picks[axis] == range(x.shape[axis])]
+    lengths = {axis: pick.length for axis, pick in enumerate(picks) if isinstance(pick, Span)}
+    whole = [axis for axis in lengths if picks[axis] == Span(0, x.shape[axis])]
     partial = [axis for axis in lengths if axis not in whole]
     index_shape = (*common, *(lengths[axis] for axis in partial))
 
     def index(axis: int) -> Any:
-        if isinstance(pick := picks[axis], range):
-            steps = value_of(arange(pick.start, pick.stop, pick.step))
+        if isinstance(pick := picks[axis], Span):
+            at = arange(pick.start, pick.stop, pick.step)
+            steps = value_of(x.shape[axis] - 1 - at if pick.is_backward else at)
             return builder().broadcast(steps, index_shape, [len(common) + partial.index(axis)])
-        if isinstance(pick, int):
+        if not isinstance(pick, Tracer):
             return builder().full(index_shape, pick, I64)
         spanned = range(len(common) - pick.ndim, len(common))
         return builder().broadcast(pick.value, index_shape, spanned)

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from ...dialects.sizes import compare, lowest, possibly, surely, varies
 from ...dialects.ten import GatherOp, ReverseOp
 from ...dialects.types import Shape
 from ..dtypes import to_numpy
 from ..eager import staged
-from ..locations import error
+from ..locations import error, size_error
 from ..tensor import ArrayLike, Axes, Tensor
-from ..tracing import Tracer, builder, operand, value_of
-from .creation import ShapeLike
+from ..tracing import Tracer, builder, is_traced, operand, value_of
+from .creation import ShapeLike, arange
+from .elementwise import where
 from .promotion import (
     broadcast,
     common_shape,
@@ -24,7 +26,10 @@ from .promotion import (
     operands,
     shape_of,
 )
-from .sizes import axes_of, axis_of, integers, sizes
+from .sizes import axes_of, axis_of, extents, integer, integers, is_several, sizes
+from .spans import Span
+
+_MULTIPLES = "declare an axis that is always a multiple of 4 as 4 * bl.Dim(...)"
 
 
 def reshaped(x: ArrayLike, shape: Sequence[int]) -> Tracer:
@@ -49,14 +54,15 @@ def _replaced(shape: Shape, axis: int, *extents: int) -> Shape:
 @staged
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in row-major order. One size may be -1, to stand for the rest."""
-    x, wanted = operand(x), integers("reshape", shape)
+    x, wanted = operand(x), extents("reshape", shape)
     known = math.prod(n for n in wanted if n != -1)
     result = tuple(x.size // known if n == -1 and known else n for n in wanted)
-    if wanted.count(-1) > 1 or min(result, default=0) < 0 or math.prod(result) != x.size:
-        raise error(
-            f"reshape cannot give {x.type} the shape {wanted}",
-            hint=f"the sizes must multiply to {x.size}, and only one may be -1",
-        )
+    if wanted.count(-1) > 1 or any(lowest(n) < 0 for n in result) or math.prod(result) != x.size:
+        problem = f"reshape cannot give {x.type} the shape {wanted}"
+        hint = f"the sizes must multiply to {x.size}, and only one may be -1"
+        if any(map(varies, involved := (*x.shape, *wanted))):
+            raise size_error(f"{problem} in every call", involved, hint=f"{hint}; {_MULTIPLES}")
+        raise error(problem, hint=hint)
     return reshaped(x, result)
 
 
@@ -112,6 +118,9 @@ def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     axes = axes_of("squeeze", x, axis)
     if axis is not None and any(x.shape[n] != 1 for n in axes):
         raise error(f"squeeze cannot remove axis {axis} of {x.type}: its size is not 1")
+    if axis is None and any(varies(n) and possibly(compare("==", n, 1)) for n in x.shape):
+        problem = f"squeeze would remove an axis of {x.type} in some calls only"
+        raise size_error(problem, x.shape, hint="name the axes to remove")
     return reshaped(x, [size for n, size in enumerate(x.shape) if size != 1 or n not in axes])
 
 
@@ -182,14 +191,17 @@ def split(x: ArrayLike, indices_or_sections: ShapeLike, /, axis: int = 0) -> lis
     """Cuts `x` into so many equal parts, or before each of a list of indices."""
     x = operand(x)
     axis = axis_of("split", x, axis)
-    length, cuts = x.shape[axis], integers("split", indices_or_sections)
-    if np.ndim(indices_or_sections) == 0:
-        (count,) = cuts
+    length, cuts = x.shape[axis], extents("split", indices_or_sections)
+    if not is_several(indices_or_sections):
+        count = integer("split", indices_or_sections)
         if count < 1 or length % count:
-            raise error(f"split cannot cut axis {axis} of {x.type} into {count} equal parts")
+            problem = f"split cannot cut axis {axis} of {x.type} into {count} equal parts"
+            if varies(length):
+                raise size_error(f"{problem} in every call", [length], hint=_MULTIPLES)
+            raise error(problem)
         cuts = [length // count * n for n in range(1, count)]
-    parts = (range(length)[start:stop] for start, stop in pairwise([0, *cuts, length]))
-    return [sliced(x, axis, part.start, part.start + len(part)) for part in parts]
+    spans = (Span.of(slice(start, stop), length) for start, stop in pairwise([0, *cuts, length]))
+    return [sliced(x, axis, span.start, span.stop) for span in spans]
 
 
 @staged
@@ -206,12 +218,15 @@ def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> Tensor:
     x = operand(x)
     if axis is None:
         return reshaped(roll(reshaped(x, [x.size]), shift, 0), x.shape)
-    shifts, axes = integers("roll", shift), [axis_of("roll", x, n) for n in integers("roll", axis)]
+    shifts, axes = extents("roll", shift), [axis_of("roll", x, n) for n in integers("roll", axis)]
     if (common := broadcast([(len(shifts),), (len(axes),)])) is None:
         raise error(f"roll got {len(shifts)} shifts for {len(axes)} axes")
     for _, amount, along in zip(range(common[0]), shifts * common[0], axes * common[0]):
         if (length := x.shape[along]) and (cut := -amount % length):
-            x = concat([sliced(x, along, cut, length), sliced(x, along, 0, cut)], along)
+            if surely(cut >= 0) and surely(cut <= length):
+                x = concat([sliced(x, along, cut, length), sliced(x, along, 0, cut)], along)
+            else:
+                x = _picked(x, along, (arange(length) - amount) % length)
     return x
 
 
@@ -227,7 +242,7 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Tensor:
 
 
 def _picked(x: Tensor, axis: int, indices: Any) -> Tensor:
-    """The slices of `x` along `axis` at fixed indices."""
+    """The slices of `x` along `axis` at indices that are in range."""
     picked = GatherOp(value_of(x), [value_of(indices)], [axis], mode="clamp")
     return moveaxis(Tracer(builder().value(picked)), 0, axis)
 
@@ -257,9 +272,12 @@ def pad(
 
     `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
     """
-    x, widths = operand(x), to_numpy(pad_width)
+    x = operand(x)
+    widths = np.array(pad_width, object) if is_traced(pad_width) else to_numpy(pad_width)
+    if widths.dtype == object:
+        widths = np.array(sizes("pad", list(widths.flat)), object).reshape(widths.shape)
     fits = broadcast([widths.shape, (x.ndim, 2)]) == (x.ndim, 2)
-    if x.ndim and (not fits or widths.dtype.kind not in "iu" or widths.min() < 0):
+    if x.ndim and (not fits or widths.dtype.kind not in "iuO" or min(map(lowest, widths.flat)) < 0):
         raise error(
             f"pad got pad_width={pad_width} for {x.type}",
             hint="pass (before, after) for each axis, with no negative count",
@@ -280,5 +298,19 @@ def pad(
         if any(pair):
             if not x.shape[axis]:
                 raise error(f"pad cannot extend the empty axis {axis} of {x.type} by {mode!r}")
-            x = _picked(x, axis, np.pad(np.arange(x.shape[axis]), pair, mode))  # pyright: ignore
+            x = _picked(x, axis, _extended(x.shape[axis], *pair, mode))
     return x
+
+
+def _extended(length: int, before: int, after: int, mode: Any) -> ArrayLike:
+    """For each position of a padded axis, the one that it repeats."""
+    if not any(map(varies, (length, before, after))):
+        return np.pad(np.arange(length), (before, after), mode)
+    if lowest(length) == 0:
+        raise size_error(f"pad cannot extend by {mode!r} an axis that may be empty", [length])
+    at = arange(-before, length + after)
+    if mode in ("edge", "wrap"):
+        return at.clip(0, length - 1) if mode == "edge" else at % length
+    mirror = 2 * length - (2 if mode == "reflect" else 1)
+    at = at % (mirror + (mode == "symmetric"))
+    return where(at < length, at, mirror - at)

@@ -17,11 +17,12 @@ from xdsl.dialects.builtin import FileLineColLoc
 from xdsl.ir import SSAValue
 
 from ...dialects.index import Index, Var
+from ...dialects.sizes import Size, surely
 from ...dialects.types import I64, DType
 from ..locations import error, index_error, location
 from ..tensor import Tensor
 from ..tracing import Symbolic, Trace, Tracer, current_trace, value_of
-from .sizes import sizes
+from .sizes import extent, sizes
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _affine(name: str, rule: Callable[[Index, Any], Index | None]) -> Any:
         if isinstance(other, Position):
             known = other.index if other.index.terms else other.index.constant
         else:
-            known = int(other) if isinstance(other, int | np.integer) else None
+            known = extent(name, other) if isinstance(other, int | Size | np.integer) else None
         result = None if known is None else rule(self.index, known)
         return getattr(Tensor, name)(self, other) if result is None else Position(result)
 
@@ -78,11 +79,11 @@ def _affine(name: str, rule: Callable[[Index, Any], Index | None]) -> Any:
 
 
 def _times(a: Index, b: Index | int) -> Index | None:
-    return a * b if isinstance(b, int) else None if a.terms else b * a.constant
+    return a * b if not isinstance(b, Index) else None if a.terms else b * a.constant
 
 
 def _is_divisor(b: Index | int) -> bool:
-    return isinstance(b, int) and b > 0
+    return not isinstance(b, Index) and surely(b > 0)
 
 
 class Position(Symbolic):
@@ -160,8 +161,9 @@ def read(x: Tracer, key: Sequence[Any]) -> Tracer:
         )
     indices = []
     for entry, size in zip(key, x.shape):
-        if isinstance(entry, int | np.integer):
-            indices.append(Index.of(int(entry) + size * (-size <= int(entry) < 0)))
+        if isinstance(entry, int | Size | np.integer):
+            at = extent("an index", entry)
+            indices.append(Index.of(at + size * (surely(at >= -size) and surely(at < 0))))
         elif isinstance(entry, Position):
             indices.append(entry.index)
         else:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
+from ...dialects.sizes import bound
 from ...dialects.types import BOOL, F32, I64, DType
 from ..dtypes import element_type
 from ..eager import staged
@@ -86,7 +87,7 @@ def _contract(
         pending[n] = term.without([label for label in term.labels if label not in surviving([n])])
     while len(pending) > 1:  # the pair with the smallest product goes first
         pairs = combinations(range(len(pending)), 2)
-        pair = min(pairs, key=lambda pair: math.prod(extents[n] for n in surviving(pair)))
+        pair = min(pairs, key=lambda pair: math.prod(bound(extents[n]) for n in surviving(pair)))
         gives = result if len(pending) == 2 and result is inner.accumulator else inner
         tf32 = precision == "tf32" and inner is F32
         product = _product(*(pending[n] for n in pair), surviving(pair), gives, tf32)

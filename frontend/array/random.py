@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from ...dialects.sizes import surely
 from ...dialects.types import F32, F64, I32, I64, U32, U64, DType, Shape
 from ..dtypes import element_type
 from ..eager import staged
@@ -42,7 +43,7 @@ def _words(key: ArrayLike, shape: Shape, stream: int = 0) -> Tensor:
     """32 random bits for each element. Different streams are independent."""
     count = math.prod(shape)
     low = reshaped(Tracer(builder().iota([count], 0, U32)), shape)
-    if count <= 1 << 32:
+    if surely(count <= 1 << 32):
         return _hash(key, low, stream)
     high = astype(reshaped(Tracer(builder().iota([count], 0, I64)), shape) >> 32, U32)
     return _hash(key, low, high + stream)

@@ -3,6 +3,7 @@
 import builtins
 import math
 
+from ...dialects.sizes import bound, varies
 from ...dialects.ten import CumulateOp
 from ...dialects.types import BOOL, F32, I64, U64, DType
 from ..dtypes import element_type
@@ -11,8 +12,8 @@ from ..locations import error
 from ..tensor import ArrayLike, Axes, DTypeLike, Tensor
 from ..tracing import Tracer, builder, operand, value_of
 from .creation import astype, full
-from .elementwise import sqrt, truth, where
-from .manipulation import concat, reshaped, sliced
+from .elementwise import maximum, sqrt, truth, where
+from .manipulation import concat, reshaped
 from .positions import reduce_over, reduced_axes
 from .sizes import axes_of, axis_of, integer
 
@@ -132,7 +133,8 @@ def mean(
 
 
 def _variance(name: str, x: Tracer, axis: Axes, correction: float, keepdims: bool) -> Tensor:
-    freedom = builtins.max(_count(name, x, axis) - correction, 0)
+    count = _count(name, x, axis)
+    freedom = (maximum if varies(count) else builtins.max)(count - correction, 0)
     centered = x - mean(x, axis, keepdims=True)
     return sum(centered * centered, axis, keepdims=keepdims) / freedom
 
@@ -215,8 +217,8 @@ def diff(
     if integer("diff", n) < 0:
         raise error(f"diff got n={n}", hint="pass 0 or more")
     result = operand(concat([part for part in (prepend, x, append) if part is not None], axis))
-    for _ in range(builtins.min(n, result.shape[axis])):
-        length = result.shape[axis]
-        later, earlier = sliced(result, axis, 1, length), sliced(result, axis, 0, length - 1)
+    for _ in range(builtins.min(n, bound(result.shape[axis]))):
+        before = (slice(None),) * axis
+        later, earlier = result[*before, 1:], result[*before, :-1]
         result = operand(later != earlier if result.element is BOOL else later - earlier)
     return result

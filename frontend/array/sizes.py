@@ -1,31 +1,48 @@
-"""The sizes, counts and axes that an array function is given, as checked Python integers."""
+"""The sizes, counts and axes that an array function is given, checked. Only a size may vary."""
 
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+from ...dialects.sizes import Size, lowest, varies
 from ...dialects.types import Shape
-from ..locations import error
+from ..locations import error, size_error
 from ..tensor import Axes
-from ..tracing import Tracer
+from ..tracing import Tracer, known_size
 
 
 def integer(name: str, value: Any) -> int:
-    """A size, a count or an axis, which must be known while tracing."""
+    """A count or an axis, which must be known while tracing."""
     try:
-        return operator.index(value)
+        return operator.index(value + 0 if varies(value) else value)
     except TypeError:
         raise error(f"{name} needs an integer, but got {value!r}") from None
 
 
+def extent(name: str, value: Any) -> int:
+    """An integer that is known while tracing, or a size that varies."""
+    return known_size(value) if isinstance(value, Size) else integer(name, value)
+
+
+def is_several(values: Any) -> bool:
+    return isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+
+
 def integers(name: str, values: Any) -> tuple[int, ...]:
     """One integer or a sequence of them."""
-    several = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
-    return tuple(integer(name, value) for value in (values if several else [values]))
+    return tuple(integer(name, value) for value in (values if is_several(values) else [values]))
+
+
+def extents(name: str, values: Any) -> tuple[int, ...]:
+    """Like `integers`, but they may vary."""
+    return tuple(extent(name, value) for value in (values if is_several(values) else [values]))
 
 
 def sizes(name: str, shape: Any) -> Shape:
-    if min(result := integers(name, shape), default=0) < 0:
+    result = extents(name, shape)
+    if negative := [n for n in result if lowest(n) < 0]:
+        if all(map(varies, negative)):
+            raise size_error(f"{name} got the size {negative[0]}, which may be negative", negative)
         raise error(f"{name} got the shape {result}, which has a negative size")
     return result
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ...dialects.types import BF16, BOOL, DType
+from ...dialects.sizes import varies
+from ...dialects.types import BF16, BOOL, I64, DType
 from ...runtime.array import Array
 from ..dtypes import element_type, is_number, join, join_weak, number_type, to_numpy
 from ..locations import error
 from ..tensor import DTypeLike, Tensor
-from ..tracing import Symbolic, Tracer
+from ..tracing import Symbolic, Tracer, is_symbolic_number
 
 
 def _element_of(x: Any) -> DType:
@@ -27,6 +28,8 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
     for x in arrays_and_dtypes:
         if is_number(x):
             weak.append(number_type(x))
+        elif is_symbolic_number(x):
+            weak.append(I64 if varies(x) else BOOL)
         elif isinstance(x, Symbolic) or (isinstance(x, Tracer) and x.weak):
             weak.append(element_type(x.dtype))
         else:

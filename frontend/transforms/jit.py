@@ -6,7 +6,7 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
@@ -21,10 +21,12 @@ from ...runtime.executable import Convention, Executable
 from ...runtime.operands import NUMBER_TYPES, Leaf, as_leaf
 from ...runtime.plan import Spec
 from ...runtime.programs import INTACT
+from ...runtime.sizes import Signature
 from ...runtime.targets import choose_target, open_device
 from .. import tracing
 from ..driver import compile_module
 from ..locations import location
+from .dynamic_axes import Axes, DynamicAxes, by_argument
 from .kinds import kind_of_keys
 from .narrowing import RangeCheck
 from .signature import Parameters, Statics, TreeConvention, describe_change, match_donations
@@ -50,10 +52,12 @@ class Jitted(Generic[P, R]):
         budget: int | None,
         parameters: Parameters,
         check_nans: bool,
+        dynamic_axes: Mapping[int | str, Axes] | None = None,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn: Callable[..., R] = fn
         self._parameters = parameters
+        self._dynamic = DynamicAxes(parameters, dynamic_axes) if dynamic_axes else None
         self._target, self._budget, self._check_nans = target, budget, check_nans
         options = {"target": target, "memory_budget": budget, "check_nans": check_nans or None}
         self._named = {name: value for name, value in options.items() if value is not None}
@@ -75,7 +79,8 @@ class Jitted(Generic[P, R]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Jitted, (self._fn, self._target, self._budget, self._parameters, self._check_nans)
+        options = self._target, self._budget, self._parameters, self._check_nans
+        return Jitted, (self._fn, *options, self._dynamic and self._dynamic.arguments)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.is_tracing():
@@ -87,7 +92,9 @@ class Jitted(Generic[P, R]):
 
     def compile(self, /, *args: P.args, **kwargs: P.kwargs) -> Executable:
         """The executable for arguments like these. It is not run, and nothing is donated."""
-        return self._look_up(args, kwargs)[0]
+        executable, leaves = self._look_up(args, kwargs)
+        executable.program.signature.at(leaves, executable.convention.name)
+        return executable
 
     def _run(self, module: ModuleOp, arguments: Sequence[Any]) -> list[Array]:
         """Runs a computation that this function is part of, such as its gradient outside `jit`."""
@@ -109,6 +116,8 @@ class Jitted(Generic[P, R]):
         dynamic, statics = self._parameters.split(args, kwargs)
         leaves, structure = optree.tree_flatten(dynamic)
         kinds = _kinds(leaves)
+        if self._dynamic is not None:
+            kinds = self._dynamic.declared(structure, kinds)
         # A key that is found has only leaves that need no conversion.
         if (executable := self._executables.get((statics, structure, kinds, ()))) is not None:
             return executable, leaves
@@ -119,8 +128,11 @@ class Jitted(Generic[P, R]):
         try:
             self._target = choose_target(self._target)
             leaves = self._convert(leaves, structure, self._target)
-            key = statics, structure, _kinds(leaves), keys
-            return self._executables.get(key) or self._compile(key, self._target), leaves
+            kinds = _kinds(leaves)
+            if self._dynamic is not None:
+                kinds = self._dynamic.declared(structure, kinds)
+            key = statics, structure, kinds, keys
+            return self._executables.get(key) or self._compile(key, self._target, leaves), leaves
         except Exception as failure:
             if self._parameters.donated:
                 failure.add_note(INTACT)
@@ -137,7 +149,7 @@ class Jitted(Generic[P, R]):
             raise ArgumentError(location(), f"argument {name}: {failure}", hint=hint) from None
         return leaves
 
-    def _compile(self, key: Key, target: str) -> Executable:
+    def _compile(self, key: Key, target: str, leaves: Sequence[Leaf]) -> Executable:
         started = time.perf_counter()
         statics, structure, kinds, _ = key
 
@@ -157,13 +169,17 @@ class Jitted(Generic[P, R]):
             else tracing.Spec(*kind)
             for kind in kinds
         ]
+        signature = Signature([Spec(each.shape, each.dtype) for each in specs if self._dynamic], [])
+        if self._dynamic is not None:
+            self._dynamic.check(structure, kinds)
+            signature.at(leaves, lambda at: f"argument {self._parameters.leaf_name(structure, at)}")
         module, results = tracing.trace_module(on_leaves, specs)
         (function,) = ten.public_functions(module)
         if groups := self._parameters.donated_groups(structure):
             ten.donate(function, match_donations(function, groups))
         convention = TreeConvention(self._parameters, statics, structure, results)
         numbers: dict[Any, int] = {x: at for at, x in enumerate(function.args) if specs[at].weak}
-        if (check := RangeCheck(traces[0].narrowings, numbers)).narrowings:
+        if (check := RangeCheck(traces[0].narrowings, numbers, signature)).narrowings:
             convention.check = check
         known = list(self._executables)
         reason = self._change(known[-1], key) if known else "first call"
@@ -189,8 +205,8 @@ class Jitted(Generic[P, R]):
         if self._compiles == _WARN_AT_COMPILES and known:
             warnings.warn(
                 f"{_name_of(self._fn)} has been compiled {self._compiles} times, most recently "
-                f"because {reason}; pad inputs to a few fixed shapes, and pass numbers that "
-                "change as ordinary arguments",
+                f"because {reason}; name the axes that vary in dynamic_axes, and pass numbers "
+                "that change as ordinary arguments",
                 RuntimeWarning,
                 stacklevel=5,
             )
@@ -244,6 +260,7 @@ def jit(
     check_nans: bool = False,
     donate_argnames: str | Sequence[str] = (),
     static_argnames: str | Sequence[str] = (),
+    dynamic_axes: Mapping[Any, Axes] | None = None,
 ) -> Jitted[P, R]: ...
 @overload
 def jit(
@@ -255,6 +272,7 @@ def jit(
     check_nans: bool = False,
     donate_argnames: str | Sequence[str] = (),
     static_argnames: str | Sequence[str] = (),
+    dynamic_axes: Mapping[Any, Axes] | None = None,
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
@@ -266,6 +284,7 @@ def jit(
     check_nans: bool = False,
     donate_argnames: str | Sequence[str] = (),
     static_argnames: str | Sequence[str] = (),
+    dynamic_axes: Mapping[Any, Axes] | None = None,
 ) -> Any:
     """Compiles `fn` on the first use of each signature. Also a decorator, with or without options.
 
@@ -275,6 +294,9 @@ def jit(
     argument is any hashable value; it is fixed while tracing, so each new one compiles again. Both
     kinds are given by position or by name. With `check_nans`, a NaN in a result raises
     `FloatingPointError` with the line that made the first one.
+
+    `dynamic_axes={1: {0: b, 1: t}}` lets axes 0 and 1 of each array in argument 1, given by
+    position or by name, take any sizes within the bounds of the `Dim`s `b` and `t`.
     """
     budget = None if memory_budget is None else parse_size(memory_budget)
     if target is not None:
@@ -286,6 +308,7 @@ def jit(
         parameters = Parameters(
             fn, static_argnums, donate_argnums, static_argnames, donate_argnames
         )
-        return Jitted(fn, target, budget, parameters, check_nans)
+        axes = None if dynamic_axes is None else by_argument(parameters, dynamic_axes)
+        return Jitted(fn, target, budget, parameters, check_nans, axes)
 
     return decorate if fn is None else decorate(fn)

@@ -14,12 +14,21 @@ from xdsl.ir import SSAValue
 
 from ...dialects import ten
 from ...dialects.diagnostics import describe
+from ...dialects.sizes import bound, evaluated, lowest
 from ...dialects.types import dtype_of, tensor
 from ...runtime.operands import number_as
+from ...runtime.sizes import Signature
 from ..tracing import Narrowing, Trace
 
 Step = Callable[[Sequence[Any], dict[SSAValue, Any]], Any]
 """Gives a value from the arguments of a call and from earlier values."""
+
+
+def _always_fits(narrowing: Narrowing) -> bool:
+    op, dtype = narrowing.value.owner, narrowing.dtype
+    if not isinstance(op, ten.SizeOp):
+        return False
+    return dtype.lowest <= lowest(op.value.data) and bound(op.value.data) <= dtype.highest
 
 
 class RangeCheck:
@@ -28,13 +37,15 @@ class RangeCheck:
     One that depends on an array or on a loop's carry cannot be known, and is let through.
     """
 
-    def __init__(self, narrowings: Sequence[Narrowing], numbers: Mapping[SSAValue, int]) -> None:
-        self._positions = numbers
+    def __init__(
+        self, narrowings: Sequence[Narrowing], numbers: Mapping[SSAValue, int], signature: Signature
+    ) -> None:
+        self._positions, self._signature = numbers, signature
         self._steps: dict[SSAValue, Step] = {}
         self._unknown: set[SSAValue] = set()
         self._outer: dict[SSAValue, SSAValue] = {}
         self.narrowings: list[Narrowing] = []
-        for each in narrowings:
+        for each in (each for each in narrowings if not _always_fits(each)):
             self._plan(each.value, each.trace)
             if each.value in self._steps:
                 self.narrowings.append(each)
@@ -80,6 +91,11 @@ class RangeCheck:
         if isinstance(op, ten.ConstantOp):
             constant = op.array()
             return lambda leaves, values: constant
+        if isinstance(op, ten.SizeOp):
+            size, call = op.value.data, self._signature.at
+            return lambda leaves, values: number_as(
+                evaluated(size, call(leaves).values), dtype.numpy
+            )
         if sources:
             return lambda leaves, values: values[sources[0]]
         if value in self._positions:

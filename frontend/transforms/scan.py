@@ -4,12 +4,22 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
+from ...dialects.sizes import Size, as_extent, lowest, varies
 from ...dialects.ten import ScanOp, YieldOp
 from .. import tree
 from ..dtypes import is_number, join, join_weak
 from ..eager import staged
 from ..locations import error
-from ..tracing import Trace, Tracer, builder, cast, operand, value_of
+from ..tracing import (
+    Trace,
+    Tracer,
+    builder,
+    cast,
+    is_symbolic_number,
+    known_size,
+    operand,
+    value_of,
+)
 from .bodies import argument_like, as_tracers, describe_tree, flatten, is_array
 
 
@@ -53,8 +63,10 @@ def scan(
 
 
 def _length(sequences: Sequence[Tracer], xs: Any, length: Any) -> int:
-    if length is not None and (not isinstance(length, Integral) or length < 0):
-        raise error(f"scan's length is {length!r}", hint="give a fixed integer, 0 or more")
+    if varies(length):
+        length = known_size(length)
+    if length is not None and (not isinstance(length, Integral | Size) or lowest(length) < 0):
+        raise error(f"scan's length is {length!r}", hint="give an integer or a size, 0 or more")
     source = "length is"
     for sequence, path in zip(sequences, tree.paths(xs)):
         if not sequence.shape:
@@ -69,12 +81,12 @@ def _length(sequences: Sequence[Tracer], xs: Any, length: Any) -> int:
             )
     if length is None:
         raise error("scan has nothing to run along", hint="pass xs or length")
-    return int(length)
+    return as_extent(length)
 
 
 def _next(carry: Tracer, leaf: Any, init: Any, at: int) -> Tracer:
     """The next value of a carry. Its type differs only if `carry` is weak, and then is wider."""
-    if is_array(leaf) or is_number(leaf):
+    if is_array(leaf) or is_number(leaf) or is_symbolic_number(leaf):
         new = operand(leaf)
         if new.weak:
             element = (join if carry.weak else join_weak)(carry.element, new.element)

@@ -39,14 +39,14 @@ class Parameters:
         self._is_variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
         self._keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.static = self._select(static, "static_argnums")
-        self.static |= self._select_names(static_names, "static_argnames")
-        self.donated = self._select(donated, "donate_argnums")
-        self.donated |= self._select_names(donated_names, "donate_argnames")
+        self.static = self.select(static, "static_argnums")
+        self.static |= self.select_names(static_names, "static_argnames")
+        self.donated = self.select(donated, "donate_argnums")
+        self.donated |= self.select_names(donated_names, "donate_argnames")
         if both := sorted(map(self.name, self.static & self.donated)):
             raise ValueError(f"argument {both[0]} cannot be both static and donated")
 
-    def _select(self, numbers: Any, option: str) -> frozenset[int | str]:
+    def select(self, numbers: Any, option: str) -> frozenset[int | str]:
         chosen: set[int | str] = set()
         count = len(self.names)
         for number in numbers if isinstance(numbers, Iterable) else [numbers]:
@@ -58,7 +58,7 @@ class Parameters:
             chosen.update([at, *self.names[at : at + 1]])
         return frozenset(chosen)
 
-    def _select_names(self, names: Any, option: str) -> frozenset[int | str]:
+    def select_names(self, names: Any, option: str) -> frozenset[int | str]:
         chosen: set[int | str] = set()
         for name in (
             names if isinstance(names, Iterable) and not isinstance(names, str) else [names]

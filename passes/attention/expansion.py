@@ -12,6 +12,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import surely
 from ...dialects.types import I64, dtype_of, shape_of, tensor
 from ..editing import ancestors
 
@@ -87,7 +88,11 @@ class _Writer:
         for at, index in indices.items():
             others = {a for n, y in indices.items() if n != at for a in self.values[y].axes}
             axis = self.counting.get(index)
-            if axis is not None and axis not in others and self.shape[axis] <= shape_of(x)[at]:
+            if (
+                axis is not None
+                and axis not in others
+                and surely(self.shape[axis] <= shape_of(x)[at])
+            ):
                 whole[at] = axis
         listed = [at for at in indices if at not in whole]
         axes, tensors = self.aligned([indices[at] for at in listed])

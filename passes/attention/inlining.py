@@ -20,7 +20,8 @@ from xdsl.passes import ModulePass
 
 from ...dialects import grad, ten
 from ...dialects.base import block_of
-from ...dialects.index import Atom, FloorDiv, Index, Mod, Var
+from ...dialects.index import Atom, FloorDiv, Guard, Index, Mod, Var
+from ...dialects.sizes import lowest
 from ...dialects.ten.movement import Movement
 from ...dialects.types import BOOL, I64, count_of, dtype_of, shape_of, tensor
 from ..editing import erase_dead, function_bodies
@@ -98,7 +99,7 @@ def _inline(op: ten.Attending) -> bool:
     for read in region.ops:
         if isinstance(read, ten.GatherOp) and all(x in affine for x in read.indices):
             at = tuple(affine[x] for _, x in sorted(zip(read.axes.data, read.indices)))
-            is_inside = all(x.low >= 0 and x.high < n for x, n in zip(at, shape_of(read.input)))
+            is_inside = all(Guard(0, x, n).always for x, n in zip(at, shape_of(read.input)))
             if is_inside and flow.is_computed(arrays[read.input], at):
                 nodes[read.result] = flow.element(arrays[read.input], at)
     if not nodes:
@@ -208,7 +209,9 @@ class _Computed(Elements):
 
 
 def _is_free(op: Operation | None) -> bool:
-    return isinstance(op, ten.IotaOp) or (isinstance(op, ten.ConstantOp) and op.is_splat)
+    return isinstance(op, ten.IotaOp | ten.SizeOp) or (
+        isinstance(op, ten.ConstantOp) and op.is_splat
+    )
 
 
 def _source(value: SSAValue) -> Operation | None:
@@ -270,7 +273,7 @@ class _Writer(ten.ScoreBuilder):
         """`div` and `rem` round toward zero, so a dividend is first lifted above it."""
         if atom not in self.atoms:
             assert isinstance(atom, FloorDiv | Mod)
-            lift = max(-(atom.of.low // atom.divisor), 0)
+            lift = max(-(atom.of.low // max(lowest(atom.divisor), 1)), 0)
             dividend = self._index(atom.of + lift * atom.divisor)
             value = self.apply("rem" if isinstance(atom, Mod) else "div", dividend, atom.divisor)
             is_lifted = lift and isinstance(atom, FloorDiv)

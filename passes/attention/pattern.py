@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import bound
 from ...dialects.types import dtype_of, shape_of
 from ..editing import ancestors
 from .constants import is_variable, number_of
@@ -154,7 +155,7 @@ def _sides(op: ten.ContractOp, known: int, labels: Labels, new: int) -> tuple[La
     """Both operands and the result, given the labels of one. They must have one more axis."""
     named = dict(zip(op.terms[known], labels, strict=True))
     extra = [letter for letter, n in op.extents.items() if n != 1 and letter not in named]
-    if len(extra) != 1 or not 1 < op.extents[extra[0]] <= MAX_WIDTH:
+    if len(extra) != 1 or not 1 < bound(op.extents[extra[0]]) <= MAX_WIDTH:
         return None
     named[extra[0]] = new
     pairs = zip((*op.operands, op.result), op.terms, strict=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import bound
 from ...dialects.types import I64, dtype_of, shape_of, tensor
 from ..attention.decomposition import PlainAttention, decomposed
 from ..editing import copy_body, erase_dead
@@ -71,7 +72,8 @@ def _array_gradients(b: Backward, op: ten.AttentionOp, by_row: Sequence[SSAValue
     if not wanted or 0 in op.score_shape:
         return [None] * len(op.arrays)
     queries, axis = op.score_shape[-2], len(op.score_shape) - 2
-    size = min(queries, max(FEWEST_ROWS, min(MOST_ROWS, ceil_div(queries, FEWEST_CHUNKS))))
+    most = bound(queries)
+    size = min(most, max(FEWEST_ROWS, min(MOST_ROWS, ceil_div(most, FEWEST_CHUNKS))))
     steps = ceil_div(queries, size)
     arrays = [b.widen(x) if at in wanted else x for at, x in enumerate(op.arrays)]
     starts = [b.full_like(arrays[at], 0) for at in wanted]

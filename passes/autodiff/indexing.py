@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import bound
 from ...dialects.ten.indexing import Indexing
-from ...dialects.types import I32, I64, count_of, dtype_of, shape_of
+from ...dialects.types import I32, I64, dtype_of, shape_of
 from .sweep import Backward, Cotangents, pullback
 
 
@@ -34,10 +35,10 @@ def _set(b: Backward, op: ten.ScatterOp, dy: SSAValue) -> tuple[SSAValue, SSAVal
     """Of several updates of one element, only the last counts."""
     dx, du = _scatter(b, op, "set", dy, b.full_like(op.updates, 0)), _gather(b, op, dy)
     shape, batch = shape_of(op.indices[0]), len(op.batch_axes)
-    if math.prod(shape[batch:]) <= 1:
+    if bound(math.prod(shape[batch:])) <= 1:
         return dx, du
-    count = count_of(op.indices[0])
-    dtype = I32 if count <= I32.highest else I64
+    count = math.prod(shape)
+    dtype = I32 if bound(count) <= I32.highest else I64
     numbers = b.reshape(b.iota([count], 0, dtype), shape)
     places = [shape_of(dy)[axis] for axis in (*op.batch_axes, *op.axes.data)]
     where = op.indices, range(batch, len(places)), range(batch), op.mode.data

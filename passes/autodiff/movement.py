@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import maximum
 from ...dialects.types import BOOL, shape_of
 from .sweep import Backward, Cotangents, pullback
 
@@ -38,10 +39,7 @@ def reverse_pullback(b: Backward, op: ten.ReverseOp, dy: SSAValue) -> Cotangents
 @pullback(ten.SliceOp)
 def slice_pullback(b: Backward, op: ten.SliceOp, dy: SSAValue) -> Cotangents:
     """y = x[start:stop:step]  =>  dx = dy, with zeros where the slice skipped"""
-    gaps = [step - 1 for step in op.step.data]
-    ends = _ends(op.start.data, shape_of(dy), gaps)
-    high = [extent - end for extent, end in zip(shape_of(op.input), ends, strict=True)]
-    return (b.pad(dy, op.start.data, high, gaps),)
+    return (b.spread(dy, shape_of(op.input), op.start.data, op.step.data),)
 
 
 @pullback(ten.PadOp)
@@ -75,4 +73,6 @@ def barrier_pullback(b: Backward, op: ten.BarrierOp, *dys: SSAValue | None) -> C
 
 def _ends(starts: Sequence[int], counts: Sequence[int], gaps: Sequence[int]) -> list[int]:
     """On each axis, the position just past the last of `count` elements that are spaced out."""
-    return [at + n + max(n - 1, 0) * gap for at, n, gap in zip(starts, counts, gaps, strict=True)]
+    return [
+        at + n + maximum(n - 1, 0) * gap for at, n, gap in zip(starts, counts, gaps, strict=True)
+    ]

@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 
 from ...dialects import ten
 from ...dialects.diagnostics import CompileError
+from ...dialects.sizes import bound, minimum
 from ...dialects.types import BY_NAME, dtype_of, shape_of
 from .sweep import Backward, Cotangents, pullback
 
@@ -94,7 +95,7 @@ def _shift(b: Backward, x: SSAValue, axis: int, distance: int, fill: float) -> S
     """y[i] = x[i - distance], or `fill` past an end."""
     stop = list(shape_of(x))
     start, low, high = ([0] * len(stop) for _ in range(3))
-    amount = min(abs(distance), stop[axis])
+    amount = minimum(abs(distance), stop[axis])
     if distance > 0:
         low[axis], stop[axis] = amount, stop[axis] - amount
     else:
@@ -106,7 +107,7 @@ def _recurrence(
     b: Backward, s: SSAValue, a: SSAValue, axis: int, step: int, is_mask: bool = False
 ) -> SSAValue:
     """Solves r[i] = s[i] + a[i] r[i - step] by doubling the step. A mask's 0 stops even inf."""
-    while abs(step) < shape_of(s)[axis]:
+    while abs(step) < bound(shape_of(s)[axis]):
         earlier = _shift(b, s, axis, step, 0)
         s = b.add(s, b.chain(a, earlier) if is_mask else b.chain(earlier, a))
         a = b.mul(a, _shift(b, a, axis, step, 0))

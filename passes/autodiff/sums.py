@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from ...dialects import ten
-from ...dialects.types import I32, count_of, dtype_of, layout_of, shape_of
+from ...dialects.sizes import bound, surely
+from ...dialects.types import I32, dtype_of, layout_of, real_count_of, shape_of
 from ..editing import copy, splat_of
 
 
@@ -74,11 +75,11 @@ def _joined(b: ten.Builder, pads: Sequence[ten.PadOp], axis: int) -> list[SSAVal
     pieces: list[SSAValue] = []
     overlapping: list[SSAValue] = []
     last = (-1, 0)
-    for op in sorted(pads, key=lambda op: (op.low.data[axis], -op.high.data[axis])):
+    for op in sorted(pads, key=lambda op: (bound(op.low.data[axis]), -bound(op.high.data[axis]))):
         start, stop = op.low.data[axis], shape[axis] - op.high.data[axis]
         if (start, stop) == last:
             pieces[-1] = b.add(pieces[-1], op.input)
-        elif start >= last[1]:
+        elif surely(start >= last[1]):
             pieces += [*zeros(start - last[1]), op.input]
             last = start, stop
         else:
@@ -91,8 +92,8 @@ def _is_one_to_a_row(op: ten.ScatterOp) -> bool:
     *rows, extent = shape_of(op.input)
     return (
         op.batch_axes == tuple(range(len(rows)))
-        and 0 < count_of(op.updates) * extent == count_of(op.input)
-        and extent < I32.highest
+        and 0 != real_count_of(op.updates) * extent == real_count_of(op.input)
+        and bound(extent) < I32.highest
     )
 
 

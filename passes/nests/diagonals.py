@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...dialects import ten
 from ...dialects.index import Guard, Index, Var
-from ...dialects.sizes import varies
+from ...dialects.sizes import bound, varies
 from ...dialects.types import BOOL, I64
 from .nodes import Apply, Buffer, Const, Load, Node, Position, ancestors
 
@@ -104,6 +104,8 @@ class Diagonals:
     def _read(self, flat: Array, offset: Index) -> Known:
         i, j = self.i, self.j
         if offset.has_sizes or not offset.is_linear or not offset.variables <= {i, j}:
+            return None
+        if any(axis.high >= bound(axis.extent) for axis in offset.variables):
             return None
         steps = [offset.stride(axis) or 0 for axis in (i, j)]
         extents = [axis.high + 1 if step else 1 for axis, step in zip((i, j), steps, strict=True)]
