@@ -134,12 +134,52 @@ def _over_box(polynomial: Polynomial) -> tuple[Any, Any]:
             at_low = sum(n * math.prod(x.low for x in term) for term, n in polynomial.items())
             at_high = sum(n * math.prod(x.high for x in term) for term, n in polynomial.items())
             return min(at_low, at_high), max(at_low, at_high)
-    variable = variables[0]
-    if any(monomial.count(variable) > 1 for monomial in polynomial):
-        return _over_box(_linearized(polynomial, variable))
-    ends = (variable.low, variable.high)
-    found = [_over_box(substitute(polynomial, variable, {(): end})) for end in ends]
-    return min(low for low, _ in found), max(high for _, high in found)
+    for variable in variables:
+        if any(monomial.count(variable) > 1 for monomial in polynomial):
+            polynomial = _linearized(polynomial, variable)
+    # The search is quicker in plain integers.
+    variables, scale = (
+        _variables(polynomial),
+        math.lcm(*(n.denominator for n in polynomial.values())),
+    )
+    numbers, box = {x: at for at, x in enumerate(variables)}, [(x.low, x.high) for x in variables]
+    terms = {tuple(numbers[x] for x in term): int(n * scale) for term, n in polynomial.items()}
+    low, high = _least(terms, box), -_least({term: -n for term, n in terms.items()}, box)
+    return -(-low // scale), high // scale
+
+
+def _least(terms: Mapping[tuple[int, ...], int], box: Sequence[tuple[int, int]]) -> int:
+    """Of a polynomial that is linear in each variable. They are numbered, and `box` has their ends.
+
+    A variable whose slope has one sign all over the box goes to the end that it slopes down to.
+    Only if there is none are both ends of one tried.
+    """
+    slopes: dict[int, tuple[int, int]] = {}
+    for term, n in terms.items():
+        for variable in term:
+            ends = [n, n]
+            for other in term:
+                if other != variable:
+                    ends = sorted(x * y for x in (ends[0], ends[-1]) for y in box[other])
+            low, high = slopes.get(variable, (0, 0))
+            slopes[variable] = low + ends[0], high + ends[-1]
+    if not slopes:
+        return terms.get((), 0)
+    settled = {x: box[x][low < 0] for x, (low, high) in slopes.items() if low >= 0 or high <= 0}
+    if settled:
+        return _least(_fixed(terms, settled), box)
+    commonest = max(slopes, key=lambda x: sum(x in term for term in terms))
+    return min(_least(_fixed(terms, {commonest: end}), box) for end in box[commonest])
+
+
+def _fixed(
+    terms: Mapping[tuple[int, ...], int], values: Mapping[int, int]
+) -> dict[tuple[int, ...], int]:
+    total: dict[tuple[int, ...], int] = {}
+    for term, n in terms.items():
+        rest = tuple(x for x in term if x not in values)
+        total[rest] = total.get(rest, 0) + n * math.prod(values.get(x, 1) for x in term)
+    return total
 
 
 def _linearized(polynomial: Polynomial, variable: Variable) -> Polynomial:
