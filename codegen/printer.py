@@ -220,7 +220,7 @@ class Printer:
     def print_lanewise(self, op: Operation) -> None:
         result = op.results[0]
         element, lanes = register_of(result.type)
-        moves = isinstance(op, shared.Instruction | arith.BitcastOp)
+        moves = isinstance(op, (shared.Instruction, arith.BitcastOp))
         if not moves and (
             element.accumulator is not element
             or (element is BOOL and type(op) not in scalars.LOGIC_OPERATORS)

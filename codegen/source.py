@@ -1,11 +1,10 @@
 """Generated source text, in pieces that compile apart."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """The header, followed by any of the kernels, is a translation unit."""
 
     header: str

@@ -34,7 +34,7 @@ from .types import Shape, strides_of
 class Atom:
     """Something that an `Index` sums. Atoms with one `key` are equal."""
 
-    __slots__ = ("high", "key", "least", "low", "most", "variables")
+    __slots__ = ("_index", "high", "key", "least", "low", "most", "variables")
     key: str
     least: int
     most: int  # inclusive
@@ -50,7 +50,9 @@ class Atom:
 
     @property
     def index(self) -> Index:
-        return Index({self: 1}) if self.low != self.high else Index({}, self.low)
+        if (index := getattr(self, "_index", None)) is None:
+            index = self._index = Index({self: 1}) if self.low != self.high else Index({}, self.low)
+        return index
 
 
 class Var(Atom):
@@ -181,10 +183,11 @@ class Index:
         """How far one step of `variable` moves; None if it is under a division or remainder."""
         stride = 0
         for atom, factor in self.terms:
-            if variable in atom.variables:
-                if not isinstance(atom, Var):
-                    return None
-                stride = factor
+            if isinstance(atom, Var):
+                if atom.key == variable.key:
+                    stride = factor
+            elif variable in atom.variables:
+                return None
         return stride
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
@@ -192,15 +195,26 @@ class Index:
         if self.variables.isdisjoint(values):
             return self
         return Index.sum(
-            ((_substituted(atom, values), factor) for atom, factor in self.terms), self.constant
+            [(_substituted(atom, values), factor) for atom, factor in self.terms], self.constant
         )
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            return Index(dict(self.terms), self.constant + other) if other else self
+            return self._shifted(other) if other else self
         return Index.sum(((self, 1), (other, 1)))
 
     __radd__ = __add__
+
+    def _shifted(self, by: int) -> Index:
+        """self + by. With plain integers, the terms need not be sorted and summed again."""
+        if not (type(by) is type(self.constant) is type(self.least) is type(self.most) is int):
+            return Index(dict(self.terms), self.constant + by)
+        new = object.__new__(Index)
+        new.terms, new.variables, new.constant = self.terms, self.variables, self.constant + by
+        new.least = new.low = self.least + by
+        new.most = new.high = self.most + by
+        new.key = f"{self.key[: self.key.rfind('+') + 1]}{new.constant}"
+        return new
 
     def __sub__(self, other: Index | int) -> Index:
         return Index.sum(((self, 1), (other, -1))) if isinstance(other, Index) else self + -other

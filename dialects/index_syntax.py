@@ -56,13 +56,15 @@ class Access:
 
     @property
     def variables(self) -> frozenset[Var]:
+        if len(self.indices) == 1 and not self.guards:
+            return self.indices[0].variables
         indices = (*self.indices, *(guard.index for guard in self.guards))
         return frozenset[Var]().union(*(index.variables for index in indices))
 
     def substitute(self, values: Mapping[Var, Index]) -> Access:
         return Access(
-            tuple(index.substitute(values) for index in self.indices),
-            tuple(guard.substitute(values) for guard in self.guards),
+            tuple([index.substitute(values) for index in self.indices]),
+            self.guards and tuple(guard.substitute(values) for guard in self.guards),
         )
 
     def __repr__(self) -> str:

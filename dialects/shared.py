@@ -6,10 +6,12 @@ because xDSL's own take no vectors.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, Self
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.dialects.builtin import StringAttr, UnitAttr
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -383,8 +385,18 @@ def stamp(dialect: str) -> Stamped:
     return copies
 
 
-def number_failures(module: ModuleOp) -> None:
-    """Gives each `fail` of a module its own code."""
-    failures = (op for op in module.walk() if isinstance(op, FailOp))
-    for code, op in enumerate(failures, 1):
-        op.code = Int(code)
+def failures_in(op: Operation) -> Iterator[FailOp]:
+    """In order. `walk` would take several times as long, since it has generators for every op."""
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in block.ops:
+                if inner.regions:
+                    yield from failures_in(inner)
+                elif isinstance(inner, FailOp):
+                    yield inner
+
+
+def number_failures(op: Operation, codes: Iterator[int] | None = None) -> None:
+    """Gives each `fail` inside `op` its own code: the next of `codes`, or else from 1 up."""
+    for failure, code in zip(failures_in(op), codes or itertools.count(1)):
+        failure.code = Int(code)

@@ -128,7 +128,7 @@ def buffer(count: int, dtype: DType) -> MemRefType:
 
 def layout_of(value: SSAValue | Attribute) -> tuple[Shape, DType]:
     """Shape and element type of a tensor, buffer or scalar. Raises VerifyException otherwise."""
-    type = value.type if isinstance(value, SSAValue) else value
+    type: Any = getattr(value, "type", value)  # `isinstance` is slow for an abstract class
     # Attributes are immutable but slow to hash and to read, so the answer is kept on the type.
     notes = vars(type)
     if (layout := notes.get("_layout")) is None:

@@ -201,18 +201,16 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+@without_collection()
 def _build(source: ModuleOp, device: Device, kind: str) -> dict[str, bytes]:
     """Runs the passes and the back end's compiler. The result is a cache entry."""
-    with contextlib.ExitStack() as stack:
-        with without_collection():
-            build = stack.enter_context(device.building())
-            plan, flops = _lower(source.clone(), kind, build)
-        # The collector is on again, and frees the IR while the back end's compiler runs.
-        summary = {"plan": plan.to_json(), "flops": flops}
+    with device.building() as build:
+        plan, flops = _lower(source.clone(), kind, build)
+        gc.collect(0)  # frees the lowered IR, while the back end's compiler runs
         binary = build.finish()
-    text = json.dumps(summary | {"source": binary.source})
+    summary = {"plan": plan.to_json(), "flops": flops, "source": binary.source}
     files = {f"binary/{name}": data for name, data in binary.files.items()}
-    return {"summary": text.encode(), "constants": plan.constants, **files}
+    return {"summary": json.dumps(summary).encode(), "constants": plan.constants, **files}
 
 
 def _lower(module: ModuleOp, kind: str, build: Build) -> tuple[Plan, Flops]:
@@ -227,7 +225,7 @@ def _lower(module: ModuleOp, kind: str, build: Build) -> tuple[Plan, Flops]:
         elif level == "host":
             work.update(kernel_work(module))
 
-    lower(module, kind, leaving=leaving)
+    lower(module, kind, leaving=leaving, on_kernel=build.add)
     build.start(module)
     plan = read_plan(module, work)
     if flops is None:  # the IR was given with its kernels made

@@ -1,7 +1,5 @@
 """The pass `expand-extensions`."""
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -12,7 +10,6 @@ from .flops import RECOMPUTED
 from .fuse import has_lowering
 
 
-@dataclass(frozen=True)
 class ExpandExtensions(ModulePass):
     """Replaces each op of another package by the `ten` ops that it stands for.
 

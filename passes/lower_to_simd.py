@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 
 from xdsl.context import Context
@@ -13,22 +12,21 @@ from ..dialects import kern, simd
 from ..dialects.sizes import Dim
 from ..dialects.target import Target, target_of
 from .lowering import Code
-from .lowering.kernels import lower_kernels, memory_of
+from .lowering.kernels import OnKernel, lower_kernels, memory_of
 from .lowering.points import Point
 from .nests import Kernel
 from .targets.cpu import BACKEND
 from .targets.cpu.streaming import stream, streamed
 
 
-@dataclass(frozen=True)
 class LowerToSimd(ModulePass):
     """Turns each scheduled kernel into loops over vectors, for the CPU."""
 
     name = "lower-to-simd"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
+    def apply(self, ctx: Context, op: ModuleOp, on_kernel: OnKernel | None = None) -> None:
         target = target_of(op) or Target()
-        lower_kernels(op, partial(_lower, target), partial(_lower_foreach, target))
+        lower_kernels(op, partial(_lower, target), partial(_lower_foreach, target), on_kernel)
 
 
 def _lower(target: Target, op: kern.KernelOp, kernel: Kernel) -> tuple[simd.KernelOp, list[Dim]]:

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from xdsl.context import Context
@@ -30,7 +29,6 @@ from .targets.cuda.sizing import BLOCK, VECTOR_BYTES
 from .targets.cuda.threads import Operand, Threads
 
 
-@dataclass(frozen=True)
 class LowerToSimt(ModulePass):
     """Turns each scheduled kernel into blocks of threads, for CUDA.
 

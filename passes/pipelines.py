@@ -49,14 +49,12 @@ class _Pipeline(ModulePass):
             each.apply(ctx, op)
 
 
-@dataclass(frozen=True)
 class ToCpu(_Pipeline):
     """Runs every pass down to `simd`, which `-t c` prints."""
 
     name = "to-cpu"
 
 
-@dataclass(frozen=True)
 class ToCuda(_Pipeline):
     """Runs every pass down to `simt`, which `-t cuda` prints."""
 

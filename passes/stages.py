@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,6 +14,9 @@ from ..dialects.diagnostics import CompileError, Error
 from ..dialects.parsing import new_context
 from .levels import LEVELS, level_of
 from .pipelines import IMPORT_PASSES, PASSES
+
+if TYPE_CHECKING:
+    from .lowering.kernels import OnKernel
 
 # The level of the IR that a pass makes. Each other pass keeps the level that it is given.
 _MAKES = {
@@ -29,10 +33,12 @@ def lower(
     kind: str | None,
     to: str | None = None,
     leaving: Callable[[str], None] = lambda level: None,
+    on_kernel: OnKernel | None = None,
 ) -> None:
     """Runs the rest of the pipeline for a `kind` of target, or for the interpreter if it is None.
 
     It stops at the end of the level `to`. `leaving` is called at the end of each earlier one.
+    `on_kernel` gets a CPU's kernels one by one, so that the C compiler need not wait for the last.
     """
     context, level = new_context(), "grad"
     start = LEVELS.index(level_of(module))
@@ -45,13 +51,14 @@ def lower(
                 leaving(level)
             level = _MAKES[each.name]
         if is_due:
-            apply_pass(each, context, module)
+            extras = [on_kernel] if each.name == "lower-to-simd" else []
+            apply_pass(each, context, module, *extras)
 
 
-def apply_pass(each: ModulePass, context: Context, module: ModuleOp) -> None:
+def apply_pass(each: ModulePass, context: Context, module: ModuleOp, *extras: Any) -> None:
     """Runs a pass. An op that it cannot build, such as one past a limit, is a `CompileError`."""
     try:
-        each.apply(context, module)
+        each.apply(context, module, *extras)
     except Error:
         raise
     except DiagnosticException as error:

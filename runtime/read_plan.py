@@ -49,9 +49,8 @@ def read_plan(module: ModuleOp, work: Mapping[str, Kernel]) -> Plan:
             block=_number(op, "block", 1),
             shared_bytes=_number(op, "shared_bytes"),
         )
-        for inner in op.walk():
-            if isinstance(inner, shared.FailOp):
-                failures[inner.code.data] = failure_at(inner, inner.message.data)
+        for failure in shared.failures_in(op):
+            failures[failure.code.data] = failure_at(failure, failure.message.data)
     return Plan(
         arguments=tuple(spec_of(op.buffer.type) for op in program.arguments),
         results=tuple(spec_of(op.buffer.type) for op in program.outputs),

@@ -24,7 +24,7 @@ from ...runtime.programs import INTACT
 from ...runtime.sizes import Signature
 from ...runtime.targets import choose_target, open_device
 from .. import tracing
-from ..driver import compile_module
+from ..driver import compile_module, without_collection
 from ..locations import location
 from .dynamic_axes import Axes, DynamicAxes, by_argument
 from .kinds import kind_of_keys
@@ -149,6 +149,7 @@ class Jitted(Generic[P, R]):
             raise ArgumentError(location(), f"argument {name}: {failure}", hint=hint) from None
         return leaves
 
+    @without_collection()
     def _compile(self, key: Key, target: str, leaves: Sequence[Leaf]) -> Executable:
         started = time.perf_counter()
         statics, structure, kinds, _ = key
@@ -208,7 +209,7 @@ class Jitted(Generic[P, R]):
                 f"because {reason}; name the axes that vary in dynamic_axes, and pass numbers "
                 "that change as ordinary arguments",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _change(self, old: Key, new: Key) -> str:

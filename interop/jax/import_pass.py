@@ -1,7 +1,5 @@
 """The pass `import-stablehlo`. Its rules load only for a module that has StableHLO in it."""
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -9,7 +7,6 @@ from xdsl.passes import ModulePass
 from .prefixes import PREFIXES
 
 
-@dataclass(frozen=True)
 class ImportStablehlo(ModulePass):
     """Translates StableHLO and CHLO into `ten`, and inlines the functions that hold them.
 

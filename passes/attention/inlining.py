@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -34,7 +33,6 @@ MAX_NODES = 400
 """What lies beyond a graph of this size stays outside."""
 
 
-@dataclass(frozen=True)
 class InlineScoreReads(ModulePass):
     """Computes masks, biases and dropout patterns inside the score region of attention.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -26,14 +26,12 @@ MAX_WIDTH = 512
 """With more features, the scores are small beside the operands, and plain matmuls are faster."""
 
 
-@dataclass(frozen=True)
-class Labelled:
+class Labelled(NamedTuple):
     value: SSAValue
     labels: Labels
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """An op that the scores or the weights go through, as its operands at `positions`."""
 
     op: Operation
@@ -51,8 +49,7 @@ class Step:
         return [Labelled(x, self.labels) for n, x in operands if n not in self.positions]
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(NamedTuple):
     """out = weighing(softmax(scoring(q @ k.mT))) @ v. Both lists of steps are in program order."""
 
     q: Labelled

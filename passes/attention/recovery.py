@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -30,7 +30,6 @@ NEGLIGIBLE = -1e8
 """A score this low has no weight beside one that is not masked."""
 
 
-@dataclass(frozen=True)
 class RecoverAttention(ModulePass):
     """Finds attention in plain matmul-softmax-matmul code, so that its scores are never stored.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.dialects.func import CallOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -16,8 +16,7 @@ from .constants import number_of
 from .labels import MOVES, Labels, numbered, of_operand
 
 
-@dataclass(frozen=True)
-class Softmax:
+class Softmax(NamedTuple):
     """output = softmax(input) along `axis`, by `ops`. With `zeroing`, a row of -inf gives 0."""
 
     input: SSAValue

@@ -7,8 +7,6 @@ An op of another package becomes differentiable by a rule in the same table as o
         return (b.chain(dy, b.mul(3, b.mul(op.input, op.input))),)
 """
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -30,7 +28,6 @@ from .sweep import PULLBACKS, Backward, Cotangents, pullback
 __all__ = ["PULLBACKS", "Autodiff", "Backward", "Cotangents", "pullback"]
 
 
-@dataclass(frozen=True)
 class Autodiff(ModulePass):
     """Expands each request for a gradient into `ten` ops, and inlines every call."""
 

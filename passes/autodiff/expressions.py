@@ -9,7 +9,8 @@ multiply dy: an infinite dy would become NaN in elements that it has no part in.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from xdsl.ir import Block, SSAValue
 
@@ -56,8 +57,7 @@ def compute_pullback(b: Backward, op: ten.ComputeOp, dy: SSAValue) -> Cotangents
     return [gradient.of(at) if b.wants(x) else None for at, x in enumerate(op.inputs)]
 
 
-@dataclass(frozen=True)
-class _Gradient:
+class _Gradient(NamedTuple):
     b: Backward
     op: ten.ComputeOp
     reads: list[Read]

@@ -10,8 +10,7 @@ An op is lowered in one of three ways.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator, Pure
@@ -28,8 +27,7 @@ Condition = Callable[[Any], bool]
 Values = Callable[[Any], Iterable[SSAValue]]
 
 
-@dataclass(frozen=True)
-class Lowering:
+class Lowering(NamedTuple):
     element: Callable[..., Node] | None = None
     nests: Callable[..., Sequence[Nest]] | None = None
     when: Condition | None = None

@@ -69,13 +69,13 @@ def why_not_overlay(nest: Nest, form: Form, shared: Set[Var]) -> str | None:
     if own and own not in reduced:
         return "it would be computed again for each element of a broadcast"
     along = [node for node in nest.foldings if node not in form.across]
-    feeding = ancestors(
-        arg for node in nest.nodes if node.axes & set(form.row) for arg in node.args
-    )
-    rereads = any(node in feeding for node in along) or (along and form.across)
     # Even on one thread: a sum is split by its shape alone, so that it always has the same bits.
-    if rereads and volume(form.row) > LONG_ROW and volume(nest.axes) < MANY_ROWS * volume(form.row):
-        return "its few long rows must be split among threads"
+    if volume(form.row) > LONG_ROW and volume(nest.axes) < MANY_ROWS * volume(form.row):
+        feeding = ancestors(
+            arg for node in nest.nodes if node.axes & set(form.row) for arg in node.args
+        )
+        if any(node in feeding for node in along) or (along and form.across):
+            return "its few long rows must be split among threads"
     if along and form.across and volume(form.row) < SHORT_ROW and volume(nest.axes) > LONG_ROW:
         return "its rows are too short to be the lanes of a sum across them"
     if form.across and contiguous_axis(nest) not in form.row:

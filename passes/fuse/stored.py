@@ -47,6 +47,8 @@ def underlying(value: SSAValue) -> SSAValue:
 
 def _reads_like_an_earlier_operand(op: Operation, position: int) -> bool:
     """Whether `op` also has that operand earlier, and reads both at one index, as in x * x."""
+    if not position:
+        return False
     operand = op.operands[position]
     earlier = [at for at, x in enumerate(op.operands[:position]) if x is operand]
     if not (earlier and isinstance(op, HasAxisMaps)):

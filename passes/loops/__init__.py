@@ -4,8 +4,6 @@ For h = tanh(x @ W + h @ U) and its gradient, x @ W becomes one matmul before th
 and the gradients of W, U and x one matmul each after the reverse loop.
 """
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
@@ -22,7 +20,6 @@ from .siblings import merge_products, split_products
 from .sink import sink_products
 
 
-@dataclass(frozen=True)
 class OptimizeLoops(ModulePass):
     """Moves work that need not be repeated out of loops, and merges the matmuls that remain."""
 

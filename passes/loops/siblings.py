@@ -12,7 +12,7 @@ The reverse is done where it frees a part from the recurrence, so that it can le
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -22,8 +22,7 @@ from ..editing import ancestors, body_ops, copy, erase_dead, respecified, users
 from .loop import Loop
 
 
-@dataclass(frozen=True)
-class _Product:
+class _Product(NamedTuple):
     """A contraction of `rows`, which vary, with `matrix`, which does not."""
 
     op: ten.ContractOp

@@ -106,6 +106,14 @@ class Indices(Values):
         return I32
 
     def _sum(self, index: Index, element: DType) -> SSAValue:
+        """The accesses of an unrolled tile share a few sums, so each is worked out only once."""
+        key = index.key, element, *map(id, map(self._bound.get, index.variables))
+        if (value := self._made.get(key)) is None:
+            value = self._made[key] = self._new_sum(index, element)
+            self._scopes[self.depth(value)].keys.append(key)
+        return value
+
+    def _new_sum(self, index: Index, element: DType) -> SSAValue:
         """Adds the outermost terms first, so that partial sums leave the loops."""
         terms: list[tuple[int, int, SSAValue]] = []
         for atom, factor in index.terms:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from ...dialects import host, kern, shared
 from ...dialects.base import Int
@@ -15,11 +16,15 @@ from ...dialects.types import I64, memref, shape_of
 from ..nests import Buffer, Kernel
 from .code import Code
 
+OnKernel = Callable[[shared.KernelOp, float], None]
+"""Is given each kernel as soon as it is complete, and the share of the kernels that are by then."""
+
 
 def lower_kernels(
     module: ModuleOp,
-    lower: Callable[[kern.KernelOp, Kernel], tuple[Operation, Sequence[Dim]]],
-    lower_foreach: Callable[[kern.ForeachOp], Operation],
+    lower: Callable[[kern.KernelOp, Kernel], tuple[shared.KernelOp, Sequence[Dim]]],
+    lower_foreach: Callable[[kern.ForeachOp], shared.KernelOp],
+    on_kernel: OnKernel | None = None,
 ) -> None:
     """Replaces each `kern.kernel` and each `kern.foreach` by what its function makes of it.
 
@@ -27,22 +32,28 @@ def lower_kernels(
     """
     dims: dict[str, Sequence[Dim]] = {}
     is_lowered = any(isinstance(op, shared.KernelOp) for op in module.ops)
-    for op in list(module.ops):
+    kinds = kern.ForeachOp, kern.KernelOp, shared.KernelOp
+    kernels, codes = [op for op in module.ops if isinstance(op, kinds)], count(1)
+    for number, op in enumerate(kernels, 1):
         if isinstance(op, kern.ForeachOp):
             lowered = lower_foreach(op)
         elif isinstance(op, kern.KernelOp):
             lowered, dims[op.sym_name.data] = lower(op, Kernel.read(op))
         else:
-            continue
-        lowered.location = op.location
-        module.body.block.insert_op_before(lowered, op)
-        op.detach()
-    if call := next((op for op in module.walk() if isinstance(op, kern.CallOp)), None):
+            lowered = op
+        if lowered is not op:
+            lowered.location = op.location
+            module.body.block.insert_op_before(lowered, op)
+            op.detach()
+        shared.number_failures(lowered, codes)
+        if on_kernel:
+            on_kernel(lowered, number / len(kernels))
+    others = (op for each in module.ops if not isinstance(each, kinds) for op in each.walk())
+    if call := next((op for op in others if isinstance(op, kern.CallOp)), None):
         raise CompileError(call, "this call has no buffers yet", hint="run 'plan-memory' first")
     for program in module.ops:
         if isinstance(program, host.ProgramOp) and not is_lowered:
             _pass_dims(program, dims)
-    shared.number_failures(module)
 
 
 def _pass_dims(program: host.ProgramOp, wanted: Mapping[str, Sequence[Dim]]) -> None:

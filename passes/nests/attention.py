@@ -15,8 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
@@ -32,8 +31,7 @@ MOST_TILES = 256
 """Along the queries or the keys. A CUDA block has one thread for each."""
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The properties of `kern.attention` and `kern.attention_grad`."""
 
     band: tuple[int, int] | None = None
@@ -121,8 +119,7 @@ def reciprocal(flow: Dataflow, total: Node, zeroing: bool) -> Node:
     return flow.apply("div", one, divisor)
 
 
-@dataclass(frozen=True)
-class Inner:
+class Inner(NamedTuple):
     """A dot over `axis`, d or e, of a load along (i, axis) and one along (j, axis)."""
 
     dot: Dot
@@ -131,8 +128,7 @@ class Inner:
     j_side: Load
 
 
-@dataclass(frozen=True)
-class Outer:
+class Outer(NamedTuple):
     """A dot over `summed`, i or j, of `weights` and a load along (summed, axis).
 
     Each of `stores` covers the batch, `kept` and `axis`, and needs no other outer dot.
@@ -147,8 +143,7 @@ class Outer:
     stores: tuple[Store, ...]
 
 
-@dataclass(frozen=True)
-class Softmax:
+class Softmax(NamedTuple):
     """The reductions along a row. `stores` cover the batch and i, and need nothing but them."""
 
     score: Node
@@ -158,16 +153,14 @@ class Softmax:
     stores: tuple[Store, ...]
 
 
-@dataclass(frozen=True)
-class Blocks:
+class Blocks(NamedTuple):
     """Block sparsity: a square of `tile` scores matters only if `live` holds at its corner."""
 
     live: Node
     tile: int
 
 
-@dataclass(frozen=True)
-class Attention:
+class Attention(NamedTuple):
     """The parts of an attention nest. The loads of its dots have no guards and no checks.
 
     They may repeat along a batch axis, and need not be linear in any axis.

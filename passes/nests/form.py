@@ -11,14 +11,13 @@ ordered    A running reduction, or a store whose points may collide.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from itertools import count
+from typing import Literal, NamedTuple
 
 from ...dialects.index import Var
 from .nest import Nest
-from .nodes import Cumulate, Dot, Node, Reduce, volume
+from .nodes import Cumulate, Dot, Node, Reduce, Store, volume
 
 FEW_ROWS = 48
 """Fewer rows than this are summed column by column, with no partial sums."""
@@ -27,8 +26,7 @@ MANY_ROWS = 32
 """Fewer rows than this, if they are long, must be split among threads."""
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     """The axes of a dot's result: shared by the operands, of the left one, of the right one."""
 
     batch: tuple[Var, ...]
@@ -37,8 +35,7 @@ class Product:
     dots: tuple[Dot, ...]
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     kind: Literal["cells", "rows", "product", "composite", "ordered"]
     row: tuple[Var, ...] = ()
     """The axes of a row, or those that go in order."""
@@ -50,15 +47,15 @@ class Form:
 def contiguous_axis(nest: Nest, among: Iterable[Var] | None = None) -> Var | None:
     """The axis along which most of the nest's memory traffic is to consecutive addresses."""
     axes = list(nest.axes if among is None else among)
-    weights: Counter[Var] = Counter()
+    weights = [0] * len(axes)
     for node in (*nest.loads, *nest.stores):
-        touched = volume(node.axes if node.symbols else node.offset.variables)  # guards add none
-        for axis in axes:
-            stride = node.offset.stride(axis)
-            if stride in (1, -1, 2):
-                weight = 3 if node in nest.stores else 2
-                weights[axis] += touched * weight // (1 if stride == 1 else 4)
-    return max(reversed(axes), key=lambda axis: weights[axis], default=None)
+        offset = node.offset
+        for position, axis in enumerate(axes):
+            if (stride := offset.stride(axis)) in (1, -1, 2):
+                touched = volume(node.axes if node.symbols else offset.variables)  # guards add none
+                weight = 3 if isinstance(node, Store) else 2
+                weights[position] += touched * weight // (1 if stride == 1 else 4)
+    return max(zip(weights, count(), axes))[2] if axes else None  # of equals, the innermost
 
 
 def form_of(nest: Nest) -> Form | str:
@@ -94,8 +91,8 @@ def rows_form(nest: Nest, row_axes: Iterable[Var]) -> Form | None:
     late: set[Node] = set()
     needs_row: set[Node] = set()
     for node in nest.nodes:
-        is_late = any(arg in late for arg in node.args)
-        if any(arg in needs_row for arg in node.args):
+        is_late = not late.isdisjoint(node.args)
+        if not needs_row.isdisjoint(node.args):
             needs_row.add(node)
         if isinstance(node, Reduce):
             over = frozenset(node.over)
@@ -127,7 +124,7 @@ def _product_form(nest: Nest) -> Form | str:
     kept = [axis for axis in nest.axes if axis not in summed]
     after: set[Node] = set()
     for node in nest.nodes:
-        if any(arg in after for arg in node.args):
+        if not after.isdisjoint(node.args):
             if isinstance(node, Dot):
                 return "one matmul needs the whole result of the other"
             after.add(node)

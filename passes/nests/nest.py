@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from xdsl.dialects.builtin import LocationAttr
 
@@ -98,7 +98,7 @@ class Dataflow:
         copies: dict[Node, Node] = dict(given or {})
         values = dict(values)
         for node in nodes:
-            args = tuple(copies.get(arg, arg) for arg in node.args)
+            args = tuple(map(copies.get, node.args, node.args))
             named = node.axes.union(node.over) if isinstance(node, Folding) else node.axes
             unchanged = args == node.args and named.isdisjoint(values)
             copied = copies[node] = replace(
@@ -123,6 +123,7 @@ class Nest:
     stores: tuple[Store, ...]
     schedule: NestSchedule | None = None
     scratch: Buffer | None = None
+    _by_type: dict[type, list[Any]] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -130,7 +131,9 @@ class Nest:
         return ancestors(self.stores)
 
     def of_type(self, kind: type[NodeT]) -> list[NodeT]:
-        return [node for node in self.nodes if isinstance(node, kind)]
+        if (found := self._by_type.get(kind)) is None:
+            found = self._by_type[kind] = [node for node in self.nodes if isinstance(node, kind)]
+        return found.copy()
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -150,7 +153,7 @@ class Nest:
         ordered = (*self.stores, *self.of_type(Cumulate))
         return tuple(dict.fromkeys(axis for node in ordered for axis in node.over))
 
-    @property
+    @cached_property
     def is_ordered(self) -> bool:
         """Whether it is a scatter or a running reduction."""
         scatters = (store.kind or store.symbols or store.access.guards for store in self.stores)
@@ -172,7 +175,8 @@ class Nest:
     def indices(self) -> Iterator[Index]:
         for node in self.of_type(Addressed):
             yield from node.access.indices
-            yield from (guard.index for guard in node.access.guards)
+            for guard in node.access.guards:
+                yield guard.index
 
     def substituted(self, values: Substitution, axes: Sequence[Var]) -> Nest:
         """The same stores over new `axes`, in terms of which `values` gives the old ones."""

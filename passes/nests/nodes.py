@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
@@ -63,9 +62,15 @@ class Node:
         """What, beside its class, type and arguments, makes it equal to another node."""
         return ()
 
+    def _copy(self) -> Self:
+        """Several times faster than `copy.copy`."""
+        node = object.__new__(type(self))
+        vars(node).update(vars(self))
+        return node
+
     def rebuilt(self, args: tuple[Node, ...], values: Substitution) -> Self:
         """A copy with other arguments, and with axes and symbols replaced by `values`."""
-        node = copy.copy(self)
+        node = self._copy()
         node.args = args
         node.substitute(values)
         node.find_axes()
@@ -75,7 +80,7 @@ class Node:
         """Completes `rebuilt` on the new copy."""
 
     def find_axes(self) -> None:
-        self.axes = NO_AXES.union(*(arg.axes for arg in self.args))
+        self.axes = NO_AXES.union(*[arg.axes for arg in self.args])
 
 
 class Const(Node):
@@ -149,11 +154,12 @@ class Addressed(Node):
 
     def find_axes(self) -> None:
         variables = self.access.variables
-        symbols = sorted((v for v in variables if isinstance(v, Symbol)), key=lambda v: v.name)
-        operands = self.args[: len(self.args) - len(self.symbols)]
-        self.symbols = tuple(symbols)
-        self.args = (*operands, *(symbol.check for symbol in symbols))
-        self.axes = variables.difference(symbols).union(*(arg.axes for arg in self.args))
+        if (symbols := [v for v in variables if isinstance(v, Symbol)]) or self.symbols:
+            operands = self.args[: len(self.args) - len(self.symbols)]
+            self.symbols = tuple(sorted(symbols, key=lambda v: v.name))
+            self.args = (*operands, *(symbol.check for symbol in self.symbols))
+            variables = variables.difference(symbols)
+        self.axes = variables.union(*[arg.axes for arg in self.args]) if self.args else variables
 
 
 class Position(Addressed):
@@ -228,7 +234,7 @@ class Folding(Node):
 
     def shared(self, per: Var) -> Self:
         """A copy that gives one result for each point of the new axis `per`."""
-        node = copy.copy(self)
+        node = self._copy()
         node.per = per
         node.find_axes()
         return node
@@ -324,13 +330,19 @@ def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """`roots` and all that they need, each after its arguments. The search stops at `known`."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen and node not in known:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+    path: list[Node] = []
+    pending = [iter(roots)]  # the roots, then the arguments of each node of the path
+    while pending:
+        for node in pending[-1]:
+            if node not in seen and node not in known:
+                seen.add(node)
+                if node.args:
+                    path.append(node)
+                    pending.append(iter(node.args))
+                    break
+                order.append(node)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order

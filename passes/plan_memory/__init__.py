@@ -6,8 +6,6 @@ finds each buffer's live range, `packing` turns those into offsets, and `emit` w
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -21,7 +19,6 @@ from .layout import Layout, Temporary, lay_out
 __all__ = ["Layout", "PlanMemory", "Temporary", "lay_out"]
 
 
-@dataclass(frozen=True)
 class PlanMemory(ModulePass):
     """Places every value of a function of kernel calls in one arena, an argument or a result.
 

@@ -7,8 +7,9 @@ launches, so this pass rewrites the calls as well.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import zip_longest
+from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -26,7 +27,6 @@ from .foreach import schedule_foreach
 from .reuse import reusable
 
 
-@dataclass(frozen=True)
 class ScheduleKernels(ModulePass):
     """Picks each kernel's strategy, splits long reductions, and declares scratch memory.
 
@@ -59,8 +59,7 @@ class ScheduleKernels(ModulePass):
             plans[name].replace(call)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     """The named kernels that take the place of one."""
 
     original: Kernel

@@ -3,8 +3,6 @@
 They keep every result's bits, but for the sign of a zero or NaN and the order of a scatter's sum.
 """
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -16,7 +14,6 @@ from .sweep import simplify
 __all__ = ["Simplify", "simplify"]
 
 
-@dataclass(frozen=True)
 class Simplify(ModulePass):
     """Folds constants and identities, composes movement ops, and removes repeated and dead ops."""
 

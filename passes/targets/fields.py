@@ -14,7 +14,7 @@ import dataclasses
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from xdsl.utils.exceptions import VerifyException
 
@@ -53,8 +53,7 @@ class OneOf:
         return f"{', '.join(others)} or {last}" if others else last
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     name: str
     type: type[int]
     allowed: Between | OneOf

@@ -49,7 +49,7 @@ class Matrices:
     def left(self) -> Node:
         return self.dots[0].args[self.swapped]
 
-    @property
+    @cached_property
     def rights(self) -> list[Node]:
         return [dot.args[not self.swapped] for dot in self.dots]
 

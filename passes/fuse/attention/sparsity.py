@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,8 +36,7 @@ FEWEST_KEYS = 4 * TILE
 """With fewer, skipping saves less than the launches of a block mask cost."""
 
 
-@dataclass(frozen=True)
-class _Table:
+class _Table(NamedTuple):
     """A stored node. Of the indices at which it is read, it has those at `positions`."""
 
     buffer: Buffer

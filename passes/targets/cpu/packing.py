@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -31,8 +32,7 @@ class Span:
         return Index.of(self.count).high
 
 
-@dataclass(frozen=True)
-class Packer:
+class Packer(NamedTuple):
     """Copies blocks of the values of `node` in vectors. A block's rows must all exist."""
 
     point: Point

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -22,8 +22,7 @@ Visit = Callable[[Index, SSAValue | None], Sequence[SSAValue]]
 """Does the work at a position, under a mask, and gives a term of each reduction."""
 
 
-@dataclass(frozen=True)
-class Placed:
+class Placed(NamedTuple):
     """A member, and where its parts of the launch's two tables start."""
 
     member: Member

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...rounding import ceil_div
 
@@ -11,8 +11,7 @@ PIECE_COST = 128
 """What it takes to start on a piece, in elements, so that tiny tensors do not count as free."""
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """How a member's rows are cut. Its lists follow one another in the launch's second table."""
 
     sizes: list[int]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -56,8 +57,7 @@ class _Keys:
     """The key at a position. Within a panel, they are consecutive."""
 
 
-@dataclass(frozen=True)
-class _Matrix:
+class _Matrix(NamedTuple):
     """The work on one matrix of the batch."""
 
     code: Code

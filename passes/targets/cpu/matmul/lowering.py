@@ -12,8 +12,9 @@ The panels and the partial sums stay in L2, while the left operand passes throug
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -85,8 +86,7 @@ def lower_matmul(tiling: Tiling, start: Point, nest: Nest, task: Index, tasks: i
         step_at(block, step.index).run(lambda n: step_at((now + n) // steps, (now + n) % steps))
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
     """One step along K of one block."""
 
     code: Code
