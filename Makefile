@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
-.PHONY: bench-models bench-against bench-attention torch-ops torch-programs
+.PHONY: bench-control-flow bench-models bench-against bench-attention torch-ops torch-programs
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -95,6 +95,9 @@ bench-latency: $(VENV)/.base ## the import, a trivial call, and compiling 4 and 
 
 bench-attention: $(VENV)/.base ## a sliding window with a tanh cap, beside causal attention
 	$(VENV)/bin/python benchmarks/attention.py $(BENCH_FLAGS)
+
+bench-control-flow: $(VENV)/.base ## an untaken branch, a loop's step, and a cache updated in a loop
+	$(VENV)/bin/python benchmarks/control_flow.py $(BENCH_FLAGS)
 
 bench-memory: $(VENV)/.bench ## step time against memory, under budgets
 	$(VENV)/bin/python benchmarks/memory.py $(BENCH_FLAGS)

@@ -25,11 +25,11 @@ def print_cuda(module: ModuleOp) -> Source:
     printer = CudaPrinter()
     kernels = printer.kernels(module, simt.KernelOp)
     aliases = (f"typedef Vector<{t}, {n}> {t}x{n};\n" for t, n in sorted(printer.vectors))
-    return Source("".join((_header(), "\n", *aliases)), kernels)
+    return Source("".join((cuda_header(), "\n", *aliases)), kernels)
 
 
 @cache
-def _header() -> str:
+def cuda_header() -> str:
     return Path(__file__).with_name("cuda.cuh").read_text()
 
 

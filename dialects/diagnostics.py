@@ -47,6 +47,10 @@ class BudgetError(CompileError):
         self.minimum_bytes = minimum_bytes
 
 
+class StepLimitError(Error, IndexError):
+    """A loop needed more than its `max_steps`. It is raised as an index out of range is."""
+
+
 def position_of(where: Operation | Attribute | None) -> FileLineColLoc | None:
     """The first file position in a location, or in that of an op or its parents."""
     match where:
@@ -88,4 +92,12 @@ def failure_at(op: Operation, problem: str) -> str:
     name = op.location.desc.data if isinstance(op.location, NameLoc) else ""
     return f"{describe(op)}: error: {problem}" + (
         f"\n  {name}" if name.startswith("hint: ") else ""
+    )
+
+
+def too_many_steps(op: Operation, max_steps: int) -> str:
+    """The message of a `StepLimitError`."""
+    return (
+        f"{describe(op)}: error: the loop has not ended after max_steps={max_steps}\n"
+        "  hint: raise max_steps; to stop there without an error, count the steps in the condition"
     )

@@ -13,6 +13,7 @@
     }
 
 Offsets and steps are in bytes. A buffer's type gives its size; a kernel may see other elements.
+Counts, offsets, steps and types may be sizes that vary. A temporary has room for its type's bound.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ from xdsl.irdl import (
     result_def,
     traits_def,
     var_operand_def,
+    var_region_def,
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -51,9 +53,10 @@ from . import kern, shared
 from .base import Int, Op, Text, flag, parse_operands, require
 from .diagnostics import CompileError
 from .kern import ForeachOp
+from .sizes import bound, divisor_of, lowest, surely
 from .target import TargetAttr
 from .ten.constants import Literal
-from .types import bytes_of
+from .types import bytes_of, real_bytes_of
 
 ALIGNMENT = 16
 MAX_ARENA_BYTES = 1 << 44
@@ -125,7 +128,7 @@ class HostOp(Op):
     @property
     def program(self) -> ProgramOp:
         parent = self.parent_op()
-        while isinstance(parent, LoopOp):
+        while isinstance(parent, HostOp):
             parent = parent.parent_op()
         if not isinstance(parent, ProgramOp):
             raise VerifyException(f"'{self.name}' must be inside a 'host.program'")
@@ -193,51 +196,160 @@ class TemporaryOp(HostOp):
 
     def verify_(self) -> None:
         require(self.offset.data % ALIGNMENT == 0, "a temporary starts at a multiple of 16")
-        _check_range(self.offset.data, self.buffer, self.program.arena.data, "the arena")
+        _check_range(self.offset.data, bytes_of(self.buffer), self.program.arena.data, "the arena")
 
 
-def _check_range(offset: int, part: SSAValue, size: int, whole: str) -> None:
-    if not 0 <= offset <= size - bytes_of(part):
-        end = offset + bytes_of(part)
+def _check_range(offset: int, nbytes: int, size: int, whole: str) -> None:
+    if surely(offset < 0) or surely(offset + nbytes > size):
+        end = offset + nbytes
         raise VerifyException(f"bytes {offset} to {end} lie outside {whole}, which has {size}")
 
 
-@irdl_op_definition
-class LoopOp(HostOp):
-    """Runs the body `count` times. Its argument counts from 0."""
+class Looping(HostOp):
+    """A loop. The argument of its body counts from 0.
 
-    name = "host.loop"
-    count = prop_def(Int)
-    body = region_def("single_block")
+    It may be followed by `then %n { ... }`, which runs once, with the number of steps taken.
+    """
+
     traits = traits_def(NoTerminator())
 
-    def __init__(self, count: int, body: Block) -> None:
-        self.setup((), (), [Region(body)], count=Int(count))
+    @property
+    def limit(self) -> int | None:
+        """The most steps that it takes."""
+        raise NotImplementedError
 
     def verify_(self) -> None:
-        require(self.program and 0 < self.count.data < 1 << 63, "a loop runs at least once")
-        require(self.body.block.arg_types == (IndexType(),), "the body takes one index")
+        require(self.program and 1 <= len(self.regions) <= 2, "a loop has one 'then' at most")
+        for region in self.regions:
+            require(region.block.arg_types == (IndexType(),), "the body takes one index")
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(" ")
-        printer.print_ssa_value(self.body.block.args[0])
-        printer.print_string(f" to {self.count.data} ")
-        printer.print_region(self.body, print_entry_block_args=False, print_empty_block=False)
+        for region, keyword in zip(self.regions, (" ", " then ")):
+            printer.print_string(keyword)
+            printer.print_ssa_value(region.block.args[0])
+            if region is self.regions[0]:
+                self.print_fields(printer)
+            printer.print_string(" ")
+            printer.print_region(region, print_entry_block_args=False, print_empty_block=False)
         self.print_types(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        index = parser.parse_argument(expect_type=False).resolve(IndexType())
-        parser.parse_keyword("to")
-        count = Int(Int.parse_bare(parser))
-        return cls.parse_types(parser, (), {"count": count}, [_parse_body(parser, index)])
+        parse_index = lambda: parser.parse_argument(expect_type=False).resolve(IndexType())
+        index = parse_index()
+        operands, properties = cls.parse_fields(parser)
+        regions = [_parse_body(parser, index)]
+        if parser.parse_optional_keyword("then"):
+            regions.append(_parse_body(parser, parse_index()))
+        return cls.parse_types(parser, operands, properties, regions)
 
 
-def loop_of(index: SSAValue) -> LoopOp:
-    loop = index.owner.parent_op() if isinstance(index.owner, Block) else None
-    if not isinstance(loop, LoopOp):
-        raise VerifyException("the index must be that of a 'host.loop'")
-    return loop
+def _regions(*blocks: Block | None) -> list[Region]:
+    return [Region(block) for block in blocks if block is not None]
+
+
+@irdl_op_definition
+class LoopOp(Looping):
+    """Runs the body `count` times. Its argument counts from 0."""
+
+    name = "host.loop"
+    count = prop_def(Int)
+    bodies = var_region_def("single_block")
+    SYNTAX = "to $count"
+
+    def __init__(self, count: int, body: Block, after: Block | None = None) -> None:
+        self.setup((), (), _regions(body, after), count=Int(count))
+
+    @property
+    def limit(self) -> int:
+        return self.count.data
+
+    def verify_(self) -> None:
+        count = self.count.data
+        require(lowest(count) >= 0 and 0 < bound(count) < 1 << 63, "a loop runs at least once")
+        super().verify_()
+
+
+@irdl_op_definition
+class WhileOp(Looping):
+    """Runs the body for as long as the byte in `condition` is not 0. Past `max_steps` it fails.
+
+    host.while %i on %go max_steps 50 {
+      host.launch @step(%x) -> (%x, %go)
+    }
+    """
+
+    name = "host.while"
+    condition = operand_def(MemRefType)
+    max_steps = opt_prop_def(Int)
+    bodies = var_region_def("single_block")
+    SYNTAX = "on $condition{ max_steps $max_steps}"
+
+    def __init__(
+        self, condition: SSAValue, max_steps: int | None, body: Block, after: Block | None = None
+    ) -> None:
+        limit = None if max_steps is None else Int(max_steps)
+        self.setup([condition], (), _regions(body, after), max_steps=limit)
+
+    @property
+    def limit(self) -> int | None:
+        return None if self.max_steps is None else self.max_steps.data
+
+    def verify_(self) -> None:
+        require(real_bytes_of(self.condition) == 1, "the condition is one byte")
+        require(surely(0 <= (self.limit or 0) < 1 << 62), "max_steps is from 0 to 2^62")
+        super().verify_()
+
+
+@irdl_op_definition
+class SwitchOp(HostOp):
+    """Runs the branch that the i1 or i32 in `index` names, clamped to those that there are.
+
+    host.switch %is_large case {
+    } case {
+      host.launch @log(%x) -> (%x)
+    }
+    """
+
+    name = "host.switch"
+    index = operand_def(MemRefType)
+    branches = var_region_def("single_block")
+    traits = traits_def(NoTerminator())
+    SYNTAX = "$index"
+
+    def __init__(self, index: SSAValue, branches: Sequence[Block]) -> None:
+        self.setup([index], (), _regions(*branches))
+
+    def verify_(self) -> None:
+        require(
+            self.program and real_bytes_of(self.index) in (1, 4), "the index is an i1 or an i32"
+        )
+        require(self.regions, "there must be a branch")
+        require(not any(each.block.args for each in self.regions), "a branch takes no arguments")
+
+    def print(self, printer: Printer) -> None:
+        self.print_fields(printer)
+        for region in self.regions:
+            printer.print_string(" case ")
+            printer.print_region(region, print_empty_block=False)
+        self.print_types(printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands, properties = cls.parse_fields(parser)
+        regions: list[Region] = []
+        while parser.parse_optional_keyword("case"):
+            regions.append(_parse_body(parser))
+        return cls.parse_types(parser, operands, properties, regions)
+
+
+def _last_value(index: SSAValue) -> int | None:
+    """The most that a loop's index can be, if anything bounds it."""
+    block = index.owner
+    if not (isinstance(block, Block) and isinstance(loop := block.parent_op(), Looping)):
+        raise VerifyException("the index must be that of a 'host.loop' or a 'host.while'")
+    is_in_body = block.parent is loop.regions[0]
+    return None if loop.limit is None else loop.limit - is_in_body
 
 
 @irdl_op_definition
@@ -266,11 +378,13 @@ class SliceOp(HostOp):
     def verify_(self) -> None:
         require((self.step is None) == (self.index is None), "a step needs a loop's index")
         step = self.step.data if self.step else 0
-        last = loop_of(self.index).count.data - 1 if self.index else 0
+        if (last := _last_value(self.index) if self.index else 0) is None:
+            raise VerifyException("a slice can move only with a loop that has max_steps")
+        nbytes = real_bytes_of(self.buffer)
         for offset in (self.offset.data, self.offset.data + last * step):
-            _check_range(offset, self.buffer, bytes_of(self.whole), "the buffer")
-        alignment = math.gcd(bytes_of(self.buffer), ALIGNMENT)
-        if self.offset.data % alignment or step % alignment:
+            _check_range(offset, nbytes, real_bytes_of(self.whole), "the buffer")
+        alignment = math.gcd(divisor_of(nbytes), ALIGNMENT)
+        if divisor_of(self.offset.data) % alignment or divisor_of(step) % alignment:
             raise VerifyException(f"a slice of this size starts at a multiple of {alignment}")
 
 
@@ -289,7 +403,7 @@ class AlternateOp(HostOp):
         self.setup([even, odd, index], [type])
 
     def verify_(self) -> None:
-        loop_of(self.index)
+        _last_value(self.index)
         for each in (self.even, self.odd):
             require(isinstance(each.owner, TemporaryOp), "only temporaries can alternate")
             require(bytes_of(each) == bytes_of(self.buffer), "the buffers must have one size")
@@ -406,7 +520,7 @@ class CopyOp(HostOp):
         self.setup([source, destination])
 
     def verify_(self) -> None:
-        sizes = bytes_of(self.source), bytes_of(self.destination)
+        sizes = real_bytes_of(self.source), real_bytes_of(self.destination)
         require(
             self.program and sizes[0] == sizes[1], f"cannot copy {sizes[0]} bytes to {sizes[1]}"
         )
@@ -457,7 +571,7 @@ Host = Dialect(
     "host",
     [
         *(ProgramOp, ArgumentOp, ResultOp, ConstantOp, TemporaryOp, SliceOp, AlternateOp),
-        *(TableOp, LaunchOp, CopyOp, LoopOp, SendOp, WaitOp),
+        *(TableOp, LaunchOp, CopyOp, LoopOp, WhileOp, SwitchOp, SendOp, WaitOp),
     ],
     [TargetAttr],
 )

@@ -179,6 +179,7 @@ from .driver import compile
 from .locations import error as program_error
 from .tensor import ArrayLike, Axes, DTypeLike, Tensor
 from .transforms.checkpoint import checkpoint, checkpoint_sequential
+from .transforms.control_flow import cond, fori_loop, switch, while_loop
 from .transforms.custom_vjp import custom_vjp
 from .transforms.differentiate import grad, stop_gradient, value_and_grad, vjp
 from .transforms.foreach import foreach

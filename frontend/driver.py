@@ -27,7 +27,7 @@ from ..runtime import cache
 from ..runtime.device import Binary, Build, Device
 from ..runtime.executable import Convention, Executable, Stats
 from ..runtime.module_key import module_key
-from ..runtime.plan import Copy, Kernel, Plan
+from ..runtime.plan import Copy, Kernel, Launch, Plan
 from ..runtime.programs import Compiled, Interpreted
 from ..runtime.targets import choose_target, open_device
 from ..runtime.world import world
@@ -138,8 +138,8 @@ def compile_module(
             cache.put(key, entry := _build(module, device, kind))
         plan, binary, flops = _unpack(entry)
         program = Compiled(device, plan, binary)
-        figures = len(plan.kernels), sum(plan.launch_counts().values()), plan.arena_bytes
-        copies = sum(times for step, times in plan.weighted() if isinstance(step, Copy))
+        figures = len(plan.kernels), plan.most(Launch), plan.arena_bytes
+        copies = plan.most(Copy)
     stats = Stats(*figures, *flops, time.perf_counter() - started, copies)
     if is_cached:
         _LOGGER.debug("found %s for %s in the cache: %s", name, target, reason)

@@ -79,11 +79,17 @@ class Tracer(Tensor):
         return self._refuse(need, hint) if elements is None else elements
 
     def __bool__(self) -> bool:
-        hint = "use bl.where in place of `if`, & and | in place of `and` and `or`, bl.scan to loop"
+        hint = (
+            "use bl.cond or bl.where in place of `if`, bl.while_loop in place of `while`, "
+            "and & and | in place of `and` and `or`"
+        )
         return bool(self._elements("Python control flow needs a truth value", hint))
 
     def __index__(self) -> int:
-        hint = "sizes and slice bounds are fixed; for a moving window, write x[i + bl.arange(n)]"
+        hint = (
+            "sizes and slice bounds are fixed; for a moving window, write x[i + bl.arange(n)]; "
+            "for range(n), bl.fori_loop"
+        )
         return self._elements("a Python integer is needed here", hint).__index__()
 
     def item(self) -> Any:

@@ -20,7 +20,7 @@ class Flops(NamedTuple):
 
 
 def count_flops(block: Block) -> Flops:
-    """For one run of a block of tensor ops."""
+    """For one run of a block of tensor ops, through its costliest branches."""
     total = recomputed = 0
     for op in list(block.ops)[:-1]:
         own, repeated = _flops_of(op)
@@ -33,6 +33,8 @@ def _flops_of(op: Operation) -> tuple[int, int]:
     if isinstance(op, HasCost):
         return op.flops, 0
     counts = [(runs, count_flops(block)) for block, runs in costly_parts(op)]
+    if isinstance(op, HasRegionFlow) and op.runs_one_body:
+        return max(each for _, each in counts)
     return sum(n * each.total for n, each in counts), sum(n * each.recomputed for n, each in counts)
 
 

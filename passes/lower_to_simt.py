@@ -17,9 +17,9 @@ from ..dialects import host, kern, simt
 from ..dialects.base import Int
 from ..dialects.diagnostics import CompileError
 from ..dialects.index import Var
-from ..dialects.sizes import Dim, divisor_of
+from ..dialects.sizes import Dim, bound, divisor_of
 from ..dialects.target import CUDA, Target, target_of
-from ..dialects.types import I8, I32, bytes_of, is_static, real_bytes_of
+from ..dialects.types import I8, I32, is_static, real_bytes_of
 from .lowering.kernels import lower_kernels, memory_of
 from .lowering.points import Point
 from .nests import Buffer, Dataflow, Kernel, KernelTable, Nest
@@ -99,7 +99,7 @@ def _launch_copies(module: ModuleOp) -> None:
     table = KernelTable(module)
     names: dict[int, str] = {}
     for copy in [op for each in programs for op in each.walk() if isinstance(op, host.CopyOp)]:
-        if nbytes := bytes_of(copy.source):
+        if nbytes := real_bytes_of(copy.source):
             if nbytes not in names:
                 names[nbytes] = table.name_of(_copy_kernel(nbytes))
             launch = host.LaunchOp(names[nbytes], [copy.source], [copy.destination])
@@ -111,8 +111,8 @@ def _launch_copies(module: ModuleOp) -> None:
 
 
 def _copy_kernel(nbytes: int) -> Kernel:
-    dtype, flow = I8 if nbytes % 4 else I32, Dataflow()
+    dtype, flow = I8 if divisor_of(nbytes) % 4 else I32, Dataflow()
     i = Var("i", nbytes // dtype.bytes)
-    source, destination = Buffer(i.extent, dtype), Buffer(i.extent, dtype)
+    source, destination = (Buffer(bound(i.extent), dtype) for _ in range(2))
     store = flow.store(destination, i.index, flow.load(source, i.index))
-    return Kernel.around([Cells.for_nest(Nest((i,) if i.extent > 1 else (), (store,)))])
+    return Kernel.around([Cells.for_nest(Nest((i,) if i.extent != 1 else (), (store,)))])

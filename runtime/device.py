@@ -89,7 +89,7 @@ class Executor(ABC):
     def profile(self, operands: Sequence[Buffer | bytes]) -> dict[str, dict[str, float]]:
         """Runs once, and gives each kernel's counters over all its launches, such as "seconds".
 
-        Other work may be given under a name in parentheses.
+        Their number is "launches". Other work may be given under a name in parentheses.
         """
 
 

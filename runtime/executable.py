@@ -28,7 +28,7 @@ class Stats:
     kernels: int
     """Distinct kernels."""
     launches: int
-    """Kernel launches in one call."""
+    """Kernel launches in one call, at the most. A loop with no `max_steps` counts one step."""
     arena_bytes: int
     """All working memory of a call: everything but arguments and results."""
     flops: int

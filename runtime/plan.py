@@ -17,11 +17,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import numpy as np
 
-from ..dialects.sizes import bound, from_json, to_json
+from ..dialects.diagnostics import StepLimitError
+from ..dialects.sizes import Dim, Size, bound, dims_in, from_json, to_json
 from ..dialects.types import BY_NUMPY_NAME, layout_of
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 ERROR_SLOT, ARENA_SLOT, CONSTANTS_SLOT, FIRST_ARGUMENT_SLOT = range(4)
 SLOT_SHIFT = 44
+FIRST_LOOP_FAILURE = 1 << 30
+"""Error words from here on are those of loops. Those below are the checks in kernels."""
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -116,11 +119,36 @@ class Wait(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """`after` runs once at the end, in the iteration that would have come next."""
+
     count: int  # pyright: ignore[reportIncompatibleMethodOverride]
     body: tuple[Step, ...]
+    after: tuple[Step, ...] = ()
 
 
-Step = Launch | Copy | Send | Wait | Loop
+class While(NamedTuple):
+    """A `Loop` that runs while the byte at `condition` is not 0.
+
+    It ends after `max_steps` all the same, and then sets the error word to `failure`.
+    """
+
+    condition: Ref
+    max_steps: int | None
+    failure: int
+    body: tuple[Step, ...]
+    after: tuple[Step, ...] = ()
+
+
+class Switch(NamedTuple):
+    """Runs the branch named by the integer of `nbytes` (1 or 4) at `selector`, clamped."""
+
+    selector: Ref
+    nbytes: int
+    branches: tuple[tuple[Step, ...], ...]
+
+
+Action = Launch | Copy | Send | Wait
+Step = Action | Loop | While | Switch
 
 
 class Kernel(NamedTuple):
@@ -151,6 +179,11 @@ class Plan:
         return FIRST_ARGUMENT_SLOT + len(self.arguments) + len(self.results)
 
     @cached_property
+    def dims(self) -> list[Dim]:
+        """Those whose values are the last arguments."""
+        return dims_in(extent for spec in self.arguments for extent in spec.shape)
+
+    @cached_property
     def exchanged(self) -> tuple[str, ...]:
         """What each `Send` carries. It is empty for a program that runs alone."""
         return tuple(
@@ -159,25 +192,43 @@ class Plan:
             if isinstance(step, Send)
         )
 
+    @property
+    def stops_at_failure(self) -> bool:
+        """Whether a `While` ends once the error word is set. Ranks must all go on together."""
+        return bool(self.failures) and not self.exchanged
+
+    @property
+    def may_not_end(self) -> bool:
+        steps = walk(self.steps)
+        return any(isinstance(step, While) and step.max_steps is None for step in steps)
+
     def failure(self, code: int) -> IndexError:
         """The exception for an error word other than 0."""
-        return IndexError(self.failures.get(code, f"a kernel failed check {code}"))
+        kind = StepLimitError if code >= FIRST_LOOP_FAILURE else IndexError
+        return kind(self.failures.get(code, f"a kernel failed check {code}"))
 
-    def unrolled(self) -> Iterator[tuple[Launch | Copy | Send | Wait, tuple[int, ...]]]:
-        """Each step of a call in order, with the iterations to pass to `Ref.word`."""
+    def unrolled(self) -> Iterator[tuple[Action, tuple[int, ...]]]:
+        """Each step of a plan whose course is fixed, with the iterations for `Ref.word`."""
         return _unroll(self.steps, ())
 
     def launch_counts(self) -> dict[str, int]:
-        """How often a call launches each kernel."""
+        """How often a call launches each kernel, counted as in `weighted`."""
         counts = dict.fromkeys(self.kernels, 0)
         for step, times in self.weighted():
             if isinstance(step, Launch):
                 counts[step.kernel] += times
         return counts
 
-    def weighted(self) -> Iterator[tuple[Launch | Copy | Send | Wait, int]]:
-        """Each step once, with the number of times that a call takes it."""
+    def weighted(self) -> Iterator[tuple[Action, int]]:
+        """Each step once, with the most times that a call takes it.
+
+        The body of a loop that nothing bounds counts once.
+        """
         return _weigh(self.steps, 1)
+
+    def most(self, kind: type[Action]) -> int:
+        """The most steps of a kind in one call, which takes only one branch of a switch."""
+        return _most(self.steps, kind)
 
     def to_json(self) -> dict[str, Any]:
         """Everything but `constants`, as lists, strings and numbers."""
@@ -187,7 +238,7 @@ class Plan:
             "aliases": list(self.aliases.items()),
             "arena_bytes": self.arena_bytes,
             "kernels": self.kernels,
-            "steps": [_encode(step) for step in self.steps],
+            "steps": _encode(self.steps),
             "failures": list(self.failures.items()),
             "ranks": self.ranks,
         }
@@ -204,53 +255,77 @@ class Plan:
                 name: Kernel._make([*numbers, tuple(locations)])
                 for name, (*numbers, locations) in data["kernels"].items()
             },
-            steps=tuple(map(_decode, data["steps"])),
+            steps=_decode(data["steps"]),
             failures=dict(data["failures"]),
             ranks=data["ranks"],
         )
 
 
+def bodies_of(step: Step) -> Sequence[tuple[Sequence[Step], int]]:
+    """The steps inside `step`, each group with the most times that it runs."""
+    match step:
+        case Loop(count, body, after):
+            return (body, bound(count)), (after, 1)
+        case While(_, max_steps, _, body, after):
+            return (body, 1 if max_steps is None else max_steps), (after, 1)
+        case Switch(_, _, branches):
+            return [(branch, 1) for branch in branches]
+        case _:
+            return ()
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step, and those inside it."""
+    for step in steps:
+        yield step
+        for body, _ in bodies_of(step):
+            yield from walk(body)
+
+
 def _unroll(
     steps: Sequence[Step], iterations: tuple[int, ...]
-) -> Iterator[tuple[Launch | Copy | Send | Wait, tuple[int, ...]]]:
+) -> Iterator[tuple[Action, tuple[int, ...]]]:
     for step in steps:
+        if isinstance(step, While | Switch):
+            raise ValueError("the course of this plan depends on its data")
         if isinstance(step, Loop):
             for i in range(step.count):
                 yield from _unroll(step.body, (*iterations, i))
+            yield from _unroll(step.after, (*iterations, step.count))
         else:
             yield step, iterations
 
 
-def _weigh(steps: Sequence[Step], times: int) -> Iterator[tuple[Launch | Copy | Send | Wait, int]]:
+def _weigh(steps: Sequence[Step], times: int) -> Iterator[tuple[Action, int]]:
     for step in steps:
-        if isinstance(step, Loop):
-            yield from _weigh(step.body, times * step.count)
-        else:
+        if isinstance(step, Action):
             yield step, times
+        for body, runs in bodies_of(step):
+            yield from _weigh(body, times * runs)
 
 
-def _encode(step: Step) -> list[Any]:
-    if isinstance(step, Loop):
-        return ["Loop", step.count, [_encode(inner) for inner in step.body]]
-    return [type(step).__name__, *step]
+def _most(steps: Sequence[Step], kind: type[Action]) -> int:
+    total = 0
+    for step in steps:
+        inner = [runs * _most(body, kind) for body, runs in bodies_of(step)]
+        total += max(inner) if isinstance(step, Switch) else sum(inner) + isinstance(step, kind)
+    return total
 
 
-def _decode(data: list[Any]) -> Step:
-    match data:
-        case ["Launch", kernel, refs]:
-            return Launch(kernel, tuple(map(_ref, refs)))
-        case ["Copy", source, destination, nbytes]:
-            return Copy(_ref(source), _ref(destination), nbytes)
-        case ["Send", tag, source, destination, nbytes, scatter, contents]:
-            return Send(tag, _ref(source), _ref(destination), nbytes, scatter, contents)
-        case ["Wait", tag]:
-            return Wait(tag)
-        case ["Loop", count, body]:
-            return Loop(count, tuple(map(_decode, body)))
-        case _:
-            raise ValueError(f"not a step: {data}")
+_RECORDS: dict[str, Any] = {each.__name__: each for each in (Ref, *get_args(Step))}
 
 
-def _ref(data: list[Any]) -> Ref:
-    slot, offset, moves = data
-    return Ref(slot, offset, tuple((stride, swap) for stride, swap in moves))
+def _encode(item: Any) -> Any:
+    """A tuple becomes a list that starts with the name of its type."""
+    if isinstance(item, Size):
+        return ["Size", to_json(item)]
+    return [type(item).__name__, *map(_encode, item)] if isinstance(item, tuple) else item
+
+
+def _decode(data: Any) -> Any:
+    if not isinstance(data, list):
+        return data
+    if data[0] == "Size":
+        return from_json(data[1])
+    items = [_decode(each) if isinstance(each, list) else each for each in data[1:]]
+    return tuple(items) if data[0] == "tuple" else _RECORDS[data[0]](*items)

@@ -97,10 +97,11 @@ def measure(program: Compiled, leaves: Sequence[Leaf]) -> Profile:
             break
         runs.append(program.profile(leaves))
     kernels: list[KernelProfile] = []
-    for name, launches in plan.launch_counts().items():
+    for name in plan.kernels:
         measured = [run.get(name, {}) for run in runs[1:]]  # the first one warms up
         counters = {key: statistics.median(run[key] for run in measured) for key in measured[0]}
         kernel, seconds = plan.kernels[name], counters.pop("seconds", 0.0)
+        launches = int(counters.pop("launches", 0))
         work = kernel.flops * launches, kernel.nbytes * launches
         kernels.append(
             KernelProfile(name, launches, kernel.tasks, seconds, *work, kernel.locations, counters)
@@ -108,6 +109,6 @@ def measure(program: Compiled, leaves: Sequence[Leaf]) -> Profile:
     other = {
         name: statistics.median(run[name]["seconds"] for run in runs[1:])
         for name in runs[0]
-        if name not in plan.kernels and runs[0][name]["seconds"]
+        if name not in plan.kernels and runs[0][name].get("seconds")
     }
     return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)), other)

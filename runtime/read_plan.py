@@ -10,12 +10,13 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import host, kern, shared
 from ..dialects.base import Int
-from ..dialects.diagnostics import CompileError, describe, failure_at, position_of
-from ..dialects.types import bytes_of, count_of
+from ..dialects.diagnostics import CompileError, describe, failure_at, position_of, too_many_steps
+from ..dialects.types import bytes_of, count_of, real_bytes_of
 from .plan import (
     ARENA_SLOT,
     CONSTANTS_SLOT,
     FIRST_ARGUMENT_SLOT,
+    FIRST_LOOP_FAILURE,
     Copy,
     Kernel,
     Launch,
@@ -24,7 +25,9 @@ from .plan import (
     Ref,
     Send,
     Step,
+    Switch,
     Wait,
+    While,
     spec_of,
 )
 
@@ -39,7 +42,7 @@ def read_plan(module: ModuleOp, work: Mapping[str, Kernel]) -> Plan:
     reader = _Reader(len(program.arguments))
     steps = reader.read(program.body.block, 0)
     kernels: dict[str, Kernel] = {}
-    failures: dict[int, str] = {}
+    failures = reader.failures
     for op in module.ops:
         if not isinstance(op, shared.KernelOp):
             continue
@@ -94,6 +97,7 @@ class _Reader:
         self.aliases: dict[int, int] = {}
         self.constants = bytearray()
         self.constant_offsets: dict[bytes, int] = {}
+        self.failures: dict[int, str] = {}
         self.sends = 0
         self.ranks = 1
 
@@ -106,11 +110,19 @@ class _Reader:
                     operands = tuple(refs[buffer] for buffer in op.operands)
                     steps.append(Launch(op.kernel.root_reference.data, operands))
                 case host.CopyOp():
-                    if nbytes := bytes_of(op.source):
+                    if nbytes := real_bytes_of(op.source):
                         steps.append(Copy(refs[op.source], refs[op.destination], nbytes))
                 case host.LoopOp():
-                    self.depths[op.body.block.args[0]] = depth
-                    steps.append(Loop(op.count.data, self.read(op.body.block, depth + 1)))
+                    steps.append(Loop(op.count.data, *self._bodies(op, depth)))
+                case host.WhileOp():
+                    failure = FIRST_LOOP_FAILURE + len(self.failures)
+                    if op.limit is not None:
+                        self.failures[failure] = too_many_steps(op, op.limit)
+                    bodies = self._bodies(op, depth)
+                    steps.append(While(refs[op.condition], op.limit, failure, *bodies))
+                case host.SwitchOp():
+                    branches = tuple(self.read(region.block, depth) for region in op.regions)
+                    steps.append(Switch(refs[op.index], bytes_of(op.index), branches))
                 case host.SendOp():
                     if op.destination in in_flight or self.ranks not in (1, op.ranks.data):
                         raise CompileError(op, "this exchange conflicts with an earlier one")
@@ -125,6 +137,10 @@ class _Reader:
         for _, op in in_flight.values():
             raise CompileError(op, "this exchange needs a 'host.wait' later in its block")
         return tuple(steps)
+
+    def _bodies(self, op: host.Looping, depth: int) -> list[tuple[Step, ...]]:
+        self.depths |= {region.block.args[0]: depth for region in op.regions}
+        return [self.read(region.block, depth + 1) for region in op.regions]
 
     def _send(self, op: host.SendOp) -> Send:
         self.sends, self.ranks = self.sends + 1, op.ranks.data

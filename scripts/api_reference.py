@@ -15,7 +15,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 SECTIONS = {
     "Compiling": "jit sizes driver executable diagnostics locations",
     "Arrays and files": "array tensor placement saving",
-    "Transformations": "differentiate custom_vjp checkpoint scan compute positions foreach",
+    "Transformations": "differentiate custom_vjp checkpoint scan control_flow compute positions "
+    "foreach",
     "Several processes": "world collectives",
     "Making arrays, and element types": "creation type_queries",
     "Elementwise functions": "elementwise special",

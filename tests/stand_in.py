@@ -28,15 +28,20 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from stand_in_graphs import Capture, Graph, GraphExec, Node
+
 from backlit.runtime import cache
 from backlit.runtime.cuda.simulator import machine
+from backlit.runtime.cuda.simulator.conditionals import Condition
 from backlit.runtime.plan import SLOT_SHIFT
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 100, 200, 201
 NO_BINARY_FOR_GPU, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS = 209, 500, 600, 700
 NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 801, 900, 999
 INVALID_DEVICE, INVALID_HANDLE = 101, 400
+ILLEGAL_STATE = 401
 LEGACY = 1
+CONDITIONAL_NODE, IF, WHILE, ASSIGN_DEFAULT = 13, 0, 1, 1
 # A block's threads and shared memory, a warp's lanes, a block's registers, the multiprocessors.
 DEVICE_ATTRIBUTES = {1: 1024, 8: 48 * 1024, 10: 32, 12: 65536, 16: 108}
 # An A100's clock and its memory's in kHz, the bits of its bus, and its L2.
@@ -118,11 +123,6 @@ class Event:
     work = None
 
 
-class Graph:
-    def __init__(self, actions):
-        self.actions = actions
-
-
 class Module:
     def __init__(self, source):
         key = cache.key_of("stand-in", machine.fingerprint(), source)
@@ -148,6 +148,7 @@ class StandIn:
         self.memory_limit = 1 << 30
         self.calls = Counter()
         self.graphs_run = 0
+        self.graph_nodes = 0  # of the graph that was last instantiated, with those inside others
         self.fault = None  # the simulator's report, once a kernel has failed
         self._core = machine.core()
         self._primary = {}  # each GPU's context
@@ -486,8 +487,11 @@ class StandIn:
         def run():
             if not function.module.loaded:
                 raise machine.KernelFault("a kernel ran after its module was unloaded")
-            operands = (word_at(table + 8 * (ref >> SLOT_SHIFT)) for ref in refs)
-            if not all(self._reaches(context, address) for address in (table, *operands)):
+            # A slot that moves backward with a loop may lie before its buffer.
+            ends = (divmod(ref, 1 << SLOT_SHIFT) for ref in refs)
+            operands = [(table, 0), *((word_at(table + 8 * slot), n) for slot, n in ends)]
+            reaches = lambda address: self._reaches(context, address)
+            if not all(reaches(base) or reaches(base + offset) for base, offset in operands):
                 raise machine.KernelFault("a kernel was given memory outside its context")
             function.simulated.launch(gx, bx, shared, arguments)
 
@@ -495,24 +499,79 @@ class StandIn:
 
     # Graphs
 
+    def cuGraphCreate(self, out, flags: u32):
+        need(not flags)
+        self._new_handle(out, Graph())
+
+    def _nodes_in(self, graph, handles, count):
+        nodes = [self._get(word_at(handles + 8 * i), Node) for i in range(count)]
+        need(len(set(nodes)) == count and all(node.graph is graph for node in nodes))
+        return nodes
+
+    def _begin_capture(self, handle, graph, after):
+        stream = self._get(handle, Stream)
+        need(stream is not self._context().legacy, CAPTURE_UNSUPPORTED)
+        need(stream.capture is None, ILLEGAL_STATE)
+        stream.capture = Capture(graph, after)
+
     def cuStreamBeginCapture(self, stream):
-        self._get(stream, Stream).capture = []
+        self._begin_capture(stream, Graph(), [])
+
+    def cuStreamBeginCaptureToGraph(self, stream, handle, after, edges, count):
+        need(self.version >= 12030 and not edges, NOT_SUPPORTED)
+        graph = self._get(handle, Graph)
+        self._begin_capture(stream, graph, self._nodes_in(graph, after, count))
+
+    def cuStreamGetCaptureInfo(self, stream, status, number, graph, last, edges, count):
+        need(capture := self._get(stream, Stream).capture, NOT_SUPPORTED)
+        capture.array = (ctypes.c_uint64 * len(capture.last))()
+        for i, node in enumerate(capture.last):
+            self._new_handle(ctypes.addressof(capture.array) + 8 * i, node)
+        capture.edges = (ctypes.c_uint64 * len(capture.last))()  # all of the default kind
+        put(status, 1, ctypes.c_int)  # active
+        put(number, id(capture))
+        self._new_handle(graph, capture.graph)
+        put(last, ctypes.addressof(capture.array))
+        put(edges, ctypes.addressof(capture.edges))
+        put(count, len(capture.last))
 
     def cuStreamEndCapture(self, handle, out):
         stream = self._get(handle, Stream)
-        self._new_handle(out, stream.capture)
+        need(stream.capture, ILLEGAL_STATE)
+        self._new_handle(out, stream.capture.graph)
         stream.capture = None
 
-    def cuGraphInstantiateWithFlags(self, out, graph):
-        self._new_handle(out, Graph(self._get(graph, list)))
+    def cuGraphConditionalHandleCreate(self, out, graph, context, default: u32, flags: u32):
+        need(self.version >= 12040, NOT_SUPPORTED)
+        need(flags in (0, ASSIGN_DEFAULT) and self._get(context, Context))
+        condition = Condition(default if flags else None)
+        self._get(graph, Graph).conditions[condition.handle] = condition
+        put(out, condition.handle)
+
+    def cuGraphAddNode(self, out, handle, after, edges, count, parameters):
+        fields = struct.unpack("<I12sQIIQQ", ctypes.string_at(parameters, 48))
+        node_type, reserved, condition, kind, bodies, _, context = fields
+        need(node_type == CONDITIONAL_NODE and kind in (IF, WHILE) and not edges, NOT_SUPPORTED)
+        need(not any(reserved) and bodies == 1 and self._get(context, Context))
+        graph = self._get(handle, Graph)
+        earlier = self._nodes_in(graph, after, count)
+        need(node := graph.add_conditional(condition, kind == WHILE, earlier))
+        self._new_handle(ctypes.addressof(node.bodies), node.body)
+        put(parameters + 32, ctypes.addressof(node.bodies))
+        self._new_handle(out, node)
+
+    def cuGraphInstantiateWithFlags(self, out, handle):
+        graph = self._get(handle, Graph)
+        need(graph.can_instantiate())
+        self.graph_nodes = sum(len(each.nodes) for each in graph.family())
+        self._new_handle(out, GraphExec(graph))
 
     def cuGraphLaunch(self, graph, stream):
-        actions = self._get(graph, Graph).actions
+        executable = self._get(graph, GraphExec)
 
         def run():
             self.graphs_run += 1
-            for action in actions:
-                action()
+            executable.run()
 
         self._queue(stream, run)
 

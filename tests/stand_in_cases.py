@@ -111,6 +111,31 @@ def test_a_loop_is_inside_the_graph():
     np.testing.assert_array_equal(totals[:, 0], np.arange(1, 51))
 
 
+def halvings(x):
+    step = lambda c: (c[0] + 1, bl.cond(c[0] % 2 == 0, bl.flip, lambda x: x / 2, c[1]))
+    return bl.while_loop(lambda c: c[1].max() > 1, step, (0, x), max_steps=20)
+
+
+def test_branches_and_conditions_are_inside_the_graph():
+    function, x = on_gpu(halvings), np.arange(4, dtype=np.float32)
+    function(x)
+    with counting() as calls:
+        results = [function(x * scale) for scale in (0, 1, 5, 1e9)]
+    work = {name: n for name, n in calls.items() if "Memcpy" in name or "Launch" in name}
+    assert work == {"cuMemcpyHtoDAsync": 4, "cuGraphLaunch": 4}
+    assert [int(steps) for steps, _ in results[:3]] == [0, 4, 8]
+    np.testing.assert_array_equal(results[2][1], x * 5 / 16)
+    with pytest.raises(bl.Error, match=r"stand_in_cases\.py:\d+.*max_steps=20"):
+        int(results[3][0])
+
+
+def test_a_long_scan_is_a_few_nodes():
+    sums = lambda xs: bl.scan(lambda total, x: (total + x, total), xs[0], xs, reverse=True)[1]
+    on_gpu(sums).compile(np.ones(100_000, np.int32))
+    assert driver.graph_nodes < 10
+    np.testing.assert_array_equal(on_gpu(sums)(np.ones(5000, np.int32)), np.arange(5000, 0, -1))
+
+
 def test_a_dropped_function_outlives_its_queued_call():
     result = on_gpu(lambda x: x - 3)(X)
     on_gpu(lambda x: x - 4)(X)  # loading a module is when dropped ones are unloaded

@@ -107,6 +107,11 @@ def test_a_stored_score_region_keeps_its_meaning():
     np.testing.assert_allclose(dv, [[1, 0.25], [0, 0.75]] @ m, rtol=1e-6)
 
 
+def test_stored_control_flow_keeps_its_meaning():
+    program = bl.compile(DATA / "control_flow" / "ops.mlir", target="numpy")
+    assert [each.tolist() for each in program(np.float32(1.5), np.int32(4))] == [12, [3]]
+
+
 def test_stored_ir_in_the_generic_syntax_is_the_same_program():
     custom, generic = (parse((FIRST / name).read_text()) for name in ("ops.mlir", "generic.mlir"))
     assert generic.is_structurally_equivalent(custom)

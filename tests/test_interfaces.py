@@ -25,7 +25,7 @@ GRAD = set(grad.Grad.operations)  # autodiff removes them
 ON_BITS = {
     op for op in ten.ELEMENTWISE.values() if "f" not in op.KINDS or op.SIGNATURE == "compare"
 }
-WITH_BODIES = {ten.ScanOp, grad.CheckpointOp, grad.CustomOp}
+WITH_BODIES = {ten.ScanOp, ten.WhileOp, ten.SwitchOp, grad.CheckpointOp, grad.CustomOp}
 # For each thing that an op needs: how to tell that it has it, and the ops that need none.
 NEEDS = {
     "effects": (lambda op: op.has_trait(MemoryEffect), {grad.RuleOp}),
@@ -42,6 +42,7 @@ NEEDS = {
             *WITH_BODIES,
             ten.ConstantOp,
             ten.SizeOp,
+            ten.UndefinedOp,
             ten.ForeachOp,
             ten.FoldOp,
             ten.ExchangeOp,
@@ -51,7 +52,7 @@ NEEDS = {
     "gradient rule": (
         lambda op: op in PULLBACKS or op.has_trait(ZeroGradient),
         {*NO_RESULT, *ON_BITS, ten.ConstantOp, ten.IotaOp, ten.FoldOp, ten.ExchangeOp}
-        | {ten.SizeOp, grad.OfOp, grad.AttributeOp},
+        | {ten.SizeOp, ten.UndefinedOp, grad.OfOp, grad.AttributeOp},
     ),
     "lowering": (
         lambda op: any(each.when is None for each in LOWERINGS.get(op, ())),

@@ -14,10 +14,10 @@ from xdsl.ir import Block, Region
 
 from backlit.dialects import kern, ten
 from backlit.dialects.parsing import new_context, parse, to_text, verify
-from backlit.dialects.types import I32, buffer, count_of, shape_of, tensor
+from backlit.dialects.types import BOOL, I32, buffer, count_of, dtype_of, shape_of, tensor
 from backlit.passes.plan_memory import PlanMemory
 from backlit.passes.plan_memory.packing import Request, live_bytes, pack
-from backlit.runtime.plan import SLOT_SHIFT, Copy
+from backlit.runtime.plan import SLOT_SHIFT, Copy, Loop, Switch, While
 from backlit.runtime.read_plan import read_plan
 
 SHAPES = [(4,), (4,), (4,), (3,), (3, 4), (3, 4), (2, 4), (2, 3, 4), (0,)]
@@ -108,9 +108,61 @@ class NestedLoops(RandomProgram):
         return values
 
 
+class Conditional(RandomProgram):
+    """Loops are often whiles and switches. In this test's memory, a truth value takes a word."""
+
+    def condition(self, block, values, dtype, name="test"):
+        input, type = self.pick(values), tensor((), dtype)
+        body = Block(arg_types=[buffer(count_of(input), I32), buffer(1, dtype)])
+        self.kernels.append(kern.KernelOp(name := f"{name}{len(self.kernels)}", body, 1, [], []))
+        block.add_op(call := kern.CallOp(name, [input], [type]))
+        return call.results[0]
+
+    def fill(self, block, depth):
+        self.blocks = [*getattr(self, "blocks", [])[:depth], block]
+        values = [each for each in block.args if dtype_of(each) is I32]
+        for _ in range(self.random.randint(1, 2 if depth else 5)):
+            kinds = [self.scan, self.switch, self.switch, self.repeat]
+            is_nested = depth < 3 and self.random.random() < 0.7 - 0.2 * depth
+            op = self.random.choice(kinds)(values, depth) if is_nested else self.call(values)
+            block.add_op(op)
+            values += [each for each in op.results if dtype_of(each) is I32]
+        return values
+
+    def switch(self, values, depth):
+        index = self.condition(self.blocks[depth], values, I32)
+        inputs = [self.pick(values) for _ in range(self.random.randint(1, 3))]
+        types = [self.pick(inputs).type for _ in range(self.random.randint(1, 3))]
+        blocks = [Block(arg_types=[x.type for x in inputs]) for _ in range(3)]
+        for block in blocks:
+            inner = self.fill(block, depth + 1)
+            block.add_op(ten.YieldOp(*(self.pick(inner, type) for type in types)))
+        return ten.SwitchOp(index, inputs, blocks)
+
+    def repeat(self, values, depth):
+        """One that stacks outputs takes all its steps, so that they have no undefined rows."""
+        outputs = self.random.choice([0, 0, 1, 2])
+        name = "true" if outputs else "test"
+        first = self.condition(self.blocks[depth], values, BOOL, name)
+        carries = [self.pick(values) for _ in range(self.random.randint(1, 3))]
+        invariants = [self.pick(values) for _ in range(self.random.randint(0, 2))]
+        body = Block(arg_types=[x.type for x in (first, *carries, *invariants)])
+        inner = self.fill(body, depth + 1)
+        following = [self.pick(inner, carry.type) for carry in carries]
+        stacked = [self.random.choice(inner + following) for _ in range(outputs)]
+        body.add_op(ten.YieldOp(self.condition(body, inner, BOOL, name), *following, *stacked))
+        return ten.WhileOp([first, *carries], invariants, body, self.random.choice([2, 3]))
+
+
+class NestedConditional(Conditional):
+    type = NestedLoops.type
+
+
 def run_kernel(kernel, inputs, starts):
     seed = zlib.crc32(b"|".join(each.tobytes() for each in (*inputs, *starts)))
     seed ^= zlib.crc32(kernel.sym_name.data.encode())
+    if not kernel.sym_name.data.startswith("k"):
+        return [np.array([kernel.sym_name.data.startswith("true") or seed % 3], np.int32)]
     return [
         (np.arange(count_of(output)) * 7 + seed * (at + 1)).astype(np.int32)
         for at, output in enumerate(kernel.outputs)
@@ -134,6 +186,14 @@ def evaluate(block, arguments, kernels):
                 np.concatenate([np.zeros(0, np.int32)] + [rows[step][at] for step in range(length)])
                 for at in range(len(op.results) - len(carries))
             ]
+        elif isinstance(op, ten.SwitchOp):
+            outputs = evaluate(op.blocks[inputs[0][0]], inputs[1:], kernels)
+        elif isinstance(op, ten.WhileOp):
+            (carries, _, invariants), rows = op.split(inputs), []
+            while carries[0][0] and len(rows) < op.limit:
+                made = evaluate(op.body.block, carries + invariants, kernels)
+                carries, rows = made[: len(carries)], [*rows, made[len(carries) :]]
+            outputs = carries + [np.concatenate(stack) for stack in zip(*rows)]
         elif isinstance(op, ten.ConstantOp):
             outputs = [op.array()]
         else:
@@ -161,9 +221,23 @@ def execute(plan, arguments, kernels):
         assert len(found) == count
         return found
 
-    for step, iterations in plan.unrolled():
+    def taken(steps, at):
+        for step in steps:
+            if isinstance(step, Switch):
+                yield from taken(step.branches[view(step.selector, at, 1)[0]], at)
+            elif isinstance(step, Loop | While):
+                i, limit = 0, step.count if isinstance(step, Loop) else step.max_steps
+                while i < limit and (isinstance(step, Loop) or view(step.condition, at, 1)[0]):
+                    yield from taken(step.body, (*at, i))
+                    i += 1
+                yield from taken(step.after, (*at, i))
+            else:
+                yield step, at
+
+    for step, iterations in taken(plan.steps, ()):
         if isinstance(step, Copy):
-            source, destination = (view(ref, iterations, step.nbytes // 4) for ref in step[:2])
+            words = -(-step.nbytes // 4)
+            source, destination = (view(ref, iterations, words) for ref in step[:2])
             assert not np.shares_memory(source, destination)
             destination[:] = source
             continue
@@ -200,9 +274,9 @@ def check(kind, seed):
 @pytest.mark.parametrize(
     "seeds", [range(400), pytest.param(range(400, 10_000), marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("kind", [RandomProgram, NestedLoops])
+@pytest.mark.parametrize("kind", [RandomProgram, NestedLoops, Conditional, NestedConditional])
 def test_planning_keeps_the_meaning_of_random_programs(kind, seeds):
-    for seed in seeds:
+    for seed in seeds[:: 4 if issubclass(kind, Conditional) else 1]:  # those are larger
         check(kind, seed)
 
 

@@ -215,14 +215,27 @@ def test_ops(target):
     assert_close(bl.compile(text, target=target)(*args), expected, names=list(CASES))
 
 
+def test_loops_and_branches_that_depend_on_data(target):
+    def grow(x, k):
+        branches = [lambda x: x * 2, lambda x: x + x[k], lambda x: jnp.roll(x, 1) + 1]
+        step = lambda c: (c[0] + 1, lax.switch(c[0] % 4 - 1, branches, c[1]))
+        steps, x = lax.while_loop(lambda c: c[1].sum() < 40 * k, step, (0, x))
+        return steps, lax.fori_loop(0, k, lambda i, x: lax.cond(i == 1, jnp.sqrt, jnp.flip, x), x)
+
+    x = np.abs(normal(4))
+    executable = bl.compile(lowered(grow, x, np.int32(0)).as_text(), target=target)
+    assert executable.ir("ten").count("ten.switch") == executable.ir("ten").count("ten.while") == 2
+    for k in np.array([0, 1, 3], np.int32):
+        assert_close(executable(x, k), jax.jit(grow)(x, k))
+
+
 def test_all_that_is_lacking_is_named_at_once():
     def unsupported(x):
-        grown = lax.while_loop(lambda x: x.sum() < 9, lambda x: x * 2, x)
-        return jnp.fft.fft(grown).real, jnp.linalg.cholesky(jnp.diag(x))
+        return jnp.fft.fft(x).real, jnp.linalg.cholesky(jnp.diag(x))
 
     with pytest.raises(bl.CompileError) as caught:
         bl.compile(lowered(unsupported, normal(4)).as_text(), target="numpy")
-    for part in ("'stablehlo.while'", "'stablehlo.fft'", "complex<f32>", "@lapack_spotrf"):
+    for part in ("'stablehlo.fft'", "complex<f32>", "@lapack_spotrf"):
         assert any(part in line for line in str(caught.value).splitlines() if "<string>:" in line)
 
 

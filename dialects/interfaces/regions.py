@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 class Body(NamedTuple):
     block: Block
     runs: int
-    """The most times that one run of the op runs it."""
+    """The most times that one run of the op runs it; 1 if nothing bounds that."""
 
 
 class Flow(NamedTuple):
@@ -34,6 +34,16 @@ class HasRegionFlow(Operation):
     @abstractmethod
     def flows(self) -> Sequence[Flow]:
         """Every way into, around and out of the bodies. In a loop they form cycles."""
+
+    @property
+    def runs_one_body(self) -> bool:
+        """Whether its bodies are alternatives."""
+        return False
+
+    @property
+    def condition(self) -> SSAValue | None:
+        """The value that decides which body runs, or whether one runs again."""
+        return None
 
     @property
     def carried(self) -> Mapping[int, int]:

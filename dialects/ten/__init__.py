@@ -12,6 +12,7 @@ from .builder import Builder
 from .collectives import AllReduceOp, ExchangeOp
 from .compute import ComputeOp
 from .constants import ConstantOp, IotaOp, SizeOp
+from .control_flow import SwitchOp, UndefinedOp, WhileOp
 from .elementwise import (
     ELEMENTWISE,
     AbsOp,
@@ -117,6 +118,9 @@ Ten = Dialect(
         ForeachOp,
         FoldOp,
         ScanOp,
+        WhileOp,
+        SwitchOp,
+        UndefinedOp,
         YieldOp,
         AllReduceOp,
         ExchangeOp,

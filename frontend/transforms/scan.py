@@ -7,20 +7,10 @@ from typing import Any
 from ...dialects.sizes import Size, as_extent, lowest, varies
 from ...dialects.ten import ScanOp, YieldOp
 from .. import tree
-from ..dtypes import is_number, join, join_weak
 from ..eager import staged
 from ..locations import error
-from ..tracing import (
-    Trace,
-    Tracer,
-    builder,
-    cast,
-    is_symbolic_number,
-    known_size,
-    operand,
-    value_of,
-)
-from .bodies import argument_like, as_tracers, describe_tree, flatten, is_array
+from ..tracing import Trace, Tracer, builder, cast, known_size, operand, value_of
+from .bodies import argument_like, as_tracers, describe_tree, flatten, next_carry
 
 
 @staged
@@ -49,7 +39,10 @@ def scan(
                 problem = f"scan's function returns {describe_tree(pair)}, not a pair"
                 raise error(problem, hint="return (carry, y); y may be None")
             following = tree.leaves(pair[0], like=init, name="the new carry")
-            following = [_next(c, n, init, at) for at, (c, n) in enumerate(zip(carries, following))]
+            following = [
+                next_carry("scan", c, n, init, at)
+                for at, (c, n) in enumerate(zip(carries, following))
+            ]
             outputs, output_structure = flatten(pair[1])
             builder().insert(YieldOp(*(n.value for n in following), *map(value_of, outputs)))
         if all((c.element, c.weak) == (n.element, n.weak) for c, n in zip(carries, following)):
@@ -82,19 +75,3 @@ def _length(sequences: Sequence[Tracer], xs: Any, length: Any) -> int:
     if length is None:
         raise error("scan has nothing to run along", hint="pass xs or length")
     return as_extent(length)
-
-
-def _next(carry: Tracer, leaf: Any, init: Any, at: int) -> Tracer:
-    """The next value of a carry. Its type differs only if `carry` is weak, and then is wider."""
-    if is_array(leaf) or is_number(leaf) or is_symbolic_number(leaf):
-        new = operand(leaf)
-        if new.weak:
-            element = (join if carry.weak else join_weak)(carry.element, new.element)
-            new = Tracer(cast(new, element), carry.weak)
-        widens = carry.weak and (new.weak or join_weak(new.element, carry.element) is new.element)
-        if new.shape == carry.shape and (widens or new.element is carry.element):
-            return new
-    raise error(
-        f"scan's carry{tree.paths(init)[at]} is {carry.type}, but becomes {describe_tree(leaf)}",
-        hint="a carry keeps its shape and type: change init, or convert the new value",
-    )

@@ -14,6 +14,7 @@ from xdsl.passes import ModulePass
 from . import (  # noqa: F401
     attention,
     composites,
+    control_flow,
     elementwise,
     expressions,
     indexing,

@@ -14,6 +14,7 @@ from ...dialects.base import listed
 from ...dialects.diagnostics import CompileError
 from ...dialects.types import layout_of
 from ..calls import call_graph, check_inlined_sizes
+from ..divergence import check_collectives
 from ..editing import (
     barrier_ids,
     copy_body,
@@ -56,6 +57,7 @@ class Program:
         for function in self.functions.values():
             if not _is_private(function):
                 self._strip(function.body.block)
+                check_collectives(function.body.block)
         for op in (*self.rules.values(), *private):
             erase(op)
 

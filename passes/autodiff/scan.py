@@ -11,8 +11,9 @@ repeating costly work. Values that are the same at every step are never stacked.
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import NamedTuple
 
-from xdsl.ir import Block, Operation, OpResult, SSAValue, SSAValues
+from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue, SSAValues
 
 from ...dialects import grad, ten
 from ...dialects.base import block_of
@@ -22,9 +23,34 @@ from ..editing import ancestors, body_ops, copy, erase_dead, rewire, terminator
 from ..min_cut import cheapest_to_keep
 from .sweep import Backward, Cotangents, pullback
 
+Loop = ten.ScanOp | ten.WhileOp
+
+
+class ReverseStep(NamedTuple):
+    """The body of a reverse loop, and that loop's operands."""
+
+    body: Block
+    starts: list[SSAValue]
+    sequences: list[SSAValue]
+    constants: list[SSAValue]
+    wrt: list[SSAValue]
+    """The arguments of the forward body whose cotangents the reverse loop gives."""
+
+    def cotangents(self, b: Backward, op: Loop, results: Sequence[SSAValue]) -> Cotangents:
+        found = dict(zip(self.wrt, results, strict=True))
+        return [b.cast(found[x], dtype_of(x)) if x in found else None for x in op.body.block.args]
+
 
 @pullback(ten.ScanOp)
 def scan_pullback(b: Backward, op: ten.ScanOp, *dys: SSAValue | None) -> Cotangents:
+    step = reverse_step(b, op, dys)
+    operands = step.starts, step.sequences, step.constants
+    loop = ten.ScanOp(op.length.data, *operands, step.body, not op.reverse)
+    return step.cotangents(b, op, b.insert(loop).results)
+
+
+def reverse_step(b: Backward, op: Loop, dys: Cotangents) -> ReverseStep:
+    """Also makes `op` stack the residuals."""
     body, count = op.body.block, op.carry_count.data
     ops, yields = body_ops(body), list(terminator(body).operands)
     reached = _reached(op, b.active, list(compress(yields, dys)))
@@ -55,12 +81,10 @@ def scan_pullback(b: Backward, op: ten.ScanOp, *dys: SSAValue | None) -> Cotange
 
     sequences, constants = _pass_residuals(op, back)
     sequences = [*filter(None, (dys[at] for at in outputs)), *sequences]
-    loop = ten.ScanOp(op.length.data, starts, sequences, constants, back, not op.reverse)
-    gradients = dict(zip(wrt, b.insert(loop).results, strict=True))
-    return [b.cast(gradients[x], dtype_of(x)) if x in gradients else None for x in body.args]
+    return ReverseStep(back, starts, sequences, constants, wrt)
 
 
-def _reached(op: ten.ScanOp, active: set[SSAValue], seeded: list[SSAValue]) -> set[SSAValue]:
+def _reached(op: Loop, active: set[SSAValue], seeded: list[SSAValue]) -> set[SSAValue]:
     """The values of the body that get a cotangent at some step."""
     body = op.body.block
     next_of = dict(zip(op.split(body.args)[0], terminator(body).operands))
@@ -75,7 +99,7 @@ def _reached(op: ten.ScanOp, active: set[SSAValue], seeded: list[SSAValue]) -> s
     return reached
 
 
-def _pass_residuals(op: ten.ScanOp, back: Block) -> tuple[list[SSAValue], list[SSAValue]]:
+def _pass_residuals(op: Loop, back: Block) -> tuple[list[SSAValue], list[SSAValue]]:
     """Gives `back` arguments for what it reads of `op`'s body. Returns sequences and invariants."""
     body = op.body.block
     carries, slices, invariants = op.split(body.args)
@@ -87,19 +111,12 @@ def _pass_residuals(op: ten.ScanOp, back: Block) -> tuple[list[SSAValue], list[S
     stacked = dict(zip(terminator(body).operands[count:], op.results[count:], strict=True))
     passed = dict(zip(body.args[count:], op.inputs[count:], strict=True))
 
-    def made_from(value: SSAValue) -> Sequence[SSAValue] | None:
-        op = value.owner
-        if not isinstance(op, Operation):
-            return None
-        return op.operands if is_cheap(op) or isinstance(op, grad.Identity) else None
-
     def cost(value: SSAValue) -> int:
         if value in passed or value not in varying:
             return 0
         return bytes_of(value) * (1 if value in stacked else 2)  # an output is often stored anyway
 
-    readers = list(back.ops)
-    needed = [x for each in readers for x in each.operands if block_of(x) is body]
+    needed = [x for each in back.ops for x in each.operands if block_of(x) is body]
     kept = {x: None for x in cheapest_to_keep(needed, made_from, cost) if x in varying}
     again = ancestors(needed, lambda x: x in kept or x in passed)
     read = dict.fromkeys([*needed, *(x for each in again for x in each.operands)])
@@ -111,21 +128,38 @@ def _pass_residuals(op: ten.ScanOp, back: Block) -> tuple[list[SSAValue], list[S
     values = {x: back.insert_arg(x.type, len(back.args)) for x in (*sequences, *constants)}
     for x, argument in values.items():
         argument.name_hint = x.name_hint
-    builder, copies = ten.Builder(readers[0]), dict[SSAValue, SSAValue](values)
-    for each in again:
-        copy(builder, each, copies)
-    for each in readers:
-        rewire(each, copies)
+    read_through(back, body, dict(values))
     return [sources[x] for x in sequences], [sources[w] for w in constants]
 
 
-def _stack(op: ten.ScanOp, values: Sequence[SSAValue]) -> dict[SSAValue, SSAValue]:
-    """Adds outputs to a loop in place, so that its other results stay the values they were."""
+def made_from(value: SSAValue) -> Sequence[SSAValue] | None:
+    """What a reverse body can compute `value` from, if that is cheap."""
+    op = value.owner
+    if not isinstance(op, Operation):
+        return None
+    return op.operands if is_cheap(op) or isinstance(op, grad.Identity) else None
+
+
+def read_through(back: Block, body: Block, values: dict[SSAValue, SSAValue]) -> None:
+    """Makes `back` get what it reads of `body` from `values`, or compute it from those."""
+    readers = list(back.ops)
+    needed = [x for each in readers for x in each.operands if block_of(x) is body]
+    builder = ten.Builder(readers[0])
+    for each in ancestors(needed, values.__contains__):
+        copy(builder, each, values)
+    for each in readers:
+        rewire(each, values)
+
+
+def _stack(op: Loop, values: Sequence[SSAValue]) -> dict[SSAValue, SSAValue]:
     end = terminator(op.body.block)
     end.operands = [*end.operands, *values]
-    results = [
-        OpResult(tensor((op.length.data, *shape), dtype), op, at)
-        for at, (shape, dtype) in enumerate(map(layout_of, values), len(op.results))
-    ]
+    types = [tensor((op.length.data, *shape), dtype) for shape, dtype in map(layout_of, values)]
+    return dict(zip(values, append_results(op, types), strict=True))
+
+
+def append_results(op: Operation, types: Sequence[Attribute]) -> list[OpResult]:
+    """Adds results to an op in place, so that its other results stay the values they were."""
+    results = [OpResult(type, op, at) for at, type in enumerate(types, len(op.results))]
     op.results = SSAValues((*op.results, *results))
-    return dict(zip(values, results, strict=True))
+    return results

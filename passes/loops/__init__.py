@@ -10,9 +10,11 @@ from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from ...dialects import ten
+from ...dialects.interfaces import bodies_of
 from ...dialects.types import dtype_of
 from ..editing import function_bodies
 from ..simplify import simplify
+from .conditional import hoist_from_while
 from .hoist import hoist_invariants, hoist_products
 from .loop import Loop, outermost_loops
 from .prune import prune
@@ -27,8 +29,8 @@ class OptimizeLoops(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for block in function_bodies(op):
-            if any(outermost_loops(block)):
-                for step in (prune, simplify, _optimize, prune, simplify):
+            if any(map(bodies_of, block.ops)):
+                for step in (prune, simplify, _optimize, _hoist_from_whiles, prune, simplify):
                     step(block)
 
 
@@ -44,6 +46,14 @@ def _optimize(block: Block) -> None:
             hoist_products(loop)
             sink_products(loop)
         loop.commit()
+
+
+def _hoist_from_whiles(block: Block) -> None:
+    for op in list(block.ops):
+        for body in bodies_of(op):
+            _hoist_from_whiles(body.block)
+        if isinstance(op, ten.WhileOp):
+            hoist_from_while(op)
 
 
 def _gains_by_stacking(loop: Loop) -> bool:

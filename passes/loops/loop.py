@@ -12,8 +12,10 @@ from ...dialects.interfaces import (
     bodies_of,
     is_pure,
 )
+from ...dialects.sizes import lowest
 from ...dialects.types import dtype_of, layout_of, tensor
 from ..editing import body_ops, erase, erase_dead, terminator, users
+from .conditional import may_fail
 
 
 @dataclass(eq=False)
@@ -87,10 +89,11 @@ class Loop:
 
     def dependents(self, sources: Iterable[SSAValue]) -> set[SSAValue]:
         """`sources`, and the values that are computed from them within one step."""
-        values = set(sources)
+        values, may_not_run = set(sources), lowest(self.length) == 0
         for op in body_ops(self.body):
             # An op with effects, such as a collective, must run at every step.
-            if not values.isdisjoint(op.operands) or not is_pure(op):
+            stays = not is_pure(op) or (may_not_run and may_fail(op))
+            if stays or not values.isdisjoint(op.operands):
                 values.update(op.results)
         return values
 

@@ -9,6 +9,7 @@ from ...dialects.interfaces import (
 )
 from ...dialects.types import layout_of, shape_of, tensor
 from ..editing import copy, erase, is_dead, replace
+from .conditional import prune_switch, prune_while
 from .loop import Loop
 
 
@@ -27,6 +28,10 @@ def prune(block: Block) -> None:
             _drop_dead(loop)
             prune(loop.body)
             loop.commit()
+        elif isinstance(op, ten.WhileOp):
+            prune_while(op, prune)
+        elif isinstance(op, ten.SwitchOp):
+            prune_switch(op, prune)
         else:
             for body in bodies_of(op):
                 prune(body.block)

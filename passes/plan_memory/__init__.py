@@ -1,7 +1,8 @@
 """Static memory planning: from a function of kernel calls to a `host.program` over one arena.
 
-`order` fixes the steps, `assign` and `loops` do buffer assignment with reuse in place, `layout`
-finds each buffer's live range, `packing` turns those into offsets, and `emit` writes the result.
+`order` fixes the steps, `assign`, `loops` and `branches` do buffer assignment with reuse in place,
+`layout` finds each buffer's live range, `packing` turns those into offsets, and `emit` writes the
+result.
 """
 
 from __future__ import annotations

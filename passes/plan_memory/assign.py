@@ -9,45 +9,34 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import kern
 from ...dialects.diagnostics import CompileError
-from ...dialects.interfaces import (
-    HasRegionFlow,
-)
 from ...dialects.ten import ExchangeOp, ReshapeOp
-from ...dialects.types import bytes_of, count_of, dtype_of
+from ...dialects.types import dtype_of, real_bytes_of, real_count_of
 from .order import Order
 from .places import Copy, Launch, Place, Send, Step, Wait
+from .ties import Sharing, ties_of
 
 Planner = Callable[["Assigner", Any, list[Place]], None]
 """Plans an op that has bodies, given the enclosing block's assigner and its operands' places."""
 
 
-class Sharing(NamedTuple):
-    """Which of a kernel's results can have the memory of which operands of a call."""
-
-    input_count: int
-    tied: dict[int, int]
-    overwritable: list[list[int]]
-    has_table: bool = False
-    """Whether it finds its tensors in a table, and so takes them all to be fully aligned."""
-
-    @staticmethod
-    def of(kernel: kern.KernelOp | kern.ForeachOp) -> Sharing:
-        if isinstance(kernel, kern.ForeachOp):
-            return Sharing(len(kernel.signature[0]), {}, kernel.overwritable, True)
-        return Sharing(kernel.input_count.data, kernel.tied, kernel.overwritable)
-
-
 class Assigner:
     """Assigns one block. Call `bind` for its arguments, then `aim`, `run` and `deliver`."""
 
-    def __init__(self, order: Order, depth: int, kernels: Mapping[str, Sharing]) -> None:
+    def __init__(
+        self,
+        order: Order,
+        kernels: Mapping[str, Sharing],
+        planners: Mapping[type[Operation], Planner],
+        depth: int = 0,
+    ) -> None:
         self.order = order
+        self.planners = planners
         self.kernels = kernels
         self.depth = depth
         self.steps: list[Step] = []
@@ -76,14 +65,22 @@ class Assigner:
         self._reads: Counter[Place] = Counter()
         self._written: set[Place] = set()
 
+    def inner(self, order: Order) -> Assigner:
+        """An assigner for a body of the op that is being planned."""
+        return Assigner(order, self.kernels, self.planners, self.depth + 1)
+
     def new_place(self, value: SSAValue) -> Place:
-        return Place(count_of(value), dtype_of(value), self.depth, value)
+        return Place(real_count_of(value), dtype_of(value), self.depth, value)
 
     def bind(self, value: SSAValue, place: Place) -> Place:
         self.places[value] = place
         place.busy_until = self._last_use.get(value, self._now)
         self._written.add(place)
         return place
+
+    def release(self, place: Place) -> None:
+        """Says that nothing after the op needs what `place` holds."""
+        place.busy_until = self._now
 
     def is_used(self, value: SSAValue) -> bool:
         return value in self._last_use
@@ -106,7 +103,7 @@ class Assigner:
             self._reserved.add(home)
         for position in reversed(range(self._end)):
             op = self.order.ops[position]
-            for result, operand in self._tied(op).items():
+            for result, operand in ties_of(op, self.kernels).items():
                 value, home = (
                     self.order.root(op.operands[operand]),
                     self.homes.get(op.results[result]),
@@ -114,7 +111,7 @@ class Assigner:
                 if home is not None and self._last_use[value] == position:
                     self.homes.setdefault(value, home)
 
-    def run(self, planners: Mapping[type[Operation], Planner]) -> None:
+    def run(self) -> None:
         for position, op in enumerate(self.order.ops):
             self._now = position
             self._wait(position)
@@ -122,8 +119,8 @@ class Assigner:
             self._reads, self._written = Counter(self._inputs), set()
             if isinstance(op, kern.CallOp):
                 self._call(op)
-            elif type(op) in planners:
-                planners[type(op)](self, op, self._inputs)
+            elif type(op) in self.planners:
+                self.planners[type(op)](self, op, self._inputs)
             elif isinstance(op, ExchangeOp):
                 self.steps.append(Send(op, self._inputs[0], self.define(op.result)))
             else:
@@ -133,12 +130,6 @@ class Assigner:
                     hint="run 'fuse' and 'schedule' before 'plan-memory'",
                 )
         self._wait(self._end)
-
-    def _tied(self, op: Operation) -> Mapping[int, int]:
-        """For each result that starts as an operand, the position of that operand."""
-        if isinstance(op, HasRegionFlow):
-            return op.carried
-        return self.kernels[op.kernel_name].tied if isinstance(op, kern.CallOp) else {}
 
     def _wait(self, position: int) -> None:
         for op in self._waits.get(position, ()):
@@ -162,7 +153,7 @@ class Assigner:
     def _reads_at(self, place: Place, positions: Collection[int]) -> int:
         return sum(self._inputs[at] is place for at in positions)
 
-    def _can_write(self, place: Place, harmless_reads: int = 0) -> bool:
+    def can_write(self, place: Place, harmless_reads: int = 0) -> bool:
         """Whether the op may write `place`, given how many of its reads of it allow that."""
         if not place.writable or place in self._written or place.busy_until > self._now:
             return False
@@ -171,12 +162,12 @@ class Assigner:
     def define(self, value: SSAValue, allowed: Collection[int] = ()) -> Place:
         """The place for a result of the op, which may overwrite the inputs at `allowed`."""
         home = self.homes.get(value)
-        if home is not None and self._can_write(home, self._reads_at(home, allowed)):
+        if home is not None and self.can_write(home, self._reads_at(home, allowed)):
             return self.bind(value, home)
         for at in allowed:
             place = self._inputs[at]
-            fits = place.nbytes == bytes_of(value) and place not in self._reserved
-            if fits and self._can_write(place, self._reads_at(place, allowed)):
+            fits = place.real_bytes == real_bytes_of(value) and place not in self._reserved
+            if fits and self.can_write(place, self._reads_at(place, allowed)):
                 return self.bind(value, place)
         return self.bind(value, self.new_place(value))
 
@@ -191,9 +182,9 @@ class Assigner:
     ) -> Place:
         """The place for a result that must start as the input `source`: that, or a copy."""
         home = None if in_arena else self.homes.get(value)
-        can_go_home = home is not None and self._can_write(home)
+        can_go_home = home is not None and self.can_write(home)
         usable = source.is_plain or not in_arena
-        if usable and self._can_write(source, harmless_reads) and not can_go_home:
+        if usable and self.can_write(source, harmless_reads) and not can_go_home:
             return self.bind(value, source)
         place = home if home is not None and can_go_home else self.new_place(value)
         self.copy(op, source, place)

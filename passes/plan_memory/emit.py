@@ -12,7 +12,20 @@ from ...dialects import host, kern, ten
 from ...dialects.types import I64, buffer, layout_of, memref
 from ..targets.registry import work_table
 from .layout import Layout
-from .places import Alternate, Copy, Launch, Loop, Part, Place, Result, Same, Send, Step, Wait
+from .places import (
+    Alternate,
+    Copy,
+    Launch,
+    Loop,
+    Part,
+    Place,
+    Result,
+    Same,
+    Send,
+    Step,
+    Switch,
+    Wait,
+)
 
 
 def emit(function: FuncOp, layout: Layout) -> host.ProgramOp:
@@ -41,7 +54,7 @@ def _shaped(type: Attribute) -> MemRefType:
 class _Emitter:
     def __init__(self, layout: Layout, foreach: Mapping[str, kern.ForeachOp]) -> None:
         self.layout, self.foreach = layout, foreach
-        self.blocks = [Block()]  # the program's, then that of each open loop
+        self.blocks = [Block()]  # the program's, then each open body
         self.buffers: dict[Place, SSAValue] = {}
 
     def add(self, op: Operation, origin: Operation | None, depth: int = -1) -> Operation:
@@ -72,18 +85,29 @@ class _Emitter:
                 return host.SendOp(at(source), at(destination), *details)
             case Wait(_, _, destination):
                 return host.WaitOp(at(destination))
-            case Loop(_, count, body):
-                self.blocks.append(Block(arg_types=[IndexType()]))
-                self.blocks[-1].args[0].name_hint = "i"
-                self.emit(body)
-                return host.LoopOp(count, self.blocks.pop())
+            case Loop(_, limit, condition, body, after):
+                tested = condition and at(condition)
+                blocks = self._block(body, "i"), self._block(after, "n") if after else None
+                if tested:
+                    return host.WhileOp(tested, limit, *blocks)
+                assert limit is not None
+                return host.LoopOp(limit, *blocks)
+            case Switch(_, selector, branches):
+                return host.SwitchOp(at(selector), [self._block(each) for each in branches])
+
+    def _block(self, steps: list[Step], index_name: str | None = None) -> Block:
+        self.blocks.append(block := Block(arg_types=[IndexType()] if index_name else []))
+        for index in block.args:
+            index.name_hint = index_name
+        self.emit(steps)
+        return self.blocks.pop()
 
     def _buffer(self, place: Place) -> SSAValue:
         """Declares a place on its first use, in the block that owns it."""
         if (known := self.buffers.get(place)) is not None:
             return known
         type = buffer(place.count, place.dtype)
-        index = self.blocks[place.depth].args[0] if place.depth else None
+        index = next(iter(self.blocks[place.depth].args), None)
         match place.where:
             case Same(outer):
                 return self._buffer(outer)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,12 +12,21 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects.budget import format_size
 from ...dialects.diagnostics import describe
 from ...dialects.kern import ForeachOp, KernelOp
-from ...dialects.ten import replaced_by
-from .assign import Assigner, Sharing
-from .loops import PLANNERS
+from ...dialects.ten import ScanOp, SwitchOp, UndefinedOp, WhileOp, replaced_by
+from .assign import Assigner, Planner
+from .branches import plan_switch, plan_undefined
+from .loops import plan_loop
 from .order import Order
 from .packing import Request, live_bytes, pack
-from .places import Alternate, Argument, Launch, Loop, Part, Place, Result, Same, Step
+from .places import Alternate, Argument, Launch, Loop, Part, Place, Result, Same, Step, Switch
+from .ties import Sharing
+
+PLANNERS: dict[type[Operation], Planner] = {
+    ScanOp: plan_loop,
+    WhileOp: plan_loop,
+    SwitchOp: plan_switch,
+    UndefinedOp: plan_undefined,
+}
 
 
 class Temporary(NamedTuple):
@@ -40,7 +49,7 @@ class Layout:
     arguments: list[Place]
     results: list[Place]  # a donated argument's place is in both lists
     steps: list[Step]
-    timeline: list[Operation]  # the op behind each step, with each loop's body counted once
+    timeline: list[Operation]  # the op behind each step, with each body counted once
     temporaries: dict[Place, Temporary]
     arena_bytes: int
 
@@ -72,7 +81,7 @@ def lay_out(function: FuncOp) -> Layout:
     kernels = {
         op.sym_name.data: Sharing.of(op) for op in siblings if isinstance(op, KernelOp | ForeachOp)
     }
-    assigner = Assigner(order, 0, kernels)
+    assigner = Assigner(order, kernels, PLANNERS)
     arguments = [assigner.bind(value, assigner.new_place(value)) for value in block.args]
     for position, place in enumerate(arguments):
         place.where, place.writable = Argument(position), position in donations
@@ -82,7 +91,7 @@ def lay_out(function: FuncOp) -> Layout:
     for argument, result in donations.items():
         results[result] = arguments[argument]
     assigner.aim(zip(order.yielded, results))
-    assigner.run(PLANNERS)
+    assigner.run()
     sources = [assigner.places[value] for value in order.yielded]
     assigner.deliver(block.last_op or function, list(zip(sources, results)))
 
@@ -103,22 +112,41 @@ def _find_live_ranges(
 ) -> set[Place]:
     """Liveness: records each temporary's live range in `spans`.
 
-    Returns those that belong to an outer block, which stay live for the whole of this loop.
+    Returns those that belong to an outer block, which stay live all through its loop or switch.
     """
     borrowed: set[Place] = set()
-    for step in steps:
-        first = len(timeline)
-        if isinstance(step, Loop):
-            used = _find_live_ranges(step.body, depth + 1, timeline, spans)
-        else:
-            timeline.append(step.op)
-            places = [*step.inputs, *step.outputs] if isinstance(step, Launch) else step[1:]
-            used = [each for place in places for each in _temporaries_under(place)]
-        for place in used:
+
+    def keep_live(places: Iterable[Place], first: int) -> None:
+        for place in places:
             start = spans[place][0] if place in spans else first
             spans[place] = (min(start, first), len(timeline) - 1)
             if place.depth < depth:
                 borrowed.add(place)
+
+    def take_step(op: Operation, places: Iterable[Place]) -> list[Place]:
+        timeline.append(op)
+        used = [each for place in places for each in _temporaries_under(place)]
+        keep_live(used, len(timeline) - 1)
+        return used
+
+    def inside(body: list[Step]) -> set[Place]:
+        return _find_live_ranges(body, depth + 1, timeline, spans)
+
+    for step in steps:
+        first = len(timeline)
+        match step:
+            case Loop(op, _, condition, body, after):
+                tested = take_step(op, [condition]) if condition else []
+                keep_live([*tested, *inside(body)], first)
+                first = len(timeline)
+                keep_live(inside(after), first)
+            case Switch(op, selector, branches):
+                take_step(op, [selector])
+                keep_live([place for branch in branches for place in inside(branch)], first + 1)
+            case Launch(op, inputs, outputs):
+                take_step(op, [*inputs, *outputs])
+            case _:
+                take_step(step.op, step[1:])
     return borrowed
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.kern import CallOp
+from ...dialects.sizes import bound
 from ...dialects.ten import ConstantOp, ExchangeOp
 from ...dialects.types import DType
 
@@ -16,9 +17,9 @@ from ...dialects.types import DType
 class Place:
     """Memory that holds one value after another. It is in the arena, unless `where` is set."""
 
-    count: int
+    count: int  # a `Size` if it varies
     dtype: DType
-    depth: int  # the number of loops around the block that owns it
+    depth: int  # the number of loops and branches around the block that owns it
     value: SSAValue  # the first that it holds, which names it for people
     where: Argument | Result | ConstantOp | Part | Alternate | Same | None = None
     writable: bool = True
@@ -27,6 +28,11 @@ class Place:
 
     @property
     def nbytes(self) -> int:
+        """The most that it holds in any call."""
+        return bound(self.count) * self.dtype.bytes
+
+    @property
+    def real_bytes(self) -> int:
         return self.count * self.dtype.bytes
 
     @property
@@ -58,7 +64,7 @@ class Alternate(NamedTuple):
 
 
 class Same(NamedTuple):
-    """A place of the enclosing block, as a loop's body sees it."""
+    """A place of the enclosing block, as a body sees it."""
 
     outer: Place
 
@@ -87,11 +93,20 @@ class Wait(NamedTuple):
     destination: Place
 
 
-@dataclass
-class Loop:
+class Loop(NamedTuple):
+    """Runs `body` while `condition` holds, or without one `limit` times. Then it runs `after`."""
+
     op: Operation
-    count: int
-    body: list[Step] = field(default_factory=list)
+    limit: int | None
+    condition: Place | None
+    body: list[Step]
+    after: list[Step]
 
 
-Step = Launch | Copy | Send | Wait | Loop
+class Switch(NamedTuple):
+    op: Operation
+    selector: Place
+    branches: list[list[Step]]
+
+
+Step = Launch | Copy | Send | Wait | Loop | Switch

@@ -27,6 +27,7 @@ from ..loops.prune import prune
 from ..plan_memory import Layout, lay_out
 from ..schedule import ScheduleKernels
 from .cheap import recompute_cheap
+from .control_flow import recompute_in_branches, whiles_as_scans
 from .eviction import RunOrder, leanest, schedule_within, unlimited
 from .rewrite import write
 from .tasks import Tasks
@@ -75,12 +76,15 @@ def fit(ctx: Context, function: FuncOp, budget: int) -> None:
 
 
 def _bodies(function: FuncOp) -> Iterator[Region]:
-    """The body; then with ever leaner insides of its loops; then with its loops in chunks."""
-    body = function.body
+    """The body; then with ever leaner insides of branches and loops; then with loops in chunks."""
+    body = start = function.body
     yield body.clone()
+    if recompute_in_branches((merged := body.clone()).block):
+        body = start = merged
+        yield body.clone()
     sizes = [bytes_of(y) for op in body.block.ops if op.regions for y in op.results]
     for share in INSIDE_SHARES if sizes else ():
-        lean, is_changed = function.body.clone(), False
+        lean, is_changed = start.clone(), False
         for block in [each.block for op in lean.block.ops for each in bodies_of(op)]:
             region = block.parent
             assert region is not None
@@ -95,7 +99,7 @@ def _bodies(function: FuncOp) -> Iterator[Region]:
             break
         body = lean
         yield body.clone()
-    yield from tilings(body)
+    yield from tilings(whiles_as_scans(body))
 
 
 def _target(function: FuncOp) -> Target:

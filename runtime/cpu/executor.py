@@ -8,6 +8,7 @@ import json
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +29,16 @@ from ..plan import (
     Ref,
     Send,
     Step,
+    Switch,
     Wait,
+    While,
 )
+from ..words import Words
 from .memory import Arenas
 from .toolchain import find_compiler
 
-_LAUNCH, _COPY, _HOST, _LOOP = range(4)
+_LAUNCH, _COPY, _HOST, _TEST, _LOOP, _WHILE, _SWITCH = range(7)
+_NO_LIMIT = (1 << 63) - 1
 _MAX_DEPTH = 64
 _NO_REF = Ref(ERROR_SLOT, 0)
 
@@ -73,8 +78,7 @@ class CpuExecutor(Executor):
         self._numbers = {name: number for number, name in enumerate(plan.kernels)}
         self._host_steps: dict[int, Send | Wait] = {}
         steps = self._encode(plan.steps, 0)
-        self._program = array("q", [manifest["threads"], len(steps), *steps])
-        self._program_address = self._program.buffer_info()[0]
+        self._program = Words(plan, [manifest["threads"], len(steps), *steps])
 
     def _encode(self, steps: Sequence[Step], depth: int) -> list[int]:
         if depth >= _MAX_DEPTH:
@@ -83,9 +87,17 @@ class CpuExecutor(Executor):
         copies = len(self._numbers)
         for step in steps:
             match step:
-                case Loop(count, body):
-                    inner = self._encode(body, depth + 1)
-                    words += [_LOOP, 6 + len(inner), count, 0, 0, 0, *inner]
+                case Loop(count):
+                    words += self._loop(_LOOP, step, count, 0, depth)
+                case While(condition, max_steps, failure):
+                    limit = _NO_LIMIT if max_steps is None else max_steps
+                    words += _step(_TEST, 0, [condition])
+                    words += self._loop(_WHILE, step, limit, failure, depth)
+                case Switch(selector, nbytes, branches):
+                    bodies = [self._encode(branch, depth) for branch in branches]
+                    starts = list(accumulate(map(len, bodies), initial=5 + len(bodies)))
+                    words += _step(_TEST, 0, [selector])
+                    words += [_SWITCH, starts[-1], nbytes, len(bodies), *starts, *chain(*bodies)]
                 case Launch(name, refs):
                     if name not in self._functions:
                         raise Error(f"@{name} is launched, but is not a 'simd.kernel'")
@@ -100,7 +112,17 @@ class CpuExecutor(Executor):
                     words += _step(_HOST, number, refs)
         return words
 
-    def run(self, operands: Sequence[Buffer | bytes], seconds: int | None = None) -> None:
+    def _loop(
+        self, kind: int, step: Loop | While, limit: int, failure: int, depth: int
+    ) -> list[int]:
+        """The words of pool.c's `Loop`."""
+        body, after = self._encode(step.body, depth + 1), self._encode(step.after, depth + 1)
+        fields = [limit, len(body), failure, self._plan.stops_at_failure]
+        return [kind, 6 + len(body) + len(after), *fields, *body, *after]
+
+    def run(self, operands: Sequence[Buffer | bytes], tallies: int | None = None) -> None:
+        words = self._program.at(operands)
+        program = words.buffer_info()[0]
         table = self._blank_table[:]
         address, error = table.buffer_info()[0], self._error_word
         table[ERROR_SLOT] = address + 8 * error
@@ -115,15 +137,15 @@ class CpuExecutor(Executor):
         table[ARENA_SLOT] = arena[0]
         try:
             if self._host_steps:
-                self._run_with_exchanges(address, seconds)
+                self._run_with_exchanges(program, address, tallies)
             else:
-                self._run(self._program_address, address, None, seconds)
+                self._run(program, address, None, tallies)
         finally:
             self._arenas.idle.append(arena)
         if table[error]:
             raise self._plan.failure(table[error])
 
-    def _run_with_exchanges(self, table: int, seconds: int | None) -> None:
+    def _run_with_exchanges(self, program: int, table: int, tallies: int | None) -> None:
         def host_step(number: int, source: int, destination: int) -> None:
             step = self._host_steps[number]
             if isinstance(step, Send):
@@ -132,15 +154,17 @@ class CpuExecutor(Executor):
                 exchanges.wait(step)
 
         with Exchanges(self._plan) as exchanges:
-            self._run(self._program_address, table, host_step, seconds)
+            self._run(program, table, host_step, tallies)
 
     def profile(self, operands: Sequence[Buffer | bytes]) -> dict[str, dict[str, float]]:
-        seconds = np.zeros(len(self._numbers) + 1 + len(self._host_steps))
-        self.run(operands, seconds.ctypes.data)
+        tallies = np.zeros((len(self._numbers) + 1 + len(self._host_steps), 2))
+        self.run(operands, tallies.ctypes.data)
         copies = len(self._numbers)
-        times = dict(zip(self._numbers, seconds))
-        times |= {"(copies)": seconds[copies], "(exchanges)": seconds[copies + 1 :].sum()}
-        return {name: {"seconds": float(each)} for name, each in times.items()}
+        rows = dict(zip(self._numbers, tallies))
+        rows |= {"(copies)": tallies[copies], "(exchanges)": tallies[copies + 1 :].sum(axis=0)}
+        return {
+            name: dict(zip(("seconds", "launches"), row.tolist())) for name, row in rows.items()
+        }
 
 
 def _step(

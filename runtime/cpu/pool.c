@@ -24,6 +24,7 @@ void Py_DecRef(void *object);
 enum { MAX_WORKERS = 1024, MAX_DEPTH = 64, NEIGHBOURS = 8, SLOT_SHIFT = 44 };
 enum { COPY_TASK_BYTES = 1 << 18, STACK_BYTES = 8 << 20 };
 enum { YIELD_AFTER_NS = 20000, SLEEP_AFTER_NS = 500000, POLL_EVERY_NS = 50000000 };
+enum { POLL_EVERY_STEPS = 256 };
 
 #ifndef CLOCK_MONOTONIC_COARSE
 #define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
@@ -32,15 +33,18 @@ enum { YIELD_AFTER_NS = 20000, SLEEP_AFTER_NS = 500000, POLL_EVERY_NS = 50000000
 
 typedef void Kernel(const uint64_t *table, const uint64_t *refs, int64_t task, int64_t worker);
 
+typedef struct { double seconds, launches; } Tally;
+
 // One call of a compiled function.
 typedef struct {
   const uint64_t *table;
   int64_t threads;
   void *host_step;  // a Python callable, for the steps that are not native
-  double *seconds;  // for each kernel, if the call is profiled
+  Tally *tallies;   // for each kernel, if the call is profiled
   void *python;     // the thread's state while it has let go of the interpreter
   int64_t next_poll;
   int stopped;  // a Python exception is set
+  const void *tested;  // what the next WHILE or SWITCH reads
   int64_t iterations[MAX_DEPTH];
 } Call;
 
@@ -210,17 +214,34 @@ static void copy(const uint64_t *table, const uint64_t *refs, int64_t task, int6
          left < COPY_TASK_BYTES ? left : COPY_TASK_BYTES);
 }
 
-enum { LAUNCH, COPY, HOST, LOOP };
+// TEST finds the address for the WHILE or the SWITCH that follows it.
+enum { LAUNCH, COPY, HOST, TEST, LOOP, WHILE, SWITCH };
 
-// A step's words. They are followed by a loop's body, or by `ref_count` refs and then the moves.
+// A step's words. They are followed by `ref_count` refs, and then the moves.
 typedef struct {
   int64_t kind, words;  // all of this step's
-  int64_t count;        // tasks or iterations
+  int64_t count;        // of tasks
   int64_t number;       // of the kernel or the host step
   Kernel *kernel;
   int64_t ref_count;
   uint64_t rest[];
 } Step;
+
+// A loop's words. They are followed by its body, and then by the steps that run once after it.
+typedef struct {
+  int64_t kind, words;
+  int64_t limit, body_words;
+  int64_t failure;     // the error word for a WHILE that is still true at its limit
+  int64_t is_careful;  // whether a WHILE ends once a check has failed, since it may not otherwise
+  uint64_t rest[];
+} Loop;
+
+// The words of a switch. Branch `k` runs from word `starts[k]` of them up to `starts[k + 1]`.
+typedef struct {
+  int64_t kind, words;
+  int64_t index_bytes, count;
+  int64_t starts[];
+} Switch;
 
 typedef struct { int64_t ref, depth, stride, swap; } Move;
 
@@ -232,6 +253,8 @@ static void perform(Call *call, const Step *step, const uint64_t *refs) {
     call->stopped = !none;
     Py_DecRef(none);
     call->python = PyEval_SaveThread();
+  } else if (step->kind == TEST) {
+    call->tested = address(call->table, refs[0]);
   } else if (step->kind == COPY) {
     launch(call, copy, refs, (refs[2] + COPY_TASK_BYTES - 1) / COPY_TASK_BYTES);
   } else {
@@ -249,37 +272,73 @@ static void perform_moved(Call *call, const Step *step, const Move *move, const 
   perform(call, step, refs);
 }
 
+static void walk(Call *call, const uint64_t *words, const uint64_t *end, int depth);
+
+static int goes_on(Call *call, const Loop *loop, const uint8_t *condition, int64_t i) {
+  if (loop->kind == LOOP) return i < loop->limit;
+  uint32_t *error = (uint32_t *)call->table[0];
+  if (!*condition || (*error && loop->is_careful)) return 0;
+  if (i == loop->limit && !*error) *error = loop->failure;
+  return i < loop->limit;
+}
+
+static void repeat(Call *call, const Loop *loop, const uint64_t *end, int depth) {
+  const uint8_t *condition = call->tested;
+  const uint64_t *after = loop->rest + loop->body_words;
+  int64_t *i = &call->iterations[depth];
+  for (*i = 0; !call->stopped && goes_on(call, loop, condition, *i); ++*i) {
+    walk(call, loop->rest, after, depth + 1);
+    if (*i % POLL_EVERY_STEPS == 0) poll_signals(call);  // the body may have launched nothing
+  }
+  walk(call, after, end, depth + 1);
+}
+
+static void choose(Call *call, const Switch *branches, int depth) {
+  int64_t k = branches->index_bytes == 1 ? *(const uint8_t *)call->tested
+                                         : *(const int32_t *)call->tested;
+  k = k < 0 ? 0 : k < branches->count ? k : branches->count - 1;
+  const uint64_t *words = (const uint64_t *)branches;
+  walk(call, words + branches->starts[k], words + branches->starts[k + 1], depth);
+}
+
+static void act(Call *call, const Step *step, const uint64_t *end) {
+  int is_timed = call->tallies && step->kind != TEST;
+  int64_t start = is_timed ? now(CLOCK_MONOTONIC) : 0;
+  const uint64_t *moves = step->rest + step->ref_count;
+  if (moves == end)
+    perform(call, step, step->rest);
+  else
+    perform_moved(call, step, (const Move *)moves, (const Move *)end);
+  if (is_timed) {
+    call->tallies[step->number].seconds += (now(CLOCK_MONOTONIC) - start) * 1e-9;
+    call->tallies[step->number].launches++;
+  }
+}
+
 static void walk(Call *call, const uint64_t *words, const uint64_t *end, int depth) {
   while (words < end && !call->stopped) {
     const Step *step = (const Step *)words;
     words += step->words;
-    if (step->kind == LOOP) {
-      for (int64_t i = 0; i < step->count && !call->stopped; i++) {
-        call->iterations[depth] = i;
-        walk(call, step->rest, words, depth + 1);
-      }
-      continue;
-    }
-    int64_t start = call->seconds ? now(CLOCK_MONOTONIC) : 0;
-    const uint64_t *moves = step->rest + step->ref_count;
-    if (moves == words)
-      perform(call, step, step->rest);
+    if (step->kind < LOOP)
+      act(call, step, words);
+    else if (step->kind == SWITCH)
+      choose(call, (const Switch *)step, depth);
     else
-      perform_moved(call, step, (const Move *)moves, (const Move *)words);
-    if (call->seconds) call->seconds[step->number] += (now(CLOCK_MONOTONIC) - start) * 1e-9;
+      repeat(call, (const Loop *)step, words, depth);
   }
 }
 
 // `program` is the number of threads, the number of words that follow, and the steps. It is
 // called holding Python's lock, and returns with an exception set if it was stopped.
-void backlit_run(const uint64_t *program, const uint64_t *table, void *host_step, double *seconds) {
+void backlit_run(const uint64_t *program, const uint64_t *table, void *host_step, Tally *tallies) {
   Call call;
   call.table = table;
   call.threads = program[0];
   call.host_step = host_step;
-  call.seconds = seconds;
+  call.tallies = tallies;
   call.next_poll = now(CLOCK_MONOTONIC_COARSE) + POLL_EVERY_NS;
   call.stopped = 0;
+  call.tested = NULL;
   call.python = PyEval_SaveThread();
   walk(&call, program + 2, program + 2 + program[1], 0);
   PyEval_RestoreThread(call.python);

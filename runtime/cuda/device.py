@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import cache
@@ -13,6 +15,7 @@ from ..native import in_parallel, split_into_units
 from ..plan import Plan
 from .executor import CudaExecutor
 from .memory import CudaMemory
+from .nodes import CONTROL_KERNELS
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -67,7 +70,18 @@ class CudaDevice(CudaMemory):
             for i, names in enumerate(json.loads(binary.files["manifest"])):
                 shared_bytes = {name: plan.kernels[name].shared_bytes for name in names}
                 functions |= driver.load(binary.files[f"unit{i}"], binary.source, shared_bytes)
-            return CudaExecutor(self, plan, functions)
+            return CudaExecutor(self, plan, functions, self._control_kernel)
+
+    def _control_kernel(self, name: str) -> Any:
+        return self._control_kernels[name]
+
+    @cached_property
+    def _control_kernels(self) -> dict[str, Any]:
+        """Those of control.cu, which only some programs need."""
+        from ...codegen.cuda import cuda_header
+
+        source = cuda_header() + Path(__file__).with_name("control.cu").read_text()
+        return self.driver.load(self._compile(source), source, dict.fromkeys(CONTROL_KERNELS, 0))
 
 
 class _CudaBuild(Build):

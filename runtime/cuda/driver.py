@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,6 +43,16 @@ class KernelLaunch(NamedTuple):
     arguments: tuple[int, ...]
 
 
+@dataclass(eq=False)
+class Conditional:
+    """A node of a graph that runs `body` if a kernel has set its condition, or while it has."""
+
+    body: Sequence[KernelLaunch | Conditional]
+    repeats: bool
+    handle: int | None = None
+    """What a kernel gives to `cudaGraphSetConditional`. `Driver.graph` fills it in."""
+
+
 class Place(NamedTuple):
     """Where an address lies."""
 
@@ -65,6 +76,7 @@ class Driver(ABC):
     stream: int | None = None  # None when all work is done by the time that it is queued
     multiprocessors: int
     capability: int
+    has_conditionals = True  # in graphs, which came with CUDA 12.4
     memory_system: Mapping[str, int] = {}  # the fields of a target that differ from an H100's
 
     @abstractmethod
@@ -127,8 +139,8 @@ class Driver(ABC):
     def wait_for_all_streams(self) -> None: ...
 
     @abstractmethod
-    def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
-        """A function that queues all of `launches`, in order."""
+    def graph(self, nodes: Sequence[KernelLaunch | Conditional]) -> Callable[[], None]:
+        """A function that queues all of `nodes`, in order."""
 
     def describe_call(self, plan: Plan, slots: Sequence[int]) -> None:  # noqa: B027
         """Follows the copy of a call's table, for a driver that checks what kernels access."""

@@ -3,27 +3,34 @@
 A launch's operands never change: they are offsets from the slots of a table at a fixed address. So
 the graph is built once. Each call writes its own table, with its scalars and small host arrays
 behind it, into a pinned block of the ring, and queues one copy of it ahead of the graph.
+
+Loops and branches are conditional nodes of that graph. An exchange between processes cuts the graph
+into several, and the host then runs the loops and branches that lie round it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..device import Buffer, Executor
-from ..plan import SLOT_SHIFT, Launch, Plan, Ref, Send, Wait
-from .driver import KernelLaunch
+from ..plan import SLOT_SHIFT, Plan, Send
+from ..words import Words
+from .driver import Conditional, KernelLaunch
 from .memory import INLINE_BYTES, CudaMemory, HostArgument
+from .nodes import Exchange, Gate, Node, Nodes, Run
 from .ring import Block, Call
 
 _SECTOR_BYTES = 32
 
-Exchange = tuple[Send | Wait, tuple[int, ...]]
+Segment = Callable[[], None] | Exchange | tuple[Gate, "list[Segment]"]
+"""What the host does: it queues work, makes an exchange, or reads a gate and follows it."""
 
 
 def _aligned(nbytes: int) -> int:
@@ -32,53 +39,75 @@ def _aligned(nbytes: int) -> int:
 
 
 class CudaExecutor(Executor):
-    def __init__(self, device: CudaMemory, plan: Plan, functions: dict[str, Any]) -> None:
-        self._device, self._plan, self._functions = device, plan, functions
+    def __init__(
+        self,
+        device: CudaMemory,
+        plan: Plan,
+        functions: dict[str, Any],
+        control_kernel: Callable[[str], Any],
+    ) -> None:
+        self._device, self._plan = device, plan
+        self._functions, self._control_kernel = functions, control_kernel
         self._constants = device.upload(np.frombuffer(plan.constants, np.uint8))
+        self._nodes = nodes = Nodes(plan, device.driver.has_conditionals)
         arrays = sum(_aligned(spec.nbytes) for spec in plan.arguments if spec.shape)
         scalars = sum(_SECTOR_BYTES for spec in plan.arguments if not spec.shape)
-        self._capacity = _aligned(8 * plan.slots) + scalars + min(arrays, INLINE_BYTES)
+        self._words_bytes = _aligned(8 * (plan.slots + len(nodes.words)))
+        self._capacity = self._words_bytes + scalars + min(arrays, INLINE_BYTES)
         self._table = device.allocate(self._capacity)
         device.ring.grow_to(self._capacity)
 
-        # Exchanges between processes cut the launches into several graphs.
-        self._segments: list[Callable[[], None] | Exchange] = []
-        for launches, steps in itertools.groupby(self._steps(), _is_launch):
-            if launches:
-                self._segments.append(device.driver.graph([step[1] for step in steps]))
-            else:
-                self._segments += steps
+        self._conditionals: dict[int, Conditional] = {}  # by their gate's place in the table
+        self._segments = self._cut(nodes.nodes)
+        handles = {at: node.handle or 0 for at, node in self._conditionals.items()}
+        self._words = Words(plan, nodes.words_with(handles))
 
-    def _steps(self) -> list[Any]:
-        """Each step of a call: a kernel's name with its launch, or an `Exchange`."""
-        steps: list[Any] = []
-        for step, iterations in self._plan.unrolled():
-            if not isinstance(step, Launch):
-                assert isinstance(step, Send | Wait), "lower-to-simt turns copies into kernels"
-                steps.append((step, iterations))
-                continue
-            kernel = self._plan.kernels[step.kernel]
-            if kernel.tasks:
-                words = (self._table.address, *(ref.word(iterations) for ref in step.refs))
-                shape = kernel.tasks, kernel.block, kernel.shared_bytes
-                launch = KernelLaunch(self._functions[step.kernel], *shape, words)
-                steps.append((step.kernel, launch))
-        return steps
+    def _cut(self, nodes: Sequence[Node]) -> list[Segment]:
+        segments: list[Segment] = []
+        for fits, group in itertools.groupby(nodes, self._fits_in_graph):
+            if fits:
+                segments.append(self._device.driver.graph([*map(self._graph_node, group)]))
+            else:
+                segments += ((x, self._cut(x.body)) if isinstance(x, Gate) else x for x in group)  # pyright: ignore[reportArgumentType]
+        return segments
+
+    def _fits_in_graph(self, node: Node) -> bool:
+        if isinstance(node, Gate):
+            return self._device.driver.has_conditionals and all(map(self._fits_in_graph, node.body))
+        return isinstance(node, Run)
+
+    def _graph_node(self, node: Node) -> KernelLaunch | Conditional:
+        if isinstance(node, Gate):
+            body = [*map(self._graph_node, node.body)]
+            return self._conditionals.setdefault(node.at, Conditional(body, node.repeats))
+        assert isinstance(node, Run)
+        return self._launch(node)
+
+    def _launch(self, node: Run) -> KernelLaunch:
+        function = (self._control_kernel if node.is_control else self._functions.get)(node.kernel)
+        return KernelLaunch(function, *node.shape, (self._table.address, *node.arguments))
 
     def run(self, operands: Sequence[Buffer | bytes]) -> None:
-        self._call(operands, self._segments)
+        self._call(operands, self._segments, self._words)
 
     def profile(self, operands: Sequence[Buffer | bytes]) -> dict[str, dict[str, float]]:
-        totals: dict[str, Counter[str]] = {name: Counter() for name in self._plan.kernels}
+        totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-        def measured(name: str, launch: KernelLaunch) -> Callable[[], None]:
-            return lambda: totals[name].update(self._device.driver.measure(launch))
+        def measure(node: Run) -> None:
+            counters = self._device.driver.measure(self._launch(node))
+            totals["(control)" if node.is_control else node.kernel].update(counters, launches=1)
 
-        self._call(operands, [measured(*s) if _is_launch(s) else s for s in self._steps()])
+        def measured(node: Node) -> Segment:
+            if isinstance(node, Gate):
+                return node, [*map(measured, node.body)]
+            return partial(measure, node) if isinstance(node, Run) else node
+
+        nodes = self._nodes
+        self._call(operands, [*map(measured, nodes.nodes)], Words(self._plan, nodes.words))
         return {name: dict(counters) for name, counters in totals.items()}
 
     def _call(
-        self, operands: Sequence[Buffer | bytes], segments: Sequence[Callable[[], None] | Exchange]
+        self, operands: Sequence[Buffer | bytes], segments: Sequence[Segment], words: Words
     ) -> None:
         device, plan = self._device, self._plan
         with device.working() as driver:
@@ -87,6 +116,8 @@ class CudaExecutor(Executor):
             device.ring.raise_unread()
             held: list[object] = [self]
             slots, used = self._pack(block, arena, operands, held)
+            if self._nodes.words:
+                self._pack_words(block, slots, words.at(operands))
             sources = {getattr(operand, "pending", None) for operand in operands}
             call = Call(source for source in sources if source is not None)
             try:
@@ -107,7 +138,7 @@ class CudaExecutor(Executor):
     ) -> tuple[list[int], int]:
         """Writes the call's table into `block`. Returns its slots, and its size in bytes."""
         slots = [block.address, arena.address, self._constants.address]
-        used = _aligned(8 * self._plan.slots)
+        used = self._words_bytes
         for operand in operands:
             if isinstance(operand, bytes):
                 data = np.frombuffer(operand, np.uint8)
@@ -128,24 +159,41 @@ class CudaExecutor(Executor):
         block.table[: 8 * len(slots)].view(np.uint64)[:] = slots
         return slots, used
 
-    def _queue(self, segments: Sequence[Callable[[], None] | Exchange], slots: list[int]) -> None:
-        def address(ref: Ref, iterations: tuple[int, ...]) -> int:
-            return slots[ref.slot] + ref.word(iterations) - (ref.slot << SLOT_SHIFT)
+    def _pack_words(self, block: Block, slots: list[int], words: Sequence[int]) -> None:
+        """Writes what follows the plan's slots."""
+        table = block.table[: self._words_bytes].view(np.uint64)
+        table[len(slots) : len(slots) + len(words)] = words
+        if bases := self._nodes.bases:
+            table[list(bases.values())] += table[[slot for slot, _ in bases]]
 
+    def _queue(self, segments: Sequence[Segment], slots: list[int]) -> None:
         with contextlib.ExitStack() as stack:
             exchanges: Any = None
             if self._plan.exchanged:
                 exchanges = stack.enter_context(self._device.driver.exchanges(self._plan))
-            for segment in segments:
-                match segment:
-                    case (Send() as step, at):
-                        ends = address(step.source, at), address(step.destination, at)
-                        exchanges.start(step, *ends)
-                    case (Wait() as step, _):
-                        exchanges.wait(step)
-                    case _:
-                        segment()  # pyright: ignore[reportCallIssue]
+            self._walk(segments, slots, exchanges)
 
+    def _walk(self, segments: Sequence[Segment], slots: list[int], exchanges: Any) -> None:
+        def address(ref: int) -> int:
+            slot, offset = divmod(ref, 1 << SLOT_SHIFT)
+            return offset + (slots[slot] if slot < len(slots) else self._read(slot))
 
-def _is_launch(step: tuple[Any, ...]) -> bool:
-    return isinstance(step[0], str)
+        for segment in segments:
+            match segment:
+                case Exchange(Send() as step, ends):
+                    exchanges.start(step, *map(address, ends))
+                case Exchange(step):
+                    exchanges.wait(step)
+                case (gate, body):
+                    while self._read(gate.at):
+                        self._walk(body, slots, exchanges)
+                        if not gate.repeats:
+                            break
+                case _:
+                    segment()
+
+    def _read(self, at: int) -> int:
+        """A word of the table, once the queued work is done."""
+        word = np.zeros(1, np.uint64)
+        self._device.driver.download(self._table.address + 8 * at, word.view(np.uint8))
+        return int(word[0])

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,10 +15,22 @@ from ...dialects.diagnostics import Error
 from ..device import NoGpuError
 from ..plan import Plan
 from .compilers import FLAGS, INSTALL_HINT, choose_compiler
-from .driver import NON_BLOCKING, Bytes, Driver, DriverError, Event, KernelLaunch, Place, checked
+from .driver import (
+    NON_BLOCKING,
+    Bytes,
+    Conditional,
+    Driver,
+    DriverError,
+    Event,
+    KernelLaunch,
+    Place,
+    checked,
+)
+from .graphs import GraphBuilder
 
 _NO_GPU = 'use target="cpu", or "cuda-sim" to check CUDA kernels without a GPU'
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_FIRST_WITH_CONDITIONALS = 12040
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # results of cuInit
 
 
@@ -117,6 +128,7 @@ class HardwareDriver(Driver):
         self.multiprocessors = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         self.memory_system = _memory_system(cuda, device, self.multiprocessors)
         version = cuda.get_driver_version()
+        self.has_conditionals = version >= _FIRST_WITH_CONDITIONALS
         self._compiler = choose_compiler((version // 1000, version % 1000 // 10), self.capability)
 
         self._process = os.getpid()
@@ -240,27 +252,9 @@ class HardwareDriver(Driver):
     def wait_for_all_streams(self) -> None:
         self._context.synchronize()
 
-    def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
-        api, capturing = self._bindings, self._capturing
-        mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        checked(api.cuStreamBeginCapture(capturing.handle, mode))
-        try:
-            for launch in launches:
-                self._launch(launch, capturing)
-        finally:
-            captured = api.cuStreamEndCapture(capturing.handle)
-        graph = checked(captured)
-        try:
-            executable = checked(api.cuGraphInstantiate(graph, 0))
-        finally:
-            api.cuGraphDestroy(graph)
-        stream = api.CUstream(self.stream)
-
-        def replay() -> None:
-            checked(api.cuGraphLaunch(executable, stream))
-
-        weakref.finalize(replay, api.cuGraphExecDestroy, executable).atexit = False
-        return replay
+    def graph(self, nodes: Sequence[KernelLaunch | Conditional]) -> Callable[[], None]:
+        builder = GraphBuilder(self._bindings, self._context.handle, self._capturing, self._launch)
+        return builder.instantiate(nodes, self._stream.handle)
 
     def exchanges(self, plan: Plan) -> contextlib.AbstractContextManager[Any]:
         from .nccl import NcclExchanges

@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.ir import Block, Operation
 
 from ...dialects import ten
-from ...dialects.diagnostics import failure_at
+from ...dialects.diagnostics import StepLimitError, failure_at, too_many_steps
 from ...dialects.types import I64, dtype_of, layout_of, shape_of
 from .collectives import evaluate_all_reduce, evaluate_exchange
 from .foreach import evaluate_foreach
@@ -215,3 +215,29 @@ def _scan(op: ten.ScanOp, run: Run, *inputs: Array) -> list[Array]:
         for stack, output in zip(stacks, outputs[first:], strict=True):
             stack[step] = output
     return [*carries, *stacks]
+
+
+@rule(ten.WhileOp)
+def _while(op: ten.WhileOp, run: Run, *inputs: Array) -> list[Array]:
+    count, step = op.carry_count.data, 0
+    carries, invariants = inputs[:count], inputs[count:]
+    stacks = [np.zeros(shape_of(each), dtype_of(each).numpy) for each in op.results[count:]]
+    while carries[0]:
+        if step == op.limit:
+            raise StepLimitError(too_many_steps(op, step))
+        outputs = run(op.body.block, [*carries, *invariants])
+        carries = outputs[:count]
+        for stack, output in zip(stacks, outputs[count:], strict=True):
+            stack[step] = output
+        step += 1
+    return [*carries, *stacks]
+
+
+@rule(ten.SwitchOp)
+def _switch(op: ten.SwitchOp, run: Run, index: Array, *inputs: Array) -> list[Array]:
+    return run(op.blocks[min(max(int(index), 0), len(op.blocks) - 1)], inputs)
+
+
+@rule(ten.UndefinedOp)
+def _undefined(op: ten.UndefinedOp) -> Array:
+    return np.zeros(shape_of(op.result), dtype_of(op.result).numpy)

@@ -61,8 +61,11 @@ def _figures(executable: Executable, budget: int | None) -> str:
 
 
 def _timed(executable: Executable) -> Profile | None:
-    """The simulator has no times, and an exchange would wait for ranks that write no report."""
-    if executable.target == "cuda-sim" or executable.plan.exchanged:
+    """The simulator has no times, and an exchange would wait for ranks that write no report.
+
+    A loop with no `max_steps` might never end on made-up arguments.
+    """
+    if executable.target == "cuda-sim" or executable.plan.exchanged or executable.plan.may_not_end:
         return None
     assert isinstance(executable.program, Compiled)
     generator = np.random.default_rng(0)

@@ -90,7 +90,8 @@ def _source_rows(lines: Iterable[Line]) -> list[str]:
 def kernel_table(replay: Replay, plan: Plan, profile: Profile | None) -> str:
     """Each kernel's work in one call, slowest first."""
     times = {each.name: each for each in profile or () if each.seconds}
-    counts, total = plan.launch_counts(), profile.seconds if profile else 0
+    counts = plan.launch_counts() | {each.name: each.launches for each in profile or ()}
+    total = profile.seconds if profile else 0
     header = ["kernel", "launches", "tasks", "bytes", "flops"]
     header += ["ms", "share", "GFLOP/s", "GB/s"] * bool(times) + ["source", "not fused with"]
     rows: list[str] = []

@@ -1,7 +1,8 @@
 """Rules for loops and branches.
 
 A `while` that counts becomes a `ten.scan`. JAX's scans come back whole: a slice at the counter
-becomes one of the scan's sequences, and an update at the counter one of its stacked outputs.
+becomes one of the scan's sequences, and an update at the counter one of its stacked outputs. Any
+other `while` becomes a `ten.while`, and `if` and `case` a `ten.switch`.
 """
 
 from collections.abc import Sequence
@@ -15,8 +16,8 @@ from ....dialects import ten
 from ....dialects.base import block_of
 from ....dialects.ten.indexing import Indexing
 from ....dialects.types import I64, dtype_of, shape_of
-from ....passes.editing import erase_dead, splat_of, terminator
-from ..importer import Importer, Unsupported, returned, rule
+from ....passes.editing import erase_dead, rewire, splat_of, terminator
+from ..importer import Importer, returned, rule
 
 
 @rule("composite", pointwise=True)
@@ -26,34 +27,36 @@ def _composite(b: Importer, op: Operation, *inputs: SSAValue) -> Sequence[SSAVal
 
 @rule("if", "case")
 def _branch(b: Importer, op: Operation, index: SSAValue) -> Sequence[SSAValue]:
-    """Runs every branch, and selects. An index out of range means the last branch."""
-    *others, last = op.regions
-    keys = [True] if op.name == "stablehlo.if" else list(range(len(others)))
+    """An index out of range means the last branch."""
+    regions = list(op.regions)
+    if op.name == "stablehlo.if":
+        regions.reverse()
+    else:
+        index = b.select(b.apply("lt", index, 0), len(regions) - 1, index)
     if (known := splat_of(index)) is not None:
-        return b.inline(dict(zip(keys, others, strict=True)).get(int(known), last), [])
-    results = b.inline(last, [])
-    for key, branch in zip(keys, others, strict=True):
-        taken = b.apply("eq", index, key)
-        pairs = zip(b.inline(branch, []), results, strict=True)
-        results = [b.select(b.broadcast(taken, shape_of(x)), x, y) for x, y in pairs]
-    return results
+        return b.inline(regions[min(int(known), len(regions) - 1)], [])
+    blocks = [Block() for _ in regions]
+    for region, block in zip(regions, blocks):
+        with b.inside(block):
+            b.insert(ten.YieldOp(*b.inline(region, [])))
+    return b.insert(ten.SwitchOp(index, enclose(*blocks), blocks)).results
 
 
-def enclose(body: Block) -> list[SSAValue]:
-    """Turns what `body` uses from outside into further arguments, and gives those values."""
-    inner: dict[SSAValue, SSAValue] = {}
-    captured: list[SSAValue] = []
-    for op in list(body.ops):
-        for position, value in enumerate(op.operands):
-            owner = value.owner
-            if block_of(value) is body:
-                continue
-            if value not in inner and isinstance(owner, ten.ConstantOp) and owner.is_splat:
-                inner[value] = ten.Builder(op).value(owner.clone())
-            elif value not in inner:
-                inner[value] = body.insert_arg(value.type, len(body.args))
-                captured.append(value)
-            op.operands[position] = inner[value]
+def enclose(*bodies: Block) -> list[SSAValue]:
+    """Turns what `bodies` use from outside into arguments of each, and gives those values."""
+    used = (x for body in bodies for op in body.ops for x in op.operands if block_of(x) is not body)
+    is_splat = lambda x: isinstance(x.owner, ten.ConstantOp) and x.owner.is_splat
+    captured = [x for x in dict.fromkeys(used) if not is_splat(x)]
+    for body in bodies:
+        inner: dict[SSAValue, SSAValue] = {
+            x: body.insert_arg(x.type, len(body.args)) for x in captured
+        }
+        for op in list(body.ops):
+            for x in op.operands:
+                if x not in inner and block_of(x) is not body:
+                    assert isinstance(x.owner, Operation)
+                    inner[x] = ten.Builder(op).value(x.owner.clone())
+            rewire(op, inner)
     return captured
 
 
@@ -68,45 +71,59 @@ def _while(b: Importer, op: Operation, *starts: SSAValue) -> Sequence[SSAValue]:
         (goes_on,) = b.inline(condition, list(current.values()))
         following = b.inline(body, list(current.values()))
         b.insert(ten.YieldOp(*(following[position] for position in changing)))
-    loop = _Loop(b, block, [starts[position] for position in changing], goes_on)
-    return list((current | dict(zip(changing, loop.as_scan(), strict=True))).values())
+    carries = [starts[position] for position in changing]
+    if (counting := _counting(block, carries, goes_on)) is not None:
+        finals = _Loop(b, block, carries, *counting).as_scan()
+    else:
+        end = terminator(block)
+        block.detach_op(end).drop_all_references()
+        with b.inside(block):
+            (again,) = b.inline(condition, following)
+            b.insert(ten.YieldOp(again, *(following[position] for position in changing)))
+        erase_dead(block)
+        (first,) = b.inline(condition, starts)
+        block.insert_arg(first.type, 0)
+        finals = b.insert(ten.WhileOp([first, *carries], enclose(block), block)).results[1:]
+    return list((current | dict(zip(changing, finals, strict=True))).values())
+
+
+def _counting(block: Block, starts: list[SSAValue], test: SSAValue) -> tuple[int, range] | None:
+    """The position of a counter that alone decides when a loop ends, and its values."""
+    op = test.owner
+    for position, argument in enumerate(block.args):
+        update, first = terminator(block).operands[position].owner, splat_of(starts[position])
+        compares = isinstance(op, ten.Elementwise) and argument in op.inputs[:2]
+        if not compares or not isinstance(update, ten.AddOp | ten.SubOp):
+            continue
+        assert isinstance(op, ten.Elementwise)
+        swapped, dtype = op.inputs[0] is not argument, dtype_of(argument)
+        bound, test_name = splat_of(op.inputs[0 if swapped else -1]), op.MNEMONIC
+        commutes = isinstance(update, ten.AddOp)
+        base, by = update.inputs[:: -1 if commutes and update.inputs[1] is argument else 1]
+        step = splat_of(by)
+        if base is not argument or first is None or bound is None or not step:
+            continue
+        if swapped:
+            test_name = test_name.translate(str.maketrans("lg", "gl"))
+        step, first, bound = int(step if commutes else -step), int(first), int(bound)
+        stops = {"lt": bound, "le": bound + 1} if step > 0 else {"gt": bound, "ge": bound - 1}
+        if (bound - first) % step == 0 and (bound - first) * step >= 0:
+            stops["ne"] = bound
+        if dtype.is_integer and test_name in stops:
+            steps = range(first, stops[test_name], step)
+            if dtype.lowest <= first + len(steps) * step <= dtype.highest:
+                return position, steps
+    return None
 
 
 class _Loop:
     """A translated loop body, whose arguments are the values that change from step to step."""
 
-    def __init__(self, b: Importer, block: Block, starts: list[SSAValue], test: SSAValue) -> None:
+    def __init__(
+        self, b: Importer, block: Block, starts: list[SSAValue], counter: int, steps: range
+    ) -> None:
         self.b, self.block, self.starts, self.end = b, block, starts, terminator(block)
-        self.counter, self.steps = self._counting(test)
-        self.length = len(self.steps)
-
-    def _counting(self, test: SSAValue) -> tuple[int, range]:
-        """The position of the counter, and the values that it takes."""
-        op = test.owner
-        for position, argument in enumerate(self.block.args):
-            update, first = self.end.operands[position].owner, splat_of(self.starts[position])
-            compares = isinstance(op, ten.Elementwise) and argument in op.inputs[:2]
-            if not compares or not isinstance(update, ten.AddOp | ten.SubOp):
-                continue
-            assert isinstance(op, ten.Elementwise)
-            swapped, dtype = op.inputs[0] is not argument, dtype_of(argument)
-            bound, test_name = splat_of(op.inputs[0 if swapped else -1]), op.MNEMONIC
-            commutes = isinstance(update, ten.AddOp)
-            base, by = update.inputs[:: -1 if commutes and update.inputs[1] is argument else 1]
-            step = splat_of(by)
-            if base is not argument or first is None or bound is None or not step:
-                continue
-            if swapped:
-                test_name = test_name.translate(str.maketrans("lg", "gl"))
-            step, first, bound = int(step if commutes else -step), int(first), int(bound)
-            stops = {"lt": bound, "le": bound + 1} if step > 0 else {"gt": bound, "ge": bound - 1}
-            if (bound - first) % step == 0 and (bound - first) * step >= 0:
-                stops["ne"] = bound
-            if dtype.is_integer and test_name in stops:
-                steps = range(first, stops[test_name], step)
-                if dtype.lowest <= first + len(steps) * step <= dtype.highest:
-                    return position, steps
-        raise Unsupported("whose number of steps is not fixed by a counter and a constant bound")
+        self.counter, self.steps, self.length = counter, steps, len(steps)
 
     def as_scan(self) -> list[SSAValue]:
         """Builds the scan, and gives the last value of each argument."""

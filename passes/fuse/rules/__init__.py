@@ -4,6 +4,7 @@ from ....dialects import ten
 from ..lowerings import keep
 from . import elementwise, expressions, indexing, movement, reductions  # noqa: F401
 
-keep(ten.ScanOp, ten.ExchangeOp)  # `plan-memory` makes host ops of them
+# `plan-memory` makes host ops of them.
+keep(ten.ScanOp, ten.WhileOp, ten.SwitchOp, ten.UndefinedOp, ten.ExchangeOp)
 keep(ten.AllReduceOp)  # for `bucket-exchanges`
 keep(ten.ForeachOp)  # `fuse` makes its kernel last, when its operands are in memory

@@ -8,15 +8,17 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ....dialects.sizes import dims_in, evaluated
+from ....dialects.sizes import evaluated
 from ...collectives import Exchanges
 from ...plan import FIRST_ARGUMENT_SLOT, Plan
-from ..driver import Bytes, Driver, Event, KernelLaunch
+from ..driver import Bytes, Conditional, Driver, Event, KernelLaunch
 from . import machine
+from .conditionals import Condition, run_graph
 
 
 class _Finished:
@@ -87,17 +89,22 @@ class SimulatedDriver(Driver):
     def wait_for_all_streams(self) -> None:
         pass
 
-    def graph(self, launches: Sequence[KernelLaunch]) -> Callable[[], None]:
-        def replay() -> None:
-            for function, *configuration in launches:
-                function.launch(*configuration)
+    def graph(self, nodes: Sequence[KernelLaunch | Conditional]) -> Callable[[], None]:
+        conditions: list[Condition] = []
 
-        return replay
+        def action_of(node: KernelLaunch | Conditional) -> Callable[[], None]:
+            if isinstance(node, KernelLaunch):
+                return partial(node.function.launch, *node[1:])
+            conditions.append(condition := Condition())
+            node.handle = condition.handle
+            return partial(condition.run, [*map(action_of, node.body)], node.repeats)
+
+        return partial(run_graph, [*map(action_of, nodes)], conditions)
 
     def describe_call(self, plan: Plan, slots: Sequence[int]) -> None:
         """So that an access past the real end of an argument or a result is a fault."""
         specs, addresses = (*plan.arguments, *plan.results), slots[FIRST_ARGUMENT_SLOT:]
-        dims = dims_in(extent for spec in plan.arguments for extent in spec.shape)
+        dims = plan.dims
         places = addresses[len(plan.arguments) - len(dims) :]
         values = {x.name: ctypes.c_int64.from_address(at).value for x, at in zip(dims, places)}
         sizes = (evaluated(math.prod(shape), values) * dtype.itemsize for shape, dtype in specs)

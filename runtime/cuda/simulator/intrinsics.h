@@ -47,6 +47,11 @@ BL_INLINE f32 min_f32(f32 a, f32 b) { return a != a || a < b || (a == b && bl_bi
 BL_INLINE f32 exp2_f32(f32 x) { return x < -126 ? 0 : exp2f(x); }
 BL_INLINE f32 bl_reciprocal(f32 x) { return 1 / x; }
 
+// A handle is the address of a `Condition` of conditionals.py: its value, and that it is set.
+BL_INLINE void cudaGraphSetConditional(u64 handle, u32 value) {
+  ((u32 *)handle)[0] = value, ((u32 *)handle)[1] = 1;
+}
+
 // Memory.
 
 template <class T, bool Shared> struct Memory {

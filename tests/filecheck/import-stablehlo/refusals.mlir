@@ -3,29 +3,20 @@
 // Everything that backlit lacks is named with its line, in one message.
 
 // CHECK: refusals.mlir:6:1: error: in 'func.func', the dynamic shape of tensor<?xf32>
-func.func @main(%x: tensor<4x4xf32>, %d: tensor<?xf32>, %n: tensor<i32>) {
+func.func @main(%x: tensor<4x4xf32>, %d: tensor<?xf32>) {
   // CHECK: refusals.mlir:8:3: error: 'stablehlo.cholesky' is not supported (from model.py:3:9)
   %0 = stablehlo.cholesky %x, lower = true : tensor<4x4xf32> loc(#line)
   // CHECK: refusals.mlir:10:3: error: {{.*}}the element type of tensor<complex<f32>>
   %1 = stablehlo.constant dense<(1.0, 2.0)> : tensor<complex<f32>>
   // CHECK: refusals.mlir:12:3: error: 'stablehlo.custom_call' of @lapack_sgetrf is not supported
   %2 = stablehlo.custom_call @lapack_sgetrf(%0) : (tensor<4x4xf32>) -> tensor<4x4xf32>
-  // CHECK: refusals.mlir:14:3: error: 'stablehlo.while' whose number of steps is not fixed
-  %3 = stablehlo.while(%i = %n) : tensor<i32>
-  cond {
-    %more = stablehlo.compare LT, %i, %n : (tensor<i32>, tensor<i32>) -> tensor<i1>
-    stablehlo.return %more : tensor<i1>
-  } do {
-    %next = stablehlo.add %i, %i : tensor<i32>
-    stablehlo.return %next : tensor<i32>
-  }
-  // CHECK: refusals.mlir:23:3: error: 'stablehlo.reshape' {{.*}} cannot reshape tensor<4x4xf32> to tensor<5xf32>
+  // CHECK: refusals.mlir:14:3: error: 'stablehlo.reshape' {{.*}} cannot reshape tensor<4x4xf32> to tensor<5xf32>
   %4 = stablehlo.reshape %2 : (tensor<4x4xf32>) -> tensor<5xf32>
   call @forever() : () -> ()
   return
 }
 func.func private @forever() {
-  // CHECK: refusals.mlir:29:3: error: 'func.call' of @forever, which is recursive
+  // CHECK: refusals.mlir:20:3: error: 'func.call' of @forever, which is recursive
   call @forever() : () -> ()
   return
 }
