@@ -1,12 +1,12 @@
 """`cond`, `switch`, `while_loop` and `fori_loop`, against plain Python and against JAX."""
 
-import re
 import signal
 
 import numpy as np
 import pytest
 
 import backlit as bl
+from backlit.dialects.types import bytes_of
 
 
 def normal(*shape, seed=0):
@@ -159,21 +159,31 @@ def decode(w, cache, n):
         for layer in range(2):
             cache = cache.at[layer, :, i].set(h @ w)
             h = bl.tanh(h + cache[layer].sum(axis=1))
-        erase = lambda cache: cache.at[0, :, i].set(0.0)
-        return i + 1, h, bl.cond(i % 3 == 2, erase, lambda cache: cache, cache)
+        swap = lambda c: c.at[0, :, i].set(c[1, :, 0] + 1).at[1, :, 0].set(c[0, :, i])
+        return i + 1, h, bl.cond(i % 3 == 2, swap, lambda cache: cache, cache)
 
     return bl.while_loop(lambda carry: carry[0] < n, step, (0, bl.ones((2, 8)), cache))[1:]
 
 
-def test_a_cache_is_updated_in_place_in_loops_and_branches(compiled_target):
+def decode_by_scan(w, cache, n):
+    def step(i, carry):
+        def layer(h, own):
+            own = own.at[:, i].set(h @ w)
+            return bl.tanh(h + own.sum(axis=1)), own
+
+        return bl.scan(layer, *carry)
+
+    return bl.fori_loop(0, n, step, (bl.ones((2, 8)), cache))
+
+
+@pytest.mark.parametrize("fn", [decode, decode_by_scan])
+def test_a_cache_is_updated_in_place_in_loops_and_branches(compiled_target, fn):
     w, cache = normal(8, 8) / 4, np.zeros((2, 2, 64, 8), np.float32)
-    executable = bl.jit(decode, target=compiled_target, donate_argnums=1).compile(w, cache, 0)
+    executable = bl.jit(fn, target=compiled_target, donate_argnums=1).compile(w, cache, 0)
     assert executable.stats.arena_bytes < cache.nbytes / 4
-    assert (
-        f"{cache.size}xf32>"
-        not in re.sub(r".*host.(arg|res).*", "", executable.ir("host")).split("host.program")[1]
-    )
-    assert_close(executable(w, cache, 7), run(decode, "numpy", w, cache, 7))
+    copies = [op for op in executable.module("host").walk() if op.name == "host.copy"]
+    assert all(bytes_of(op.source) < cache.nbytes / 4 for op in copies)
+    assert_close(executable(w, cache, 7), run(fn, "numpy", w, cache, 7))
 
 
 def test_a_skipped_update_of_donated_weights_copies_nothing():

@@ -32,6 +32,7 @@ from .lowerings import element_rule, first_without_lowering, has_lowering, nest_
 from .nest_builder import NestBuilder, indices_of
 from .partition import Launch, Partition
 from .rotation import rotate_loops
+from .updates import read_before_updates
 
 __all__ = [
     "APART",
@@ -108,6 +109,7 @@ class _Rewriter:
             for x, buffer in zip(op.operands, launch.reads, strict=True)
         ]
         for body in bodies_of(op):
+            read_before_updates(body.block)
             self.rewrite(body.block, {})
         b.insert(op)
         held |= zip(launch.writes, op.results, strict=True)

@@ -16,7 +16,7 @@ from ..editing import body_ops, erase, replace_uses
 from ..expand_foreach import must_expand
 from ..nests import Buffer, Const, Dataflow, Nest, Node, Reduce, Store
 from ..nests.foreach import Member, add_foreach
-from .stored import underlying
+from .updates import underlying
 
 Tensors = dict[Buffer, list[SSAValue]]
 

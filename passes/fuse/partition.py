@@ -18,7 +18,8 @@ from .groups import Graph, Group, reads_of, writes_of
 from .lowerings import lowering_of
 from .merging import Merger
 from .nest_builder import NestBuilder
-from .stored import choose_stored, underlying
+from .stored import choose_stored
+from .updates import Updates, underlying
 
 MAX_NESTS = 8
 """In one launch. Each makes the kernel longer, and less likely to equal another."""
@@ -58,6 +59,8 @@ class Partition:
         self._waits: dict[ten.BarrierOp, list[Buffer]] = {}
         for position, op in enumerate(block.ops):
             self._add(position, op)
+        for value, op in Updates(block).last.items():
+            self._read_before(value, op)
         for argument, result in replaced.items():
             self._keep_in_place(argument, result)
         Merger(self.graph, self._new_axis, target).run()
@@ -120,6 +123,16 @@ class Partition:
     def _wait(self, group: Group, barriers: Iterable[ten.BarrierOp]) -> None:
         for barrier in barriers:
             self.graph.wait(group, self._waits[barrier], apart=True)
+
+    def _read_before(self, value: SSAValue, update: Operation) -> None:
+        """Keeps the readers of `value` before, and out of, the kernel that updates it in place."""
+        graph = self.graph
+        for writer in graph.writers[self.buffer_of(update.results[0])]:
+            for reader in graph.readers[self.buffer_of(value)]:
+                if reader.position < writer.position:
+                    graph.order(reader, writer)
+                    reader.apart.add(writer)
+                    writer.apart.add(reader)
 
     def _keep_in_place(self, argument: SSAValue, result: SSAValue) -> None:
         """Keeps the readers of a donated argument before the writer of its replacement."""

@@ -20,8 +20,8 @@ from ...dialects.interfaces import (
 from ...dialects.target import Target
 from ...dialects.types import bytes_of, shape_of
 from ..costs.storing import CHEAP, is_worth_storing
-from ..editing import before_barrier
 from .lowerings import lowering_of, output_permute
+from .updates import Updates, underlying
 
 MAX_DEPTH = 48
 MAX_SIZE = 96
@@ -36,13 +36,6 @@ class Expression:
     cost: int = 0
     size: int = 0
     depth: int = 0
-
-
-def underlying(value: SSAValue) -> SSAValue:
-    """The tensor whose memory `value` is another view of."""
-    while isinstance(op := value.owner, ten.ReshapeOp | ten.BarrierOp):
-        value = op.input if isinstance(op, ten.ReshapeOp) else before_barrier(value)
-    return value
 
 
 def _reads_like_an_earlier_operand(op: Operation, position: int) -> bool:
@@ -103,6 +96,7 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
                     needed.add(operand)
 
     chosen: dict[SSAValue, Expression | None] = dict.fromkeys(block.args)
+    updates = Updates(block)
     for op, lowering in lowerings.items():
         chosen |= dict.fromkeys(op.results)
         if lowering.permutes:
@@ -123,6 +117,8 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
                 1 + max((part.depth for part in parts), default=0),
             )
             if expression.depth > MAX_DEPTH or expression.size > MAX_SIZE:
+                continue
+            if updates.would_spoil(result, map(underlying, expression.reads)):
                 continue
             if op in moves or not expression.cost:
                 chosen[result] = expression

@@ -171,6 +171,14 @@ class Assigner:
                 return self.bind(value, place)
         return self.bind(value, self.new_place(value))
 
+    def try_taking(self, value: SSAValue, source: Place) -> bool:
+        """Gives a result the place of an input that is read once and dies, if its home is busy."""
+        home = self.homes.get(value)
+        if not self.can_write(source, 1) or (home is not None and self.can_write(home)):
+            return False
+        self.bind(value, source)
+        return True
+
     def update(
         self,
         op: Operation,

@@ -18,16 +18,14 @@ from .ties import ties_of
 def plan_switch(outer: Assigner, op: SwitchOp, inputs: list[Place]) -> None:
     index, *operands = inputs
     dying = {place for place in operands if outer.can_write(place, 1)}
-    ties, results = ties_of(op, outer.kernels), dict[int, Place]()
-    for y in op.results:  # those whose home is an operand choose first
-        if (home := outer.homes.get(y)) in dying and outer.can_write(home, 1):
-            results[y.index] = outer.bind(y, home)
-    for y in (y for y in op.results if y.index not in results):
-        source, home = inputs[ties.get(y.index, 0)], outer.homes.get(y)
-        can_go_home = home is not None and outer.can_write(home)
-        stays = source in dying and outer.can_write(source, 1) and not can_go_home
-        results[y.index] = outer.bind(y, source) if stays else outer.define(y)
-    places = [results[y.index] for y in op.results]
+    placed = {  # those whose home is an operand choose first
+        y for y in op.results if (home := outer.homes.get(y)) in dying and outer.try_taking(y, home)
+    }
+    ties = ties_of(op, outer.kernels)
+    for y in (y for y in op.results if y not in placed):
+        if not (y.index in ties and outer.try_taking(y, inputs[ties[y.index]])):
+            outer.define(y)
+    places = [outer.places[y] for y in op.results]
     branches = [_plan_branch(outer, op, block, operands, dying, places) for block in op.blocks]
     outer.steps.append(Switch(op, index, branches))
 

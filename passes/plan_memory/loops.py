@@ -5,6 +5,8 @@
 - **In place**, when the next value can overwrite the present one.
 - **Double-buffered** otherwise: two temporaries change roles at each step.
 
+An output that is an updated slice of a sequence is written into that sequence, if it dies here.
+
 Where the number of steps is known only at run time, so is the slice or the temporary in which a
 carry ends up. It is copied from there once, after the last step.
 """
@@ -23,6 +25,7 @@ from ...dialects.types import real_bytes_of, real_count_of
 from .assign import Assigner
 from .order import Order
 from .places import Alternate, Copy, Loop, Part, Place, Same, Step
+from .ties import ties_of
 
 
 def plan_loop(outer: Assigner, op: ScanOp | WhileOp, inputs: list[Place]) -> None:
@@ -53,9 +56,14 @@ class _Loop:
             place.where, place.writable = place.where or Same(whole), False
             body.bind(argument, place)
 
+        for at, operand in ties_of(op, outer.kernels).items():
+            if at >= self.carries and outer.try_taking(op.results[at], self.inputs[operand]):
+                self.homes[at] = body.places[self.arguments[operand]]
+                self.homes[at].writable = True
+
         unplaced: dict[SSAValue, list[int]] = {}  # outputs whose stack may hold a carry
         for at in range(self.carries, len(self.yielded)):
-            if op.results[at] not in outer.homes:
+            if op.results[at] not in outer.homes and at not in self.homes:
                 unplaced.setdefault(self.yielded[at], []).append(at)
         shared: set[int] = set()
         for at, argument in enumerate(self.arguments[: self.carries]):
@@ -64,7 +72,7 @@ class _Loop:
             else:
                 self.homes[at] = body.bind(argument, body.new_place(argument))
         for at in range(self.carries, len(self.yielded)):
-            if at not in shared:
+            if at not in shared and at not in self.homes:
                 self.homes[at] = self._slice(self.yielded[at], outer.define(op.results[at]))
 
         # A slice is free all through the step, so it is the better home for a value that has two.

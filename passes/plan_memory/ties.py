@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from ...dialects import kern
 from ...dialects.interfaces import HasRegionFlow
-from ...dialects.ten import ReshapeOp, SwitchOp
+from ...dialects.ten import ReshapeOp, ScanOp, SwitchOp
 from ..editing import terminator
 
 
@@ -31,8 +31,15 @@ class Sharing(NamedTuple):
 
 def ties_of(op: Operation, kernels: Mapping[str, Sharing]) -> Mapping[int, int]:
     """For each such result, the position of that operand."""
-    if isinstance(op, SwitchOp):
-        return _branch_ties(op, kernels)
+    if isinstance(op, SwitchOp):  # the results that some branch passes through, or updates
+        starts = (_starts(block, kernels) for block in reversed(op.blocks))
+        return {result: 1 + at for each in starts for result, at in each.items()}
+    if isinstance(op, ScanOp) and op.sequence_count.data and len(op.results) > op.carry_count.data:
+        # Also the stack of an output that is a slice of a sequence, updated.
+        first = op.carry_count.data
+        starts = _starts(op.body.block, kernels).items()
+        sequences = range(first, first + op.sequence_count.data)
+        return {**op.carried, **{y: at for y, at in starts if y >= first and at in sequences}}
     if isinstance(op, HasRegionFlow):
         return op.carried
     if isinstance(op, ReshapeOp):
@@ -40,8 +47,8 @@ def ties_of(op: Operation, kernels: Mapping[str, Sharing]) -> Mapping[int, int]:
     return kernels[op.kernel_name].tied if isinstance(op, kern.CallOp) else {}
 
 
-def _branch_ties(op: SwitchOp, kernels: Mapping[str, Sharing]) -> dict[int, int]:
-    """The results that some branch passes through, or updates in place."""
+def _starts(block: Block, kernels: Mapping[str, Sharing]) -> dict[int, int]:
+    """For each yielded value that starts as an argument of `block`, that argument's position."""
     known: dict[Operation, Mapping[int, int]] = {}
 
     def start_of(value: SSAValue) -> SSAValue:
@@ -53,9 +60,5 @@ def _branch_ties(op: SwitchOp, kernels: Mapping[str, Sharing]) -> dict[int, int]
             value = value.op.operands[known[value.op][value.index]]
         return value
 
-    ties: dict[int, int] = {}
-    for block in op.blocks:
-        for result, start in enumerate(map(start_of, terminator(block).operands)):
-            if isinstance(start, BlockArgument):
-                ties.setdefault(result, 1 + start.index)
-    return ties
+    starts = enumerate(map(start_of, terminator(block).operands))
+    return {at: start.index for at, start in starts if isinstance(start, BlockArgument)}

@@ -15,7 +15,7 @@ from ...nests import Buffer, Nest, Node, Store, Symbol
 from ..elements import Element, Elements, Guards, Indices
 from ..lowerings import element_rule, nest_rule
 from ..nest_builder import NestBuilder, indices_of
-from ..stored import underlying
+from ..updates import underlying
 
 
 @element_rule(ten.GatherOp)
