@@ -3,7 +3,8 @@
     {(b, t): 2, (t,): -1, (): 5}   is   2 b t - t + 5
 
 The bounds are exact for a polynomial that is linear in each of its variables, since its extremes
-lie at corners of their box. For any other they are safe, but may be loose.
+lie at corners of their box. For any other they are safe, but may be loose. Where that leaves
+the sign open, as it does for nested minima, they are found by trying every value.
 """
 
 from __future__ import annotations
@@ -12,8 +13,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 MOST_EXPANSIONS = 3
 """Compound variables that `extremes` looks into. Each multiplies its work."""
+MOST_POINTS = 1 << 18
+"""Values that `extremes` tries, which takes about a millisecond."""
 
 
 class Variable:
@@ -33,6 +38,15 @@ class Variable:
     def expansions(self) -> Sequence[Polynomial]:
         """Other ways to write it, which show how it moves with other variables."""
         return ()
+
+    @property
+    def operands(self) -> Sequence[Polynomial]:
+        """Those that a compound variable is a function of."""
+        return ()
+
+    def apply(self, first: Any, second: Any) -> Any:
+        """That function, on arrays."""
+        raise NotImplementedError
 
 
 Monomial = tuple[Variable, ...]
@@ -106,7 +120,44 @@ def substitute(polynomial: Polynomial, variable: Variable, value: Polynomial) ->
 def extremes(polynomial: Polynomial) -> tuple[int, int]:
     """Inclusive bounds of a polynomial whose values are integers."""
     low, high = _relaxed(polynomial, frozenset(), MOST_EXPANSIONS)
-    return math.ceil(low), math.floor(high)
+    low, high = math.ceil(low), math.floor(high)
+    if low <= 0 <= high and low < high and any(x.operands for x in _variables(polynomial)):
+        return _by_enumeration(polynomial) or (low, high)
+    return low, high
+
+
+def _by_enumeration(polynomial: Polynomial) -> tuple[int, int] | None:
+    """The exact bounds. None if there are too many points, or if 64 bits may not hold a sum."""
+    # A variable in which it is linear has its extremes at its two ends.
+    is_linear: dict[Variable, bool] = {}
+    parts = [polynomial]
+    for part in parts:
+        sizes = (abs(n) * math.prod(max(-x.low, x.high) for x in term) for term, n in part.items())
+        if sum(sizes) >> 62:
+            return None
+        for x in _variables(part):
+            parts += () if x in is_linear else x.operands
+            is_linear[x] = part is polynomial and all(term.count(x) < 2 for term in part)
+    axes = {
+        x: (x.low, x.high) if linear else range(x.low, x.high + 1)
+        for x, linear in is_linear.items()
+        if not x.operands
+    }
+    if math.prod(map(len, axes.values())) > MOST_POINTS:
+        return None
+    grid = (np.arange(a.start, a.stop) if isinstance(a, range) else a for a in axes.values())
+    values: dict[Variable, Any] = dict(zip(axes, np.ix_(*grid)))
+
+    def value_of(x: Variable) -> Any:
+        if x not in values:
+            values[x] = x.apply(*map(total, x.operands))
+        return values[x]
+
+    def total(part: Polynomial) -> Any:
+        return sum(n * math.prod(map(value_of, term)) for term, n in part.items())
+
+    found = total(polynomial)
+    return int(found.min()), int(found.max())
 
 
 def _variables(polynomial: Polynomial) -> list[Variable]:

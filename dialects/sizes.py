@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
+import numpy as np
 from xdsl.utils.exceptions import VerifyException
 
 from . import polynomials
@@ -214,16 +215,29 @@ class Named(Variable):
         self.dim = dim
 
 
-class Quotient(Variable):
+class Compound(Variable):
+    __slots__ = ("first", "second")
+    first: int
+    second: int
+
+    @property
+    def operands(self) -> Sequence[Polynomial]:
+        return terms_of(self.first), terms_of(self.second)
+
+
+class Quotient(Compound):
     """first // second. Where `second` is 0 it counts as 1, since no element is there to ask for."""
 
-    __slots__ = ("first", "second")
+    __slots__ = ()
 
     def __init__(self, first: int, second: int) -> None:
         divisors = max(lowest(second), 1), max(bound(second), 1)
         ends = [n // d for n in (lowest(first), bound(first)) for d in divisors]
         super().__init__(f"~({key_of(first)})/({key_of(second)})", min(ends), max(ends))
         self.first, self.second = first, second
+
+    def apply(self, first: Any, second: Any) -> Any:
+        return first // np.maximum(second, 1)
 
     def expansions(self) -> Sequence[Polynomial]:
         """x // d = (x - r) / d, with 0 <= r < d"""
@@ -236,15 +250,18 @@ class Quotient(Variable):
         return [polynomials.add({}, exact, Fraction(1, self.second))]
 
 
-class Least(Variable):
+class Least(Compound):
     """min(first, second)"""
 
-    __slots__ = ("first", "second")
+    __slots__ = ()
 
     def __init__(self, first: int, second: int) -> None:
         ends = min(lowest(first), lowest(second)), min(bound(first), bound(second))
         super().__init__(f"~({key_of(first)})&({key_of(second)})", *ends)
         self.first, self.second = first, second
+
+    def apply(self, first: Any, second: Any) -> Any:
+        return np.minimum(first, second)
 
     def expansions(self) -> Sequence[Polynomial]:
         """min(x, y) = x - s, with s >= 0; and likewise for y"""
@@ -434,7 +451,7 @@ def terms_of(n: int) -> Polynomial:
 def _operands(variable: Variable) -> Sequence[int]:
     if isinstance(variable, Named):
         return [variable.dim]
-    assert isinstance(variable, Quotient | Least)
+    assert isinstance(variable, Compound)
     return variable.first, variable.second
 
 

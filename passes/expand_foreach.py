@@ -13,7 +13,7 @@ from ..dialects import ten
 from ..dialects.interfaces import (
     HasRegionFlow,
 )
-from ..dialects.types import count_of, dtype_of, shape_of
+from ..dialects.types import count_of, dtype_of, is_static, shape_of
 from .editing import body_ops, inline, terminator
 
 
@@ -21,7 +21,8 @@ from .editing import body_ops, inline, terminator
 class ExpandForeach(ModulePass):
     """Writes `foreach` out tensor by tensor where no fixed table can list them.
 
-    That is inside a scan, and where a tensor is empty. With `all`, it does so everywhere.
+    That is inside a scan, and where a tensor is empty or varies in size. With `all`, it does so
+    everywhere.
     """
 
     name = "expand-foreach"
@@ -34,7 +35,8 @@ class ExpandForeach(ModulePass):
 
 
 def must_expand(op: ten.ForeachOp) -> bool:
-    return isinstance(op.parent_op(), HasRegionFlow) or not all(map(count_of, op.operands))
+    is_listable = all(count_of(x) and is_static(x) for x in op.operands)
+    return isinstance(op.parent_op(), HasRegionFlow) or not is_listable
 
 
 def expanded(op: ten.ForeachOp) -> Block:

@@ -112,6 +112,15 @@ def test_stored_control_flow_keeps_its_meaning():
     assert [each.tolist() for each in program(np.float32(1.5), np.int32(4))] == [12, [3]]
 
 
+def test_stored_sizes_keep_their_meaning():
+    program = bl.compile(DATA / "varying_sizes" / "rows.mlir", target="numpy")
+    for x in (m, m[:1], np.tile(m, (3, 1))):
+        rest, every_other, first, sums, length = program(x)
+        assert rest.tolist() == x[1:].ravel().tolist() and every_other.tolist() == x[::2].tolist()
+        assert first.tolist() == x[:3].tolist() and sums.tolist() == x.cumsum(0).tolist()
+        assert int(length) == len(x) % 4
+
+
 def test_stored_ir_in_the_generic_syntax_is_the_same_program():
     custom, generic = (parse((FIRST / name).read_text()) for name in ("ops.mlir", "generic.mlir"))
     assert generic.is_structurally_equivalent(custom)

@@ -23,7 +23,8 @@ from ..interfaces import (
     HasCost,
     same_axes,
 )
-from ..types import BOOL, count_of, dtype_of, layout_of, shape_of, tensor
+from ..sizes import VaryingSizeError
+from ..types import BOOL, count_of, dtype_of, is_static, layout_of, shape_of, tensor
 
 RANKS = "host.ranks"
 """A module's attribute: the number of ranks that it is compiled for. It is 1 if absent."""
@@ -62,6 +63,10 @@ class AllReduceOp(Op, HasCost, HasAxisMaps):
         if self.wire:
             require_word(self.wire.data, WIRES, "wire type")
             require(dtype.is_float, f"only floats have a wire type, not {dtype}")
+        if not is_static(self.input):
+            raise VaryingSizeError(
+                f"ranks cannot combine a {self.input.type}, whose size may differ between them"
+            )
         self.expect(self.input.type)
 
     @property

@@ -28,7 +28,7 @@ from ..interfaces import (
     later,
     same_axes,
 )
-from ..sizes import lowest, maximum, surely
+from ..sizes import VaryingSizeError, lowest, maximum, ranges_of, surely, varies
 from ..types import count_of, dtype_of, layout_of, real_count_of, shape_of, tensor
 
 
@@ -216,7 +216,10 @@ class SliceOp(Movement):
         shape: list[int] = []
         for extent, first, end, stride in zip(shape_of(input), start, stop, step, strict=True):
             if not all(map(surely, (first >= 0, first <= end, end <= extent, stride >= 1))):
-                raise VerifyException(f"the slice {first}:{end}:{stride} does not fit {input.type}")
+                problem = f"the slice {first}:{end}:{stride} does not fit {input.type}"
+                if varying := [n for n in (extent, first, end, stride) if varies(n)]:
+                    raise VaryingSizeError(f"{problem} in every call ({ranges_of(varying)})")
+                raise VerifyException(problem)
             shape.append((end - first + stride - 1) // stride)
         return tensor(shape, dtype_of(input))
 

@@ -19,6 +19,7 @@ from ...dialects.base import block_of
 from ...dialects.diagnostics import CompileError
 from ...dialects.index import Guard, Index, Var, bounds
 from ...dialects.index_syntax import Access
+from ...dialects.sizes import possibly
 from ...dialects.ten import Builder, ComputeOp, ConstantOp, Elementwise, SelectOp, YieldOp, identity
 from ...dialects.types import BOOL, I64, dtype_of, shape_of, tensor
 from ..eager import staged
@@ -226,11 +227,11 @@ class _Body:
             return None
         for axis, (index, extent) in enumerate(zip(read.indices, shape_of(read.source))):
             low, high = bounds(index, guards)
-            if low <= high and (low < 0 or high >= extent):
+            if possibly(low <= high) and (possibly(low < 0) or possibly(high >= extent)):
                 text = self.expression.spell(index)
                 return IndexRangeError(
                     read.location,
-                    f"the index {text} can be {low if low < 0 else high}, "
+                    f"the index {text} can be {low if possibly(low < 0) else high}, "
                     f"which is out of range for axis {axis} of {read.source.type}",
                     hint=f"guard the read: bl.where(({text} >= 0) & ({text} < {extent}), ..., 0)",
                 )

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.index import Guard, Index
-from ...dialects.ten import ConstantOp, Elementwise
+from ...dialects.sizes import maximum, minimum
+from ...dialects.ten import ConstantOp, Elementwise, SizeOp
 from ...dialects.types import BOOL, I64, dtype_of
 
 
@@ -40,8 +41,8 @@ def merged(guards: Iterable[Guard]) -> tuple[Guard, ...]:
     found: dict[Index, Guard] = {}
     for guard in guards:
         other = found.get(guard.index, guard)
-        low, high = max(guard.low, other.low), min(guard.high, other.high)
-        found[guard.index] = Guard(low, guard.index, max(low, high))
+        low, high = maximum(guard.low, other.low), minimum(guard.high, other.high)
+        found[guard.index] = Guard(low, guard.index, maximum(low, high))
     return tuple(guard for guard in found.values() if not guard.always)
 
 
@@ -50,7 +51,7 @@ def _between(low: int, index: Index, high: int) -> Known:
 
 
 def _below(index: Index, limit: int) -> Condition:
-    return Condition(_between(index.low, index, limit), _between(limit, index, index.high + 1))
+    return Condition(_between(index.least, index, limit), _between(limit, index, index.most + 1))
 
 
 def _compared(mnemonic: str, left: Index, right: Index) -> Condition:
@@ -60,9 +61,9 @@ def _compared(mnemonic: str, left: Index, right: Index) -> Condition:
     index, value = (left - right, 0) if right.terms else (left, right.constant)
     if mnemonic in ("eq", "ne"):
         unequal = Known()
-        if value == index.low:
+        if value == index.least:
             unequal = _below(index, value + 1).if_false
-        elif value == index.high:
+        elif value == index.most:
             unequal = _below(index, value).if_true
         condition = Condition(_between(value, index, value + 1), unequal)
     else:
@@ -78,7 +79,7 @@ def find_conditions(
     def as_index(value: SSAValue) -> Index | None:
         if isinstance(op := value.owner, ConstantOp) and dtype_of(value) is I64:
             return Index.of(int(op.splat or 0))
-        return indices.get(value)
+        return Index.of(op.value.data) if isinstance(op, SizeOp) else indices.get(value)
 
     found: dict[SSAValue, Condition] = {}
     for op in ops:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.ir import SSAValue
 
+from ...dialects.sizes import varies
 from ...dialects.types import BOOL, F32, F64, DType, Shape, tensor
 from ..dtypes import is_number, join, join_weak, number_type
-from ..locations import error
+from ..locations import error, size_error
 from ..tensor import ArrayLike
 from ..tracing import Tracer, builder, cast, operand
 
@@ -63,10 +64,12 @@ def common_type(arrays: Sequence[Operand], keep_weak: bool = False) -> DType:
 def common_shape(name: str, arrays: Sequence[Operand]) -> Shape:
     shapes = [shape_of(x) for x in arrays]
     if (shape := broadcast(shapes)) is None:
-        raise error(
-            f"{name} cannot broadcast {described(*arrays)} together",
-            hint="counted from the last axis, their sizes must be equal or 1",
-        )
+        problem = f"{name} cannot broadcast {described(*arrays)} together"
+        hint = "counted from the last axis, their sizes must be equal or 1"
+        if varying := [n for each in shapes for n in each if varies(n)]:
+            hint += " in every call; cut a longer table to a size, as in table[: x.shape[1]]"
+            raise size_error(problem, varying, hint=hint)
+        raise error(problem, hint=hint)
     return shape
 
 

@@ -6,13 +6,14 @@ read that. Traces that differ only in their shapes and their numbers then share 
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import optree
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import ten
-from ...dialects.types import count_of, shape_of
+from ...dialects.types import real_count_of, shape_of
 from ...passes.editing import copy_body, erase_dead, terminator
 from .. import tree
 from ..eager import staged
@@ -56,12 +57,19 @@ class _Traced:
     per_element: PerElement | None
 
     @staticmethod
-    def of(fn: Callable[..., Any], parts: list[Any], structure: optree.PyTreeSpec) -> "_Traced":
+    def of(
+        fn: Callable[..., Any],
+        parts: list[Any],
+        structure: optree.PyTreeSpec,
+        outer_size: Callable[[int], Tracer],
+    ) -> "_Traced":
         with Trace() as trace:
             own = [argument_like(trace, x) if isinstance(x, Tracer) else x for x in parts]
             found, outer = optree.tree_flatten(fn(*structure.unflatten(own)))
             results = [operand(x) if is_array(x) else x for x in found]
             builder().insert(ten.YieldOp(*(x.value for x in results if isinstance(x, Tracer))))
+        for op in [op for op in trace.block.ops if isinstance(op, ten.SizeOp)]:
+            op.result.replace_all_uses_with(trace.adopt(outer_size(op.value.data)).value)
         erase_dead(trace.block)
         per_element = PerElement.of(trace.block, trace.captures)
         return _Traced(trace.block, trace.captures, results, outer, per_element)
@@ -83,12 +91,13 @@ def _apply(fn: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
     traces: dict[Hashable, _Traced] = {}
     groups: dict[Hashable, list[_Row]] = {}
     group_of: dict[_Traced, list[_Row]] = {}
+    outer_size = cache(operand)  # all leaves share the value of a size that varies
     for position, row in enumerate(rows):
         parts, structure = optree.tree_flatten(row)
         parts = [operand(x) if is_array(x) else x for x in parts]
         kind = structure, kind_of_keys(structure), *map(_kind, parts)
         if (traced := traces.get(kind)) is None:
-            traced = traces[kind] = _Traced.of(fn, parts, structure)
+            traced = traces[kind] = _Traced.of(fn, parts, structure, outer_size)
             group_of[traced] = groups.setdefault(traced.per_element and traced.per_element.key, [])
         arrays = [x.value for x in parts if isinstance(x, Tracer)]
         group_of[traced].append(_Row(position, traced, arrays))
@@ -148,4 +157,4 @@ def _vector_of(scalars: Sequence[SSAValue]) -> SSAValue | None:
             return None
         vectors.add(part.input)
     vector = vectors.pop()
-    return vector if not vectors and count_of(vector) == len(scalars) else None
+    return vector if not vectors and real_count_of(vector) == len(scalars) else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.types import DType, count_of, dtype_of, tensor
+from ...dialects.types import DType, count_of, dtype_of, is_static, tensor
 from ...passes.editing import body_ops, terminator
 
 
@@ -43,7 +43,12 @@ class PerElement:
 
     @staticmethod
     def of(block: Block, captures: Sequence[SSAValue]) -> PerElement | None:
-        """None if some op does more than elementwise work or a reduction of the whole tensor."""
+        """None if some op does more than elementwise work or a reduction of the whole tensor.
+
+        Also None if a shape varies, since a foreach kernel has a fixed table of sizes.
+        """
+        if not all(is_static(x) for op in block.ops for x in (*op.operands, *op.results)):
+            return None
         first_capture = len(block.args) - len(captures)
         used = {n: count_of(x) for n, x in enumerate(block.args) if x.first_use is not None}
         size = max((count for n, count in used.items() if n < first_capture), default=0)

@@ -17,6 +17,7 @@ from xdsl.ir import Block, SSAValue
 from ...dialects import ten
 from ...dialects.index import FloorDiv, Guard, Mod, Var, bounds
 from ...dialects.index_syntax import Access
+from ...dialects.sizes import bound, lowest, possibly, varies
 from ...dialects.types import count_of, dtype_of, shape_of, tensor
 from ..editing import body_ops, copy_body, erase_dead
 from ..rounding import ceil_div
@@ -91,12 +92,12 @@ class _Gradient(NamedTuple):
         by_phase = replace(by_phase, guards=[g for g in by_phase.guards if g not in inside])
         if self._summed(at) and self._has_ragged_taps(by_phase):
             terms = math.prod(axis.extent for axis in access.variables)
-            if terms <= MOST_TERMS * max(count_of(x), count_of(self.op.result)):
+            if bound(terms) <= MOST_TERMS * max(count_of(x), count_of(self.op.result)):
                 return self._col2im(at, axes, points)
         # `chain` keeps an infinite weight from the zeros beyond dy's edges, but is no matmul.
         can_chain = by_phase.guards and not self._has_channels(at, axes, points)
         dx = self._product(at, phased, by_phase, "chain" if can_chain else "mul")
-        dx = b.reshape(dx, [index.high - index.low + 1 for index in element])
+        dx = b.reshape(dx, [index.most - index.least + 1 for index in element])
         return b.slice(dx, start, [shift + extent for shift, extent in zip(start, shape)])
 
     def _has_channels(self, at: int, axes: Sequence[Var], points: Preimage) -> bool:
@@ -128,7 +129,7 @@ class _Gradient(NamedTuple):
         b, dtype = self.b, dtype_of(self.reads[at][0])
         for place, axis in enumerate(axes):
             # A window shorter than its stride skips some phases. They get zeros, and no product.
-            if 0 < len(used := _allowed(axis, points.guards)) < axis.extent:
+            if 0 < len(used := _allowed(axis, points.guards)) < bound(axis.extent):
                 shorter = Var(axis.name, len(used))
                 inner = [shorter if each is axis else each for each in axes]
                 moved = points.substitute({axis: shorter.index + used.start})
@@ -145,7 +146,7 @@ class _Gradient(NamedTuple):
     def _summed(self, at: int) -> list[Var]:
         """The axes along which one element is read again and again, such as output channels."""
         space, access = self.op.axes.data + self.op.over.data, self.reads[at][1]
-        return [axis for axis in space if axis.extent > 1 and axis not in access.variables]
+        return [axis for axis in space if axis.high and axis not in access.variables]
 
     def _dy(self, at: int) -> Read:
         return self.b.cast(self.incoming[0], dtype_of(self.reads[at][0])), self.incoming[1]
@@ -186,17 +187,19 @@ def _period(axis: Var, points: Preimage) -> tuple[int, int]:
     for value in points.values.values():
         for atom, _ in value.terms:
             if isinstance(atom, FloorDiv | Mod) and atom.of.terms == ((axis, 1),):
+                if atom.index.has_sizes:
+                    continue
                 return atom.divisor, atom.of.constant % atom.divisor
     return 1, 0
 
 
 def _allowed(axis: Var, guards: Sequence[Guard]) -> range:
     """The values of `axis` that the guards of the form low <= axis + c < high leave."""
-    start, stop = 0, axis.extent
-    for guard in guards:
+    start, stop = 0, bound(axis.extent)
+    for guard in () if varies(axis.extent) else guards:
         if guard.index.terms == ((axis, 1),):
-            start = max(start, guard.low - guard.index.constant)
-            stop = min(stop, guard.high - guard.index.constant)
+            start = max(start, lowest(guard.low - guard.index.constant))
+            stop = min(stop, bound(guard.high - guard.index.constant))
     return range(start, stop)
 
 
@@ -206,7 +209,7 @@ def _moved(read: Read, points: Preimage) -> Read:
     guards = [guard for guard in dict.fromkeys(access.guards) if not guard.always]
     for index, extent in zip(access.indices, shape_of(x), strict=True):
         low, high = bounds(index, guards)
-        if low < 0 or high >= extent:
+        if possibly(low < 0) or possibly(high >= extent):
             guards.append(Guard(0, index, extent))
     return x, Access(access.indices, tuple(guards))
 

@@ -7,12 +7,13 @@ For a convolution's read x[2 * i + k], with k < 3, the element j is read at the 
 at which k and i are in range. So its gradient sums over a window, not over the whole output.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
-from ...dialects.index import FloorDiv, Guard, Index, Mod, Var
+from ...dialects.index import FloorDiv, Guard, Index, Mod, Var, magnitude
 from ...dialects.index_syntax import Access
+from ...dialects.sizes import VaryingSizeError, bound, gcd, lowest, varies
 from ..rounding import ceil_div
 
 
@@ -50,7 +51,7 @@ class _Solver:
 
     def __init__(self, space: Sequence[Var], taken: set[str]) -> None:
         self.values = {variable: variable.index for variable in space}
-        self.free = dict.fromkeys(variable for variable in space if variable.extent > 1)
+        self.free = dict.fromkeys(variable for variable in space if variable.high)
         self.guards: list[Guard] = []
         self.taken = taken | {variable.name for variable in space}
         self.divisions: dict[tuple[Index, int], tuple[Index, Index]] = {}
@@ -68,8 +69,9 @@ class _Solver:
 
     def _divide(self, of: Index, divisor: int) -> tuple[Index, Index]:
         if (of, divisor) not in self.divisions:
-            least = of.low // divisor
-            quotient, remainder = self._fresh(of.high // divisor - least + 1), self._fresh(divisor)
+            whole = FloorDiv(of, divisor)
+            least = whole.least
+            quotient, remainder = self._fresh(whole.most - least + 1), self._fresh(divisor)
             self.values |= {quotient: quotient.index, remainder: remainder.index}
             self.divisions[of, divisor] = quotient.index + least, remainder.index
             self.solve(self.linear(of) - (quotient.index + least) * divisor - remainder.index)
@@ -80,11 +82,13 @@ class _Solver:
         while factors := {v: s for v in self.free if (s := zero.stride(v))}:
             # The equation is: the sum of factor * unknown = rest.
             rest = Index(dict(factors.items())) - zero
-            common = math.gcd(*factors.values())
+            if vanishing := [s for s in factors.values() if lowest(abs(s)) == 0]:
+                raise VaryingSizeError(f"an index's factor {vanishing[0]} may be 0")
+            common = reduce(gcd, factors.values(), 0)
             self.guards.append(Guard(0, rest % common, 1))
             rest, factors = rest // common, {v: s // common for v, s in factors.items()}
-            pivot = max(factors, key=lambda v: (v.extent, -abs(factors[v])))
-            is_dense = abs(factors[pivot]) == 1 and 2 * pivot.extent > rest.high - rest.low
+            pivot = max(factors, key=lambda v: (bound(v.extent), -magnitude(factors[v])))
+            is_dense = abs(factors[pivot]) == 1 and 2 * bound(pivot.extent) > rest.high - rest.low
             if not is_dense and (split := _congruence(factors)) is not None:
                 # The other factors share a divisor, which fixes this unknown's remainder.
                 unknown, divisor = split
@@ -92,7 +96,8 @@ class _Solver:
                     factors.pop(unknown),
                     self._fresh(ceil_div(unknown.extent, divisor)),
                 )
-                remainder = rest * pow(factor, -1, divisor) % divisor
+                inverse = factor if varies(divisor) else pow(factor, -1, divisor)
+                remainder = rest * inverse % divisor
                 self._assign(unknown, quotient.index * divisor + remainder)
                 others = Index({v: s // divisor for v, s in factors.items()})
                 zero = others + quotient.index * factor - (rest - remainder * factor) // divisor
@@ -107,7 +112,7 @@ class _Solver:
     def _fresh(self, extent: int) -> Var:
         name = next(f"r{n}" for n in range(len(self.taken) + 1) if f"r{n}" not in self.taken)
         self.taken.add(name)
-        if extent > 1:
+        if Var(name, extent).high:
             self.free[Var(name, extent)] = None
         return Var(name, extent)
 
@@ -118,7 +123,10 @@ class _Solver:
 
 
 def _congruence(factors: dict[Var, int]) -> tuple[Var, int] | None:
-    for unknown in sorted(factors, key=lambda v: v.extent):
-        if (divisor := math.gcd(*(s for v, s in factors.items() if v is not unknown))) > 1:
+    for unknown in sorted(factors, key=lambda v: bound(v.extent)):
+        factor = factors[unknown]
+        divisor = reduce(gcd, (s for v, s in factors.items() if v is not unknown), 0)
+        has_inverse = factor in (1, -1) or not (varies(factor) or varies(divisor))
+        if bound(divisor) > 1 and has_inverse:
             return unknown, divisor
     return None

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import possibly
 from ...dialects.types import DType, dtype_of, shape_of
 from ..editing import ancestors, body_ops, copy, erase_dead, respecified, users
 from .loop import Loop
@@ -115,7 +116,7 @@ def _split_result(product: _Product, readers: Sequence[Operation]) -> None:
     slices = [op for op in readers if isinstance(op, ten.SliceOp) and op.step.data[axis] == 1]
     extents = [shape_of(op.result)[axis] for op in slices]
     wholes = [(*shape[:axis], extent, *shape[axis + 1 :]) for extent in extents]
-    if len(slices) < len(readers) or sum(extents) > shape[axis]:
+    if len(slices) < len(readers) or possibly(sum(extents) > shape[axis]):
         return
     if wholes != [shape_of(op.result) for op in slices]:
         return

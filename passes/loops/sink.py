@@ -15,6 +15,7 @@ from ...dialects.interfaces import (
     Linear,
     has_trait,
 )
+from ...dialects.sizes import bound
 from ...dialects.ten.movement import Movement
 from ...dialects.types import dtype_of, shape_of, tensor
 from ..editing import ancestors, body_ops, erase_dead, splat_of, users
@@ -90,7 +91,7 @@ class _Sinking:
         if not isinstance(op, ten.ContractOp) or not self.varying.issuperset(op.operands):
             return False
         rows = math.prod(n for letter, n in op.extents.items() if letter not in op.terms[2])
-        return op.result in self.summed and rows <= WIDE
+        return op.result in self.summed and bound(rows) <= WIDE
 
     def move(self) -> None:
         loop = self.loop

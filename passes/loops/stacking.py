@@ -12,6 +12,7 @@ from ...dialects.interfaces import (
     HasAxisMaps,
     is_pure,
 )
+from ...dialects.sizes import bound
 from ...dialects.types import dtype_of, shape_of
 from ..editing import ancestors, copy, mark_recomputed, respecified
 from ..flops import RECOMPUTED
@@ -42,7 +43,7 @@ def is_thin_product(op: Operation, varying: set[SSAValue]) -> bool:
     left, right, result = op.terms
     fixed = right if op.lhs in varying else left
     rows = math.prod(op.extents[letter] for letter in result if letter not in fixed)
-    return rows <= WIDE and any(letter not in result for letter in fixed)
+    return bound(rows) <= WIDE and any(letter not in result for letter in fixed)
 
 
 class Stacking:

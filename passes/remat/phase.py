@@ -153,7 +153,8 @@ class _Chunk:
 
     def _positions(self, value: SSAValue, axis: int) -> SSAValue:
         b, extent = self.b, self._shape(value, axis)[axis]
-        first = b.broadcast(b.mul(self.start, extent // self.steps), [extent])
+        per_step = shape_of(value)[axis] // self.chunking.length
+        first = b.broadcast(b.mul(self.start, per_step), [extent])
         return b.add(b.iota([extent], 0, I64), first)
 
     def _operand(self, op: Operation, position: int) -> SSAValue:

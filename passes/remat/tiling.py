@@ -8,6 +8,9 @@
 
 Each outer loop is a *phase*. Even phases run forward and odd ones in reverse. A phase computes
 again whatever it needs of earlier ones, so that no tensor as long as the loop is ever stored.
+
+Chunks have a fixed number of steps. If the length varies, so do the number of chunks and the length
+of the last one, and either may be 0.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from collections.abc import Iterator
 from xdsl.ir import Region, SSAValue
 
 from ...dialects import ten
+from ...dialects.sizes import bound
 from ...dialects.types import bytes_of
 from ..editing import ancestors, body_ops, erase, rewire
 from ..loops.prune import prune
@@ -41,12 +45,14 @@ def tilings(body: Region) -> Iterator[Region]:
     """Copies of `body` with its loops in chunks of about sqrt(length) steps, then in smaller."""
     stacked: dict[int, int] = {}
     for op in body.block.ops:
-        if isinstance(op, ten.ScanOp) and (length := op.length.data) >= SHORTEST:
+        if isinstance(op, ten.ScanOp) and bound(length := op.length.data) >= SHORTEST:
             stacked[length] = stacked.get(length, 0) + sum(map(bytes_of, op.results))
     # Shortest first, so that the new loops of one length are not taken for those of another.
-    lengths = sorted(n for n, size in stacked.items() if MINOR * size >= max(stacked.values()))
+    major = (n for n, size in stacked.items() if MINOR * size >= max(stacked.values()))
+    lengths = sorted(major, key=bound)
     plans = (
-        [_steps(length, math.sqrt(length) / part) for length in lengths] for part in CHUNK_DIVISORS
+        [_steps(length, math.sqrt(bound(length)) / part) for length in lengths]
+        for part in CHUNK_DIVISORS
     )
     for plan in dict.fromkeys(map(tuple, plans)) if lengths else ():
         tiled = body.clone()
