@@ -16,7 +16,7 @@ from xdsl.dialects.func import FuncOp
 
 from ..dialects import ten
 from ..dialects.budget import parse_size, set_budget
-from ..dialects.diagnostics import CompileError, Error
+from ..dialects.diagnostics import BudgetError, CompileError, Error
 from ..dialects.parsing import SourceText, parse, verify
 from ..dialects.target import Target, target_of
 from ..dialects.ten.collectives import RANKS
@@ -34,6 +34,8 @@ from ..runtime.world import world
 from .inlining import Inlinable
 
 _LOGGER = logging.getLogger("backlit")
+_built_ahead: dict[str, float] = {}
+"""The seconds that `shortfall` spent on each program that is not yet asked for, by its key."""
 
 
 def compile(
@@ -129,11 +131,10 @@ def compile_module(
         figures = 0, 0, 0
         copies = 0
     else:
-        machine = _attach_settings(module, device, budget)
-        kind = machine.kind
-        key = module_key(module, device.name, device.fingerprint(), repr(machine))
+        kind, key = _prepare(module, device, budget)
         entry = cache.get(key)
-        is_cached = entry is not None
+        is_cached = entry is not None and key not in _built_ahead
+        started -= _built_ahead.pop(key, 0)
         if entry is None:
             cache.put(key, entry := _build(module, device, kind))
         plan, binary, flops = _unpack(entry)
@@ -149,6 +150,38 @@ def compile_module(
         )
     module_at = lambda level: _module_at(module, kind, level)
     return Inlinable(target, program, stats, module_at, convention, check_nans)
+
+
+def shortfall(module: ModuleOp, target: str, budget: int, *, will_run: bool) -> int:
+    """0 if a module's working memory can fit the budget, and else a budget that it does fit.
+
+    The search is most of a compile. So the answer goes to the cache, and if the module fits and
+    `will_run`, so does the program.
+    """
+    device = open_device(target)
+    _attach_ranks(module)
+    kind, key = _prepare(module, device, budget)
+
+    def search() -> dict[str, bytes]:
+        try:
+            if not will_run:
+                with without_collection():
+                    lower(module, kind, to="host")
+            elif cache.get(key) is None:
+                started = time.perf_counter()
+                cache.put(key, _build(module, device, kind))
+                _built_ahead[key] = time.perf_counter() - started
+        except BudgetError as error:
+            return {"bytes": b"%d" % error.minimum_bytes}
+        return {"bytes": b"0"}
+
+    return int(cache.get_or_build(cache.key_of("shortfall", key), search)["bytes"])
+
+
+def _prepare(module: ModuleOp, device: Device, budget: int | None) -> tuple[str, str]:
+    """Completes a module for a device, and gives the kind of target and the key in the cache."""
+    machine = _attach_settings(module, device, budget)
+    return machine.kind, module_key(module, device.name, device.fingerprint(), repr(machine))
 
 
 def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Target:

@@ -253,3 +253,19 @@ def test_an_index_out_of_range_is_an_error():
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match="not budget"):
         compiled(torch.sin, budget=1)(torch.ones(2))
+
+
+def test_a_budget_is_searched_once_and_not_again_on_a_warm_start(tmp_path, monkeypatch, caplog):
+    from backlit.passes.remat import search
+
+    monkeypatch.setenv("BACKLIT_CACHE_DIR", str(tmp_path))
+    searches, fit = [], search.fit
+    monkeypatch.setattr(search, "fit", lambda *args: searches.append(1) or fit(*args))
+    caplog.set_level("INFO", "backlit")
+    x = torch.linspace(-1, 1, 35).reshape(5, 7).requires_grad_()
+    function = lambda x: x.sin().exp().sum()
+    for _ in range(2):
+        torch._dynamo.reset()
+        compiled = torch.compile(function, backend="backlit", options={"memory_budget": "1MiB"})
+        torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, function)))
+        assert len(searches) == len(caplog.records) == 2  # the forward and the backward pass

@@ -8,7 +8,8 @@ equal layers give way one by one and evenly spread.
 
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -18,12 +19,12 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...dialects import ten
-from ...dialects.budget import format_size, set_budget
+from ...dialects.budget import format_size
 from ...dialects.diagnostics import BudgetError
 from ...dialects.target import Target
+from ...frontend.driver import shortfall
 from ...passes.costs import Work, cycles
 from ...passes.min_cut import cheapest_to_keep
-from ...passes.stages import lower
 from ...runtime.targets import open_device
 from .absent import is_gradient, mark_zero_gradients
 from .exposure import exposed, mark_saved
@@ -113,15 +114,10 @@ def _shortfall(graphs: Sequence[GraphModule], target: str, budget: int) -> int:
     """0 if the graphs' working memory fits the budget, and else a budget that it does fit."""
     if target == "numpy":
         return 0
-    machine, needed = open_device(target).target(), 0
-    fixed = (Steps(specialized(x.graph, Sizes(x.graph).traced()), x) for x in graphs)
-    for segment in (each for steps in fixed for each in steps.segments):
-        machine.attach(segment.module)
-        set_budget(segment.module, budget)
-        try:
-            lower(segment.module, machine.kind, to="host")
-        except BudgetError as error:
-            needed = max(needed, error.minimum_bytes)
+    needed = 0
+    for x in reversed(graphs):  # the backward pass is the likelier not to fit
+        for segment in Steps(specialized(x.graph, Sizes(x.graph).traced()), x).segments:
+            needed = max(needed, shortfall(segment.module, target, budget, will_run=not needed))
     return needed
 
 
@@ -181,7 +177,8 @@ class _Cut:
         self, joint: GraphModule, output_count: int, constant: Collection[int], machine: Target
     ) -> None:
         self.joint, self.output_count, self.machine = joint, output_count, machine
-        self._redo_costs: dict[Node, int] = {}
+        # A budget tries many prices, and these do not depend on the price.
+        self._rules = cache(self._made_from), cache(self._saving_cost), cache(self._redo)
         self.exposed = exposed(joint.graph, output_count, constant)
         self.nodes: list[Node] = list(joint.graph.nodes)
         backward = mark_zero_gradients(joint.graph, output_count)
@@ -214,32 +211,33 @@ class _Cut:
         is_addressed = node.target is aten.as_strided.default and self.is_copied(node)
         return _may_repeat(node) and not is_addressed
 
-    def _redo_cost(self, node: Node) -> int:
-        if node not in self._redo_costs:
-            saving_a_byte = cycles(Work(bytes=2), self.machine)  # a store and a load
-            ratio = cycles(_work(node), self.machine) / saving_a_byte
-            self._redo_costs[node] = math.ceil(_RESOLUTION * ratio)
-        return self._redo_costs[node]
+    def _redo(self, node: Node) -> int:
+        if node not in self.forward or _is_checkpointed(node):
+            return 0
+        saving_a_byte = cycles(Work(bytes=2), self.machine)  # a store and a load
+        return math.ceil(_RESOLUTION * (cycles(_work(node), self.machine) / saving_a_byte))
+
+    def _saving_cost(self, node: Node) -> Callable[[float], int]:
+        """As a function of the price of a byte."""
+        is_free = node.op == "get_attr" or (is_view(node) and self._may_repeat(node))
+        if is_free or isinstance(fake(node), list | tuple):
+            return lambda price: _NEVER
+        if node.op == "placeholder" and not self.is_copied(node):
+            return lambda price: 0
+        if _is_checkpointed(node) and _may_repeat(node) and _stays_inside(node):
+            return lambda price: _LAST_RESORT
+        is_in_memory = _is_stored(node) or _packet(node) in _PRODUCTS or node in self.results
+        least = _FUSED_SAVE if not is_in_memory or self.is_copied(node) else 1
+        size, discount = _RESOLUTION * _bytes(node), self.discounts[node]
+        ties = 1 + (node not in self.forward)
+        return lambda price: int(size * max(price * discount, least)) + ties
+
+    def _made_from(self, node: Node) -> list[Node] | None:
+        return node.all_input_nodes if self._may_repeat(node) else None
 
     def saved(self, price: float) -> list[Node]:
-        def redo(item: Node) -> int:
-            is_extra = item in self.forward and not _is_checkpointed(item)
-            return self._redo_cost(item) if is_extra else 0
-
-        def cost(item: Node) -> int:
-            is_free = item.op == "get_attr" or (is_view(item) and self._may_repeat(item))
-            if is_free or isinstance(fake(item), list | tuple):
-                return _NEVER
-            if item.op == "placeholder" and not self.is_copied(item):
-                return 0
-            if _is_checkpointed(item) and _may_repeat(item) and _stays_inside(item):
-                return _LAST_RESORT
-            is_in_memory = _is_stored(item) or _packet(item) in _PRODUCTS or item in self.results
-            is_fused = not is_in_memory or self.is_copied(item)
-            factor = max(price * self.discounts[item], _FUSED_SAVE if is_fused else 1)
-            return int(_RESOLUTION * _bytes(item) * factor) + 1 + (item not in self.forward)
-
-        made_from = lambda node: node.all_input_nodes if self._may_repeat(node) else None
+        made_from, saving_cost, redo = self._rules
+        cost = lambda node: saving_cost(node)(price)
         kept = set(cheapest_to_keep(self.needed, made_from, cost, redo=redo))
         return [node for node in self.nodes if node in kept]
 

@@ -41,8 +41,7 @@ class PowerOfTwo(Between):
         return f"a power of two, {super().__str__()}"
 
 
-@dataclass(frozen=True)
-class OneOf:
+class OneOf(NamedTuple):
     values: tuple[int, ...]
 
     def __contains__(self, value: int) -> bool:
