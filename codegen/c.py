@@ -162,6 +162,17 @@ class CPrinter(Printer):
         self.line(f"{self.call('stream', op.value, pointer, self[op.value])};")
         self.has_streamed = True
 
+    @prints(simd.DotPairsOp)
+    def print_dot_pairs(self, op: simd.DotPairsOp) -> None:
+        self.define(op.result, self.call("dot_pairs", op.result, self[op.lhs], self[op.rhs]))
+
+    @prints(simd.HoldOp)
+    def print_hold(self, op: simd.HoldOp) -> None:
+        element, lanes = register_of(op.result.type)
+        self.define(op.result, self[op.input])
+        if lanes > 1 and element is not BOOL:
+            self.line(f"bl_hold({lanes * element.bytes}, {self[op.result]});")
+
     @prints(simd.EvictOp)
     def print_evict(self, op: simd.EvictOp) -> None:
         self.line("bl_evict();")
@@ -170,7 +181,10 @@ class CPrinter(Printer):
 def _mask(predicate: str, op: Operation, operands: Sequence[str]) -> str:
     element, lanes = register_of(op.operands[0].type)
     test = scalars.comparison(predicate, operands[0], operands[1], f"u{element.bits}x{lanes}")
-    return f"bl_convert(i1x{lanes}, {test})"
+    portable = f"bl_convert(i1x{lanes}, {test})"
+    if element.bytes > 1:
+        return portable
+    return f'bl_extend(i1x{lanes}, {4 * lanes}, "sxbd", ({test}), {portable})'
 
 
 def _conversion(op: shared.ConvertOp, text: str) -> str:
@@ -193,6 +207,11 @@ def _conversion(op: shared.ConvertOp, text: str) -> str:
     else:
         bits, last = source.bits, max(source.bits, 32) if target.is_float else target.bits
         text = f"({sign}{bits}x{lanes}){text}" if op.unsigned else text
+    if bits < 32 <= last:
+        halfway = f"bl_convert(i16x{lanes}, {text})" if bits == 8 else text
+        how = f"{'z' if op.unsigned else 's'}x{'b' if bits == 8 else 'w'}d"
+        portable = f"bl_convert(i32x{lanes}, {halfway})"
+        text, bits = f'bl_extend(i32x{lanes}, {4 * lanes}, "{how}", ({text}), {portable})', 32
     while bits != last:
         bits = bits * 2 if bits < last else bits // 2
         steps.append(f"i{bits}")

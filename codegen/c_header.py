@@ -46,7 +46,7 @@ def header_for(kernels: Iterable[str]) -> str:
         name, element, count = found.groups()
         is_rounding = name in _ROUNDINGS and element in ("f16", "bf16")
         family = F32_ROUTINES.get(name) if element == "f32" else None
-        family = "BL_HALVES" if is_rounding else family
+        family = "BL_HALVES" if is_rounding else "BL_PAIRS" if name == "dot_pairs" else family
         if not count and not family:
             continue
         lanes = int(count or _SCALAR_LANES)

@@ -196,3 +196,10 @@ BL_INLINE f64 sigmoid_f64(f64 x) {
   f64 e = __builtin_exp(-__builtin_fabs(x));
   return (x < 0 ? e : 1) / (1 + e);
 }
+
+/* For each lane, the products of the low and of the high 16 bits, added. */
+#define BL_PAIRS(N, BYTES) \
+  BL_INLINE i32x##N dot_pairs_i32x##N(i32x##N a, i32x##N b) { \
+    BL_IF_X86_REGISTER(BYTES, __asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a, ); \
+    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); \
+  }

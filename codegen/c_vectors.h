@@ -128,9 +128,24 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #define bl_evict() (void)0
 #endif
 
+/* Claims to change a vector in its register, so that the compiler cannot load it again. */
+#define bl_hold(BYTES, x) BL_IF_X86_REGISTER(BYTES, __asm__("" : "+v"(x)), )
+
 /* ---- Any vector ---- */
 
 #define bl_convert(V, x) __builtin_convertvector(x, V)
+/* The integers x, extended to the 32-bit lanes of V, which has BYTES. GCC 12 would go lane by lane,
+ * or by halves. `how` is the end of the name of x86's instruction. */
+#define bl_extend(V, BYTES, how, x, portable) BL_IF_X86_REGISTER(BYTES, ({ \
+    typedef u64 Register __attribute__((vector_size(sizeof(x) < 16 ? 16 : sizeof(x)))); \
+    __typeof__(x) some = x; \
+    u64 word = 0; \
+    Register all; \
+    V wide; \
+    if (sizeof some < 16) __builtin_memcpy(&word, &some, sizeof some % 16), all = (Register){word}; \
+    else __builtin_memcpy(&all, &some, sizeof all); \
+    __asm__("vpmov" how " %1, %0" : "=v"(wide) : "v"(all)); \
+    wide; }), portable)
 #define BL_LANE_COUNT(V) ((int)(sizeof(V) / sizeof(((V){0})[0])))
 
 #if defined(__clang__) || __GNUC__ >= 12
@@ -213,7 +228,8 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
 #define BL_COMMON(V, T, BITS, N, BYTES) \
   BL_INLINE V splat_##V(T x) { return x - (V){0}; } \
   BL_INLINE V select_##V(i1x##N m, V a, V b) { \
-    i##BITS##x##N wide = bl_convert(i##BITS##x##N, m); \
+    i##BITS##x##N wide = bl_convert(i##BITS##x##N, \
+        __builtin_choose_expr(BITS == 8 && sizeof m[0] == 4, bl_convert(i16x##N, m), m)); \
     return (V)((wide & (i##BITS##x##N)a) | (~wide & (i##BITS##x##N)b)); \
   } \
   BL_INLINE V load_##V(const T *p) { return *(const V##_any *)p; } \

@@ -11,12 +11,12 @@ simd.kernel @double(%x: memref<64xf32>, %y: memref<64xf32>) tasks 4 {
 """
 
 from xdsl.ir import Block, Dialect
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def
 
 from . import shared
 from .base import Int, require
-from .registers import lanes_of
-from .types import I64
+from .registers import element_of, lanes_of
+from .types import I32, I64
 
 
 @irdl_op_definition
@@ -92,7 +92,46 @@ class EvictOp(shared.Instruction):
     name = "simd.evict"
 
 
+@irdl_op_definition
+class HoldOp(shared.Instruction):
+    """Its operand, in a register. A C compiler may otherwise load it again for each use."""
+
+    name = "simd.hold"
+    input = operand_def()
+    result = result_def()
+    SYNTAX = "$input"
+
+    def verify_(self) -> None:
+        self.expect(self.input.type)
+
+
+@irdl_op_definition
+class DotPairsOp(shared.PureOp):
+    """Each i32 is two signed halves. The product of the low ones, plus that of the high ones."""
+
+    name = "simd.dot_pairs"
+    lhs = operand_def()
+    rhs = operand_def()
+    SYNTAX = "$lhs, $rhs"
+
+    def verify_(self) -> None:
+        is_vector = element_of(self.lhs) is I32 and lanes_of(self.lhs) > 1
+        require(is_vector and self.lhs.type == self.rhs.type, "it takes two like vectors of i32")
+        self.expect(self.lhs.type)
+
+
 SHARED = shared.stamp("simd")
 Simd = Dialect(
-    "simd", [KernelOp, TaskOp, WorkerOp, PrefetchOp, StreamOp, EvictOp, *SHARED.values()]
+    "simd",
+    [
+        KernelOp,
+        TaskOp,
+        WorkerOp,
+        PrefetchOp,
+        StreamOp,
+        EvictOp,
+        HoldOp,
+        DotPairsOp,
+        *SHARED.values(),
+    ],
 )

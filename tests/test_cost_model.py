@@ -43,6 +43,12 @@ def block(x, w, b, v, c):
     return x + (nn.gelu(nn.layer_norm(x) @ w + b) @ v + c)
 
 
+def summed_block(x, w, b, v, c):
+    """`block` with its products as sums, which a CPU fuses as it does any reduction."""
+    hidden = nn.gelu((nn.layer_norm(x).T * w).sum(0) + b)
+    return x + ((hidden[:, None] * v).sum(0) + c)
+
+
 def block_shapes(rows, width, inner):
     return [(rows, width), (width, inner), (inner,), (inner, width), (width,)]
 
@@ -83,18 +89,19 @@ def test_the_matrices_of_a_nest_are_contiguous_along_one_axis(name, machine):
 
 @on_each_machine
 def test_a_refusal_has_a_reason(machine):
-    _, text = fused(*THIN["1 rows"], machine)
+    _, text = fused(summed_block, block_shapes(1, 768, 3072), machine)
     assert "it would be slower: no axis is contiguous in both" in text
 
 
 def test_two_products_along_the_same_rows_stay_fused():
     shapes = [(1, 768), (3072, 768), (3072,), (3072, 768), (768,)]
-    nests, _ = fused(lambda x, w, b, v, c: block(x, w.T, b, v, c), shapes, XEON)
+    nests, _ = fused(lambda x, w, b, v, c: summed_block(x, w.T, b, v, c), shapes, XEON)
     assert max(len(matrices_of(nest)) for nest in nests) == 2
 
 
 def test_a_narrow_block_stays_apart_on_a_cpu_but_saves_a_launch_on_a_gpu():
-    on_cpu, on_gpu = (fused(block, block_shapes(1, 256, 1024), x)[0] for x in (XEON, HOPPER))
+    shapes = block_shapes(1, 256, 1024)
+    on_cpu, on_gpu = (fused(summed_block, shapes, x)[0] for x in (XEON, HOPPER))
     assert [max(len(matrices_of(nest)) for nest in each) for each in (on_cpu, on_gpu)] == [1, 2]
 
 

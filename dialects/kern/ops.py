@@ -449,7 +449,10 @@ class CumulateOp(Folding):
 
 @irdl_op_definition
 class DotOp(Folding):
-    """The sum of the products of two floats, each of which varies along axes of its own."""
+    """The sum of the products of two floats, each of which varies along axes of its own.
+
+    For a CPU they may be i32, and one may be a vector, with no axis of its own.
+    """
 
     name = "kern.dot"
     lhs = operand_def()

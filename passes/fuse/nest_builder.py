@@ -8,10 +8,14 @@ from xdsl.ir import SSAValue
 
 from ...dialects import ten
 from ...dialects.index import Var, flatten
-from ...dialects.types import dtype_of, shape_of
+from ...dialects.target import Target
+from ...dialects.types import I32, dtype_of, shape_of
 from ..nests import Buffer, Dot, Nest, Node, Reduce, Store, long_axes, volume
 from .elements import Elements, Indices
 from .stored import Expression
+
+SHORTEST_SIDE = 32
+"""Of a matrix whose product with a vector is worth a kernel of its own."""
 
 
 def indices_of(axes: Iterable[Var]) -> Indices:
@@ -27,9 +31,10 @@ class NestBuilder(Elements):
         buffer_of: Callable[[SSAValue], Buffer],
         new_axis: Callable[[int], Var],
         starts: dict[Buffer, Buffer],
+        target: Target,
     ) -> None:
         super().__init__(chosen, buffer_of)
-        self.new_axis = new_axis
+        self.new_axis, self.target = new_axis, target
         self.starts = starts
         """For a buffer that a nest updates in place, the one that it starts from."""
 
@@ -44,12 +49,28 @@ class NestBuilder(Elements):
         return self.add(Reduce(kind, node, long_axes(over), flops))
 
     def sum_of_products(
-        self, lhs: Node, rhs: Node, over: Sequence[Var], flops: int, tf32: bool = False
+        self,
+        lhs: Node,
+        rhs: Node,
+        over: Sequence[Var],
+        flops: int,
+        tf32: bool = False,
+        streams: bool = False,
     ) -> Node:
-        """A dot if both operands are used many times over; else a reduction, which fuses better."""
+        """A dot if both operands are used many times over; else a reduction, which fuses better.
+
+        A CPU also has dots of integers, and of a vector with a matrix that it `streams`.
+        """
+        dtype = lhs.dtype
         left, right = (volume(x.axes.difference(y.axes, over)) for x, y in ((lhs, rhs), (rhs, lhs)))
-        if lhs.dtype.is_float and min(left, right, volume(over)) > 1:
+        is_dot = min(left, right, volume(over)) > 1
+        if streams and not self.target.is_cuda:
+            is_dot |= min(max(left, right), volume(over)) >= SHORTEST_SIDE
+        if is_dot and lhs.dtype.is_float:
             return self.add(Dot(lhs, rhs, long_axes(over), flops, tf32))
+        if is_dot and lhs.dtype.is_integer and lhs.dtype.bytes <= 4 and not self.target.is_cuda:
+            lhs, rhs = self.cast(lhs, I32), self.cast(rhs, I32)  # they wrap alike in any width
+            return self.cast(self.add(Dot(lhs, rhs, long_axes(over), flops)), dtype)
         wide = lhs.dtype.accumulator
         product = self.apply("mul", self.cast(lhs, wide), self.cast(rhs, wide))
         return self.fold("add", product, over, flops)

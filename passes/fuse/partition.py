@@ -50,7 +50,7 @@ class Partition:
         replaced: Mapping[SSAValue, SSAValue],
         target: Target,
     ) -> None:
-        self.chosen = choose_stored(block, target)
+        self.target, self.chosen = target, choose_stored(block, target)
         self.buffers: dict[SSAValue, Buffer] = {}
         self.values: dict[Buffer, SSAValue] = {}
         self.graph, self._axis_numbers = Graph(), itertools.count()
@@ -80,7 +80,7 @@ class Partition:
         return Var(f"a{next(self._axis_numbers)}", extent)
 
     def _builder(self, op: Operation) -> NestBuilder:
-        b = NestBuilder(self.chosen, self.buffer_of, self._new_axis, self.starts)
+        b = NestBuilder(self.chosen, self.buffer_of, self._new_axis, self.starts, self.target)
         b.location = op.location
         return b
 

@@ -18,7 +18,7 @@ from ...dialects.interfaces import (
     Rearranging,
 )
 from ...dialects.target import Target
-from ...dialects.types import bytes_of, shape_of
+from ...dialects.types import bytes_of, dtype_of, shape_of
 from ..costs.storing import CHEAP, is_worth_storing
 from .lowerings import lowering_of, output_permute
 from .updates import Updates, underlying
@@ -56,6 +56,13 @@ def _pads_rows(value: SSAValue) -> bool:
     return isinstance(op := value.owner, ten.PadOp) and any(op.high.data[-1:])
 
 
+def _widens_integers(op: Operation) -> bool:
+    if not isinstance(op, ten.CastOp):
+        return False
+    source, result = dtype_of(op.operands[0]), dtype_of(op.result)
+    return source.is_integer and result.is_integer and source.bytes < result.bytes
+
+
 def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | None]:
     """For each tensor in `block`, None if it is stored, or else its expression."""
     uses: Counter[SSAValue] = Counter()
@@ -75,6 +82,9 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
             moves.add(op)
         if lowering.in_order or (op in moves and not serial.isdisjoint(op.results)):
             serial.update(op.operands)
+        if _widens_integers(op) and op.results[0] in wanted and not target.is_cuda:
+            wanted.remove(op.results[0])  # a product reads the narrow ones, and may pair them
+            wanted.add(op.operands[0])
         is_pad, is_barrier = isinstance(op, ten.PadOp), isinstance(op, ten.BarrierOp)
         for position, operand in enumerate(op.operands):
             if is_pad and op.results[0] in needed:

@@ -27,7 +27,11 @@ def load(code: Code, memory: SSAValue, offset: Index, mask: SSAValue | None) -> 
     def read(start: Index, own: SSAValue | None) -> SSAValue:
         if stride == 1:
             return code.load(memory, start, lanes, own)
-        off, on = code.constant(0, BOOL, lanes), code.splat(own or code.constant(1, BOOL), lanes)
+        if own is None:  # the second load ends on the last element that is wanted
+            halves = [code.load(memory, start + at, lanes) for at in (0, lanes - 1)]
+            picks = [2 * n + (2 * n >= lanes) for n in range(lanes)]
+            return code.shuffle(halves[0], halves[1], picks)
+        off, on = code.constant(0, BOOL, lanes), code.splat(own, lanes)
         halves = [
             code.load(memory, start + half * lanes, lanes, code.shuffle(on, off, picks))
             for half in (0, 1)

@@ -137,8 +137,8 @@ def _product_form(nest: Nest) -> Form | str:
     if len(sides) > 1 or len(shares) > 1:
         return "the matmuls have different shapes"
     left, right = sides.pop()
-    if not left or not right:
-        return "each operand of a matmul must vary along an axis that the other lacks"
+    if not left and not right:
+        return "an operand of a matmul must vary along an axis that the other lacks"
     batch = tuple(axis for axis in kept if axis not in (*left, *right, *shares))
     return Form("product", product=Product(batch, left, right, tuple(dots)))
 

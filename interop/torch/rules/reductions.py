@@ -74,6 +74,11 @@ def _matmul(out: Tensor, x: Any, y: Any) -> Any:
     return x @ y
 
 
+@rule("_int_mm.default")
+def _integer_matmul(out: Tensor, x: Any, y: Any) -> Any:
+    return bl.matmul(x, y, dtype=bl.int32)
+
+
 @rule("addmm.default", takes_numbers=True)
 def _addmm(out: Tensor, bias: Any, x: Any, y: Any, *, beta: Any = None, alpha: Any = None) -> Any:
     """With a `beta` of 0, a NaN in the bias is ignored."""

@@ -58,5 +58,8 @@ def contract_nests(b: NestBuilder, op: ten.ContractOp) -> list[Nest]:
         b.element(operand, indices_of(named[letter] for letter in term))
         for operand, term in zip(op.operands, op.terms, strict=False)
     )
-    node = b.sum_of_products(lhs, rhs, over, op.flops, op.tf32 is not None)
+    # With the batch innermost, vectors had better run along that.
+    batch = set(op.terms[0]).intersection(*op.terms[1:])
+    streams = batch.isdisjoint(letter for term in op.terms[:2] for letter in term[-1:])
+    node = b.sum_of_products(lhs, rhs, over, op.flops, op.tf32 is not None, streams)
     return [b.nest(op.result, axes, node, over)]

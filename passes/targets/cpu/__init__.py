@@ -12,6 +12,7 @@ from .matmul import Matmul, pack_before_loops
 from .pieces import CpuPieces
 from .rows import Rows
 from .squares import Squares
+from .thin import Thin
 
 
 def _finish(nest: Nest, target: Target) -> Nest:
@@ -23,6 +24,7 @@ BACKEND = Backend[CpuStrategy](
     kind="cpu",
     title="a CPU",
     strategies=[
+        Thin,
         Matmul,
         FlashAttention,
         Squares,

@@ -91,4 +91,5 @@ def transposed(code: Code, vectors: Sequence[SSAValue]) -> list[SSAValue]:
 def runs_along(node: Node, axes: Sequence[Var]) -> int:
     """How many of the loads behind `node` are contiguous along the last of `axes`."""
     loads = (each for each in ancestors([node]) if isinstance(each, Load))
-    return sum(load.offset.stride(axes[-1]) in (1, -1) for load in loads)
+    strides = (1, -1, 2) if node.dtype.is_integer else (1, -1)  # integers may come in pairs
+    return sum(load.offset.stride(axes[-1]) in strides for load in loads)

@@ -8,7 +8,8 @@ from ....dialects.index import Var
 from ....dialects.target import Target
 from ....dialects.types import F32, I64
 from ...costs.nests import vector_cost, worthwhile_tasks
-from ...nests import Addressed, Check, Nest
+from ...nests import Addressed, Check, Nest, Node, ancestors
+from ..matrices import Matrices
 from ..ordering import by_stride
 
 TASKS_PER_THREAD = 4
@@ -19,8 +20,20 @@ WIDE_INDEX = 1 << 30
 
 def lanes_for(nest: Nest, axis: Var, target: Target) -> int:
     """As many as fit one register of the widest value or index that varies along `axis`."""
+    return target.vector_bytes // widest_along(nest.nodes, axis)
+
+
+def epilogue_lanes(matrices: Matrices, lanes: int) -> int:
+    """For the work after a product that has `lanes`. Wider types there do not slow the product."""
+    after = ancestors(matrices.nest.stores, matrices.dots)
+    widest = max(widest_along(after, axis) for axis in matrices.columns)
+    return max(1, min(lanes, lanes * matrices.dtype.bytes // widest))
+
+
+def widest_along(nodes: Iterable[Node], axis: Var) -> int:
+    """In bytes, and at least those of an f32."""
     widest = F32.bytes
-    for node in nest.nodes:
+    for node in nodes:
         if axis not in node.axes:
             continue
         if isinstance(node, Check):
@@ -30,7 +43,7 @@ def lanes_for(nest: Nest, axis: Var, target: Target) -> int:
             if any(max(each.high, -each.low) >= WIDE_INDEX for each in indices):
                 widest = max(widest, I64.bytes)
         widest = max(widest, node.dtype.bytes)
-    return target.vector_bytes // widest
+    return widest
 
 
 def most_tasks(target: Target) -> int:

@@ -54,3 +54,13 @@ func.func @recurrence(%first: tensor<6x40xf32>, %w: tensor<40x40xf32>) -> tensor
   } : tensor<6x40xf32>
   func.return %last : tensor<6x40xf32>
 }
+
+// -----
+
+// A vector times a matrix is a dot too. Its vectors run along K, as the matrix lies in memory.
+// CHECK:      schedule thin(swap = 0, along_k = 1, lanes = 8, rows = 1,
+// CHECK:      kern.dot
+func.func @main(%x: tensor<64xf32>, %w: tensor<96x64xf32>) -> tensor<96xf32> {
+  %y = ten.contract "k,nk->n" %x, %w : tensor<96xf32>
+  func.return %y : tensor<96xf32>
+}

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from .....dialects.sizes import dims_in, evaluated, varies
 from .....dialects.target import Target
 from ....costs.roofline import LAUNCH_CYCLES, flops_per_cycle, has_slow_l3
+from ....nests import ancestors
 from ....rounding import ceil_div, round_up
 from ...matrices import Extents, Matrices
-from ..sizing import lanes_for
+from ..sizing import widest_along
 from .operands import has_panels, has_plain_rows, is_shallow, stride_of
 from .tiling import Tiling
 
@@ -112,7 +113,8 @@ def choose_shares(results: int, length: int, target: Target) -> int:
 def choose_tile(matrices: Matrices, target: Target) -> tuple[int, int, int, int]:
     """The lanes, and the rows, vectors and rounds of the tile that covers the result soonest."""
     axes = (*matrices.rows, *matrices.columns, *matrices.summed)
-    lanes = min(lanes_for(matrices.nest, axis, target) for axis in axes)
+    operands = ancestors([matrices.left, *matrices.rights])
+    lanes = target.vector_bytes // max(widest_along(operands, axis) for axis in axes)
     dots, height, width = len(matrices.rights), matrices.height, matrices.width
 
     def cost(tile: tuple[int, int, int]) -> float:

@@ -20,6 +20,7 @@ from xdsl.ir import SSAValue
 
 from .....dialects import simd
 from .....dialects.index import ZERO, Guard, Index, unflatten
+from .....dialects.registers import lanes_of
 from .....dialects.sizes import bound, maximum, minimum, varies
 from ....lowering import Code
 from ....lowering.points import Point
@@ -27,8 +28,10 @@ from ....nests import Apply, Load, Nest, Node, Store, ancestors, extent_of
 from ....rounding import ceil_div
 from ...matrices import Matrices
 from ...ordering import spread
+from ..engines import engine_of
 from ..loops import task_loop
 from ..packing import Packer, Span, runs_along
+from ..sizing import epilogue_lanes
 from .microkernel import multiply_tile
 from .operands import is_shallow
 from .prefetch import Prefetch, loads_of, prefetches
@@ -117,7 +120,8 @@ class _Step(NamedTuple):
         if tiling.packs_right:
             self._pack_right()
         tile = None
-        if tiling.rounds > 1 or not _has_short_epilogue(self.matrices):
+        is_narrower = epilogue_lanes(self.matrices, lanes) < lanes
+        if tiling.rounds > 1 or is_narrower or not _has_short_epilogue(self.matrices):
             tile = code.local(tiling.tile_rows * tiling.tile_vectors * lanes, self.matrices.dtype)
         copy = None
         if tiling.copies_left:
@@ -306,7 +310,8 @@ class _Step(NamedTuple):
             for each in ahead
         ]
         multiply = partial(multiply_tile, code, self.matrices.dtype, tiling.lanes, count)
-        ways = [partial(multiply, each, rights, ahead, first) for each in lefts]
+        engine = engine_of(self.matrices.dots[0])
+        ways = [partial(multiply, each, rights, ahead, first, engine) for each in lefts]
         return code.choose(code.below(column, 1), *ways) if tiling.copies_left else ways[0]()
 
     def _put(
@@ -352,7 +357,8 @@ class _Step(NamedTuple):
 
     def _finish(self, tile: SSAValue, row: Index, column: Index) -> None:
         """The epilogue, as a loop over the sums in `tile`."""
-        code, tiling, matrices, lanes = self.code, self.tiling, self.matrices, self.tiling.lanes
+        code, tiling, matrices = self.code, self.tiling, self.matrices
+        lanes = epilogue_lanes(matrices, tiling.lanes)
         whole = matrices.real.height % tiling.tile_rows == 0, matrices.real.width % self.panel == 0
         height = (
             tiling.tile_rows if whole[0] else code.minimum(tiling.tile_rows, self.rows.count - row)
@@ -361,7 +367,7 @@ class _Step(NamedTuple):
         with code.loop(height) as down:
             point = self._row(row + down.index)
             with code.loop(width, step=lanes) as along:
-                at = down.index * (tiling.tile_vectors * lanes) + along.index
+                at = down.index * (tiling.tile_vectors * tiling.lanes) + along.index
                 dots = range(len(matrices.dots))
                 sums = [code.load(tile, at + dot * self.panel, lanes) for dot in dots]
                 self._store(point, column + along.index, sums, may_overhang=True)
@@ -375,7 +381,7 @@ class _Step(NamedTuple):
         self, row: Point, column: Index, sums: Sequence[SSAValue], may_overhang: bool
     ) -> None:
         """The epilogue of one vector of each dot."""
-        code, matrices, lanes = self.code, self.matrices, self.tiling.lanes
+        code, matrices, lanes = self.code, self.matrices, lanes_of(sums[0])
         position = self.columns.start + column + code.lane(lanes)
         is_masked = may_overhang and matrices.real.width % lanes
         mask = code.holds([Guard(0, position, matrices.real.width)] if is_masked else [])

@@ -11,6 +11,7 @@ from .....dialects.index import ZERO, Index
 from .....dialects.types import DType
 from ....lowering import Code
 from ....rounding import ceil_div
+from ..engines import Engine, multiply_add
 from .prefetch import Prefetch
 
 STRETCH = 32
@@ -26,6 +27,7 @@ def multiply_tile(
     rights: Sequence[Callable[[Index], SSAValue]],
     ahead: Sequence[Prefetch] = (),
     start: Index = ZERO,
+    engine: Engine = multiply_add,
 ) -> list[SSAValue]:
     """The sums of each scalar `left(k)` times each vector `right(k)` from `start`, row by row."""
     depth = Index.of(depth)
@@ -36,7 +38,7 @@ def multiply_tile(
             values: list[SSAValue] = []
             for left in lefts:
                 scalar = left(first + loop.index)
-                values += [code.fma(scalar, vector, next(olds)) for vector in vectors]
+                values += [engine(code, scalar, vector, next(olds)) for vector in vectors]
             loop.values = values
         return list(loop.values)
 

@@ -39,6 +39,8 @@ def _pack(
     nest, form = kernel.nests[0], form_of(kernel.nests[0])
     if len(kernel.nests) > 1 or nest.schedule or isinstance(form, str) or form.product is None:
         return
+    if not (form.product.left and form.product.right):  # `thin` reads its matrix where it is
+        return
     ordered, swap = oriented(nest, form.product)
     matrices = Matrices.of(ordered, swap)
     given = dict(zip(kernel.inputs, call.inputs, strict=False))

@@ -14,6 +14,7 @@ from ...matrices import Matrices, oriented
 from ...splitting import split
 from ...strategy import Choice, checked_form
 from ..base import CACHE_LINE, CpuStrategy, require_scratch
+from ..engines import in_pairs
 from .choice import choose_shares, choose_tiling
 from .lowering import lower_matmul
 from .operands import has_panels
@@ -26,6 +27,7 @@ class Matmul(Tiling, CpuStrategy):
 
     A task computes blocks of the result, each in steps along K. A convolution is an implicit GEMM:
     packing reads its windows. Each thread has its panels and partial sums in the nest's scratch.
+    Integers of up to 16 bits are multiplied in pairs along K, and the fields then count pairs.
     """
 
     name = "product"
@@ -42,7 +44,7 @@ class Matmul(Tiling, CpuStrategy):
         nest, swap = oriented(nest, product)
         if shares > 1:
             nest, finishing = split(nest, product.dots, shares)
-        matrices = Matrices.of(nest, swap)
+        matrices = Matrices.of(in_pairs(nest), swap)
         tiling, tasks = choose_tiling(matrices, target)
         size = tiling.scratch_layout(matrices)[-1]
         scratch = Buffer(size * target.threads, matrices.dtype) if size else None
@@ -51,7 +53,8 @@ class Matmul(Tiling, CpuStrategy):
 
     def verify(self, nest: Nest, target: Target) -> None:
         require(checked_form(nest).product, "the nest is not a matmul")
-        matrices = Matrices.of(nest, self.swap)
+        matrices = Matrices.of(in_pairs(nest), self.swap)
+        require(matrices.rows and matrices.columns, "it needs two matrices; 'thin' takes a vector")
         dots, panel = len(matrices.dots), self.panel(matrices)
         require(
             self.tile_vectors % dots == 0, f"tile_vectors must be a multiple of the {dots} dots"
@@ -77,4 +80,4 @@ class Matmul(Tiling, CpuStrategy):
         return len(nest.foldings) == 1 and tile_bytes % CACHE_LINE == 0
 
     def lower(self, code: Code, start: Point, nest: Nest, task: Index) -> None:
-        lower_matmul(self, start, nest, task, self.tasks)
+        lower_matmul(self, start, in_pairs(nest), task, self.tasks)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Self
 
 from .....dialects.base import require
+from .....dialects.diagnostics import CompileError
 from .....dialects.index import Index
 from .....dialects.simt import SLAB
 from .....dialects.target import Target
@@ -40,6 +41,12 @@ from .choice import (
 )
 from .engines import Engine, FmaEngine, MmaEngine, WgmmaEngine
 from .lowering import epilogue, locate, main_loop, tiles_of
+
+_ONLY_MATRICES = "on a GPU, a dot multiplies two matrices of floats"
+
+
+def _is_for_gpus(product: Product) -> bool:
+    return bool(product.left and product.right) and product.dots[0].dtype.is_float
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ class _TiledMatmul(CudaStrategy):
     @classmethod
     def _choose(cls, nest: Nest, product: Product, target: Target) -> Choice | None:
         """Orients the product, splits K if that pays, and asks `_tiled` for the rest."""
+        if not _is_for_gpus(product):
+            raise CompileError(product.dots[0].location, _ONLY_MATRICES, hint="use 'kern.reduce'")
         nest, swap = oriented(nest, product)
         problem, finishing = Problem.of(product, swap, target), []
         if not cls._suits(problem):
@@ -91,6 +100,7 @@ class _TiledMatmul(CudaStrategy):
         """The checks that hold for any engine. Gives the nest's dot."""
         product = checked_form(nest).product
         require(product and len(product.dots) == 1, "the nest is not one matmul")
+        require(product and _is_for_gpus(product), _ONLY_MATRICES)
         matrices = Matrices.of(nest, self.swap)
         least = 2 * VECTOR_BYTES // matrices.left.dtype.bytes
         require(self.depth >= least, f"depth must be at least {least} for this type")

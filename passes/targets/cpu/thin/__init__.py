@@ -1,0 +1,10 @@
+"""Products of a few rows with a large matrix, as in decoding: GEMV, at the speed of memory.
+
+strategy.py   the strategy `thin`: `choose`, `verify` and `lower`
+blocking.py   its fields, and the layout of its scratch
+lowering.py   the loops
+"""
+
+from .strategy import Thin
+
+__all__ = ["Thin"]
