@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import count
+from math import prod
 
 from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import IntegerAttr, i64
@@ -133,8 +134,11 @@ class Indices(Values):
         """An integer, or the value of a size in this call. It is computed at the kernel's top."""
         if not isinstance(n, Size):
             return self.constant(n, element)
+        most = sum(abs(k) * prod(max(-x.low, x.high) for x in term) for term, k in n.terms.items())
+        wide = I32 if self.narrow and most < 1 << 31 else I64
         terms = [
-            [*map(self._factor, term), *([self.constant(k, I64)] if k != 1 or not term else [])]
+            [self.convert(self._factor(x), wide) for x in term]
+            + ([self.constant(k, wide)] if k != 1 or not term else [])
             for term, k in n.terms.items()
         ]
         products = (reduce(partial(self._arithmetic, arith.MuliOp), each) for each in terms)
@@ -145,10 +149,9 @@ class Indices(Values):
             return self._dim(factor.dim)
         assert isinstance(factor, Least | Quotient)
         if isinstance(factor, Least):
-            return self._arithmetic(
-                arith.MinSIOp, self._extent(factor.first, I64), self._extent(factor.second, I64)
-            )
-        return self.convert(self._atom(FloorDiv(Index.of(factor.first), factor.second)), I64)
+            pair = self._pair(Index.of(factor.first), Index.of(factor.second))
+            return self._arithmetic(arith.MinSIOp, *pair)
+        return self._atom(FloorDiv(Index.of(factor.first), factor.second))
 
     def _dim(self, dim: Dim) -> SSAValue:
         if dim.name not in self._dim_values:

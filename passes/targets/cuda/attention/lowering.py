@@ -25,7 +25,7 @@ from xdsl.ir import SSAValue
 from .....dialects import simt
 from .....dialects.base import Int
 from .....dialects.index import ZERO, Guard, Index, Var
-from .....dialects.sizes import lowest, surely
+from .....dialects.sizes import lowest, surely, varies
 from .....dialects.types import BOOL, F32, I16, I32
 from ....lowering.points import Point
 from ....nests import Apply, Check, Folding, Load, Node, Position, ancestors, extent_of, volume
@@ -59,6 +59,8 @@ def lower_attention(
             tile = own // slices % tiles
             if sweep.kept == attention.i:  # later queries see more keys, so they start first
                 tile = tiles - 1 - tile
+            if varies(tiles):  # as one value, and not as terms that each take a register
+                tile = code.variable(code.index(tile), tiles)
             point = start.at(spread(attention.batch, own // (tiles * slices)))
             corner = tile * tiling.rows, own % slices * tiling.head
             _Block(code, attention, sweep, tiling, point, *corner).lower()
@@ -96,6 +98,7 @@ class _Block:
         self.results = [engine.zeros() for engine in self.engines]
         self.by_row: dict[Node, SSAValue] = {}  # arrays with a value for each of a thread's rows
         self.by_column: dict[Node, Tile] = {}  # tiles with a value for each column of this step
+        self.is_full_step = False  # whether the code being built needs no mask along `summed`
 
     def _engine(self, width: int) -> Engine:
         shape = self.tiling.rows, width
@@ -328,8 +331,15 @@ class _Block:
                 code.store(code.identity(node.kind, node.dtype), arrays[node], i)
         self.by_row = arrays
 
-    def _row(self, i: Index) -> Point:
-        row = at_position(self.start, [self.sweep.kept], self.top + self.engine.row(i))
+    def _row(self, i: Index, is_stored: bool = False) -> Point:
+        """A row past the end is masked off. Until it is stored, one past an end that varies is the
+        last row again instead, which saves a mask on each score.
+        """
+        kept, position = self.sweep.kept, self.top + self.engine.row(i)
+        if varies(kept.extent) and not is_stored:
+            row = self.start.at({kept: self.code.minimum(position, kept.extent - 1)})
+        else:
+            row = at_position(self.start, [kept], position)
         row.known |= {node: self.code.load(array, i) for node, array in self.by_row.items()}
         return row
 
@@ -338,7 +348,10 @@ class _Block:
     ) -> Point:
         code, engine = self.code, self.engine
         column = position + engine.column(run) + code.lane(engine.lanes)
-        point = at_position(row, [self.sweep.summed], column)
+        summed = self.sweep.summed
+        point = (
+            row.at({summed: column}) if self.is_full_step else at_position(row, [summed], column)
+        )
         for inner, sums in zip(self.sweep.inner, scores, strict=True):
             point.known[inner.dot] = code.load(sums, engine.slot(i, run), engine.lanes)
         for node, tile in self.by_column.items():
@@ -358,30 +371,40 @@ class _Block:
         return value
 
     def _weigh(self, scores: Sequence[SSAValue], position: Index) -> list[SSAValue]:
-        """From the inner dots to the weights of each outer dot, in the same layout."""
+        """From the inner dots to the weights of each outer dot, in the same layout.
+
+        On the tensor cores, a step that is clear of the band's edges and of the end of an axis that
+        varies has code of its own, without those masks.
+        """
         code, band = self.code, self.attention.band
         weights = [self.engine.array() for _ in self.sweep.outer]
         weigh = partial(self._weigh_rows, scores, position, weights)
         nodes = ancestors(outer.weights for outer in self.sweep.outer)
         masks = [x for x in nodes if band and _holds_throughout(x, band)]
+        length = self.sweep.summed.extent
+        edges = [Guard(0, position + self.tiling.step, length + 1)] if varies(length) else []
+
+        def unmasked() -> None:
+            self.is_full_step = bool(edges)
+            weigh(dict.fromkeys(masks, code.constant(1, BOOL)))
+            self.is_full_step = False
+
         with code.approximating(self.dtype.bytes == 2):
-            if band and masks and self.tiling.tensor:
-                inside: dict[Node, SSAValue] = dict.fromkeys(masks, code.constant(1, BOOL))
-                code.choose(
-                    self._is_inside(band, position), lambda: weigh(inside), lambda: weigh({})
-                )
+            if (masks or edges) and self.tiling.tensor:
+                inside = self._inside(band, position) if band and masks else []
+                code.choose(code.holds([*inside, *edges]), unmasked, lambda: weigh({}))
             else:
                 weigh({})
         return weights
 
-    def _is_inside(self, band: Guard, position: Index) -> SSAValue | None:
-        """Whether the band holds all of a step's scores."""
+    def _inside(self, band: Guard, position: Index) -> list[Guard]:
+        """The conditions under which the band holds all of a step's scores."""
         ends = (
             self.top - position - (self.tiling.step - 1),
             self.top - position + self.tiling.rows - 1,
         )
         sign = 1 if self.sweep.kept == self.attention.i else -1
-        return self.code.holds([Guard(band.low, end * sign, band.high) for end in ends])
+        return [Guard(band.low, end * sign, band.high) for end in ends]
 
     def _weigh_rows(
         self,
@@ -445,7 +468,7 @@ class _Block:
     def _store(self) -> None:
         code, softmax = self.code, self.attention.softmax
         with code.unrolled(self.engine.height) as i:
-            row, team = self._row(i), self.engine.row_team
+            row, team = self._row(i, is_stored=True), self.engine.row_team
             if softmax:
                 total = softmax.total
                 (row.known[total],) = team.reduce([Term("add", total.dtype, row.known[total])])
