@@ -280,7 +280,6 @@ def test_attention_under_torch_func(transform):
     agree(transform(lambda x: x + sdpa(x, x, x)), torch.randn(2, 3, 4))
 
 
-@falls_back
 def test_attention_inside_cond():
     def function(x, bias):
         attend = lambda x, bias: sdpa(x, x.sin(), x.cos(), bias) + sdpa(x, x, x, is_causal=True)

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from ...runtime.targets import choose_target
 from .absent import is_gradient, without_absent
+from .control_flow import with_bodies
 from .history import Function
 from .nodes import fake, likely_size
 from .sizes import Sizes, Values, evaluated, is_symbolic, specialized
@@ -81,7 +82,8 @@ class Graph:
             arguments.clear()
 
     def _graph(self, sizes: Values, absent: Sequence[int]) -> torch.fx.Graph:
-        graph = specialized(self.module.graph, sizes) if self.is_symbolic else self.module.graph
+        prepare = lambda graph: specialized(graph, sizes) if self.is_symbolic else graph
+        graph = with_bodies(prepare(self.module.graph), self.module, prepare)
         return without_absent(graph, absent, self.settings.hooked) if absent else graph
 
     def _reason(self, sizes: tuple[int, ...]) -> str:

@@ -134,14 +134,14 @@ class Segment:
         for step in with_rows(self.nodes, self.outputs):
             if not isinstance(step, Node):
                 values |= _trace_rows(step, values)
-            elif (failed := _trace_node(step, values)) is not None:
+            elif (failed := trace_node(step, values)) is not None:
                 failures[step] = failed
         self._divisions = list(failures)
         results = [bl.permute_dims(values[x], self._orders[x]) for x in self.outputs]
         return [*results, *failures.values()]
 
 
-def _trace_node(node: Node, values: dict[Node, Any]) -> Any:
+def trace_node(node: Node, values: dict[Node, Any]) -> Any:
     """Adds the node to `values`. Gives whether it divides by zero, or None if it cannot."""
     block = current_trace().block
     before = block.last_op
@@ -169,7 +169,7 @@ def _trace_rows(rows: list[Row], values: Mapping[Node, Any]) -> dict[Node, Any]:
     def one_row(row: Row, inputs: list[Any]) -> list[Any]:
         own = dict(zip(row.inputs, inputs, strict=True))
         for node in row.nodes:
-            _trace_node(node, own)
+            trace_node(node, own)
         return [own[node] for node in row.results]
 
     inputs = [[in_memory_order(values[x], row) for x in row.inputs] for row in rows]

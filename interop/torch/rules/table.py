@@ -43,6 +43,8 @@ def rule(*names: str, takes_numbers: bool = False) -> Callable[[Rule], Rule]:
 
 
 def rule_for(target: Any) -> Rule | None:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return RULES.get(f"higher_order::{target.name()}")
     if not isinstance(target, torch._ops.OpOverload):
         return None
     name = target._schema.name
