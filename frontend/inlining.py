@@ -5,16 +5,18 @@ That is how a function imported from StableHLO is differentiated, or put in a tr
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects.func import CallOp
-from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from ..dialects import ten
 from ..dialects.diagnostics import Error
 from ..dialects.types import layout_of
 from ..passes.editing import copy_body
 from ..runtime.executable import Executable
+from ..runtime.sizes import SizeError
 from .locations import error
 from .tracing import Tracer, cast, current_trace, is_tracing, operand
 
@@ -30,6 +32,8 @@ def inline(executable: Executable, /, *args: Any, **kwargs: Any) -> Any:
     leaves = convention.flatten(args, kwargs)
     if len(leaves) != len(body.args):
         raise error(f"the compiled function takes {len(body.args)} arguments, not {len(leaves)}")
+    if executable.program.signature.dims:
+        body = _at_sizes(executable, body, [operand(leaf) for leaf in leaves])
     pairs = enumerate(zip(leaves, body.arg_types))
     values = [_argument(leaf, type, convention.name(at)) for at, (leaf, type) in pairs]
     _, results = copy_body(ten.Builder(current_trace().block), body, values)
@@ -52,6 +56,18 @@ def _body(executable: Executable) -> Block:
         hint = "take the gradient in the IR with 'grad.of', or write the rule as 'grad.custom'"
         raise error("a function that uses 'grad.rule' cannot be traced", hint=hint)
     return body
+
+
+def _at_sizes(executable: Executable, body: Block, arguments: Sequence[Tracer]) -> Block:
+    """The body with its dims replaced by the sizes of these arguments, which may vary too."""
+    from ..dialects.specialize import specialize
+
+    try:
+        values = executable.program.signature.at(arguments, executable.convention.name).values
+    except SizeError as failure:
+        raise error(str(failure)) from None
+    region = Region(body) if body.parent is None else body.parent.clone()
+    return specialize(FuncOp("inlined", ([], []), region), values).body.block
 
 
 def _argument(leaf: Any, type: Attribute, name: str) -> SSAValue:

@@ -23,7 +23,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from ..dialects.diagnostics import describe
 from ..dialects.sizes import Condition, Size, dims_in, varies
-from ..dialects.ten import Builder, ConstantOp
+from ..dialects.ten import Builder, ConstantOp, SizeOp
 from ..dialects.types import F32, F64, I64, DType, Shape, layout_of, shape_of, tensor
 from ..runtime.array import Array
 from ..runtime.hooks import array_namespace
@@ -70,6 +70,9 @@ class Tracer(Tensor):
     def _refuse(self, need: str, hint: str) -> NoReturn:
         if not self.trace.is_open:
             raise _leaked(self)
+        if self.weak and (sizes := _sizes_behind(self.value)):
+            hint = "keep it a size, with // in place of /; or use bl.arange, bl.where and their kin"
+            raise size_error(f"{need}, but this one follows from {sizes[0]}", sizes, hint=hint)
         if self.weak:
             hint += "; if it is a number argument of jit, list it in static_argnums"
         raise error(f"{need}, but this traced {self.type} has no value yet", hint=hint)
@@ -110,6 +113,16 @@ class Tracer(Tensor):
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         hint = "use backlit's functions, not NumPy's; to index a NumPy array, bl.asarray it first"
         self._refuse("NumPy needs the elements", hint)
+
+
+def _sizes_behind(value: SSAValue) -> list[int]:
+    """The sizes that a scalar such as t / 2 is computed from, if it depends on nothing else."""
+    from ..passes.editing import ancestors
+
+    ops = ancestors([value], lambda x: isinstance(x.owner, Block))
+    if any(isinstance(x.owner, Block) for op in ops for x in op.operands):
+        return []
+    return [op.value.data for op in ops if isinstance(op, SizeOp)]
 
 
 def _leaked(x: Tracer) -> Exception:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..dialects.diagnostics import Error
-from ..dialects.sizes import Dim, Values, dims_in, divide, evaluated, varies
+from ..dialects.sizes import Dim, Values, bound, dims_in, divide, evaluated, lowest, varies
 from ..dialects.types import Shape
 from .plan import Spec
 
@@ -76,6 +76,11 @@ class Signature:
                 )
         return list(sources.values())
 
+    @property
+    def largest_arguments(self) -> tuple[Spec, ...]:
+        """With each dim at its bound."""
+        return _at(self.arguments, {dim.name: dim.max for dim in self.dims})
+
     def at(self, leaves: Sequence[Any], name: Namer = "argument {}".format) -> Call:
         """Raises `SizeError` unless the arguments whose shapes vary fit."""
         varying = self._varying
@@ -97,8 +102,9 @@ class Signature:
         values: dict[str, int] = {}
         for dim, position, axis, scale, rest in self._sources:
             size = shapes[position][axis]
-            values[dim.name], uneven = divmod(size - evaluated(rest, values), scale)
-            if uneven or not dim.min <= values[dim.name] <= dim.max:
+            value, uneven = divmod(size - evaluated(rest, values), scale)
+            values[dim.name] = value
+            if uneven or lowest(value) < dim.min or bound(value) > dim.max:
                 raise SizeError(
                     f"axis {axis} of {name(position)} has the size {size}, but is "
                     f"{self.arguments[position].shape[axis]}, and the dim '{dim.name}' is from "

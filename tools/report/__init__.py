@@ -73,7 +73,7 @@ def _timed(executable: Executable) -> Profile | None:
         np.zeros(shape, dtype)
         if dtype.kind in "biu"
         else np.asarray(generator.random(shape, np.float32), dtype)
-        for shape, dtype in executable.program.arguments
+        for shape, dtype in executable.program.signature.largest_arguments
     ]
     try:
         return measure(executable.program, arguments)
