@@ -12,7 +12,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from .partial_files import partial_file, remove_if_abandoned
@@ -71,15 +71,15 @@ def read(path: Path) -> dict[str, bytes] | None:
         data = path.read_bytes()
     except OSError:
         return None
-    body = data[_DIGEST_BYTES:]
-    if data[:_DIGEST_BYTES] != _checksum(path.stem, body):
+    view = memoryview(data)  # an entry may hold large constants, which slices of bytes would copy
+    if data[:_DIGEST_BYTES] != _checksum(path.stem, [view[_DIGEST_BYTES:]]):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # the least recently used entries go first
-    start = body.index(b"\n") + 1
+    start = data.index(b"\n", _DIGEST_BYTES) + 1
     files: dict[str, bytes] = {}
-    for name, size in json.loads(body[:start]).items():
-        files[name] = body[start : start + size]
+    for name, size in json.loads(data[_DIGEST_BYTES:start]).items():
+        files[name] = data[start : start + size]
         start += size
     return files
 
@@ -88,17 +88,17 @@ def put(key: str, files: Mapping[str, bytes]) -> None:
     if (folder := directory()) is None or sum(map(len, files.values())) > MAX_BYTES // 4:
         return
     index = json.dumps({name: len(data) for name, data in files.items()})
-    body = b"".join([index.encode(), b"\n", *files.values()])
+    body = [index.encode(), b"\n", *files.values()]
     entry = folder / (key + _SUFFIX)
     try:
         with partial_file(entry) as partial:
             with open(partial, "wb") as file:
                 file.write(_checksum(key, body))
-                file.write(body)
+                file.writelines(body)
             partial.replace(entry)
     except OSError:
         return
-    written = _written_since_trim.get(folder, MAX_BYTES) + len(body)
+    written = _written_since_trim.get(folder, MAX_BYTES) + sum(map(len, body))
     if written > MAX_BYTES // 16:
         _trim(folder)
         written = 0
@@ -117,8 +117,11 @@ def entries() -> list[Path]:
     return [] if folder is None else list(folder.glob("*" + _SUFFIX))
 
 
-def _checksum(key: str, body: bytes) -> bytes:
-    return bytes.fromhex(key_of(key, body))
+def _checksum(key: str, body: Iterable[bytes | memoryview]) -> bytes:
+    digest = hashlib.sha256(key.encode() + b"\n")
+    for part in body:
+        digest.update(part)
+    return digest.digest()
 
 
 def _trim(folder: Path) -> None:

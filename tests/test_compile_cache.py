@@ -10,6 +10,7 @@ import pytest
 import backlit as bl
 from backlit.frontend import driver
 from backlit.runtime import cache
+from backlit.runtime.cpu import build
 from backlit.runtime.cpu.toolchain import Compiler
 
 X = np.linspace(-1, 1, 21, dtype=np.float32).reshape(3, 7)
@@ -24,8 +25,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     """One item for each time that the passes run."""
-    seen, build = [], driver._build
-    monkeypatch.setattr(driver, "_build", lambda *args: seen.append(1) or build(*args))
+    seen, original = [], driver._build
+    monkeypatch.setattr(driver, "_build", lambda *args: seen.append(1) or original(*args))
     return seen
 
 
@@ -61,6 +62,26 @@ def test_a_changed_program_compiles_only_its_changed_kernels(folder, monkeypatch
     assert not set(old) <= set(changed.plan.kernels)  # they are found under other names
     for ours, expected in zip(changed(X, X[0]), longer(np)(X, X[0])):
         np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_the_first_kernels_compile_while_the_last_are_lowered(folder, monkeypatch):
+    events, start, add = [], Compiler.start, build.CpuBuild.add
+    monkeypatch.setattr(build, "usable_cores", lambda: 2)
+    monkeypatch.setattr(build, "SMALLEST_UNIT", 1)
+    monkeypatch.setattr(Compiler, "start", lambda *args: events.append("start") or start(*args))
+    monkeypatch.setattr(build.CpuBuild, "add", lambda *args: events.append("add") or add(*args))
+
+    def twice(x, i, j):
+        early = x[i] @ x.T
+        return early[j] @ x
+
+    compiled = bl.jit(twice, target="cpu")
+    good, bad = np.array([1, 0]), np.array([1, 9])
+    np.testing.assert_allclose(compiled(X, good, good), twice(X, good, good), atol=1e-5)
+    assert "start add" in " ".join(events[1:])  # the very first is the pool's
+    for line, indices in enumerate([(bad, good), (good, bad)], twice.__code__.co_firstlineno + 1):
+        with pytest.raises(IndexError, match=rf"test_compile_cache\.py:{line}:"):
+            compiled(X, *indices)
 
 
 def test_damaged_entries_are_made_again(folder, builds):

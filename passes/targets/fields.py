@@ -41,7 +41,8 @@ class PowerOfTwo(Between):
         return f"a power of two, {super().__str__()}"
 
 
-class OneOf(NamedTuple):
+@dataclass(frozen=True)
+class OneOf:
     values: tuple[int, ...]
 
     def __contains__(self, value: int) -> bool:
