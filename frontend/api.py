@@ -136,6 +136,7 @@ from .array.manipulation import (
 from .array.placement import device_put
 from .array.positions import reduce_axis
 from .array.products import einsum, matmul, tensordot, vecdot
+from .array.ragged import ragged_dot
 from .array.reductions import (
     all,
     any,
@@ -155,7 +156,7 @@ from .array.reductions import (
     sum,
     var,
 )
-from .array.sorting import argsort, isin, searchsorted, sort
+from .array.sorting import argsort, isin, searchsorted, sort, top_k
 from .array.special import (
     acos,
     acosh,

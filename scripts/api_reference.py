@@ -21,7 +21,7 @@ SECTIONS = {
     "Making arrays, and element types": "creation type_queries",
     "Elementwise functions": "elementwise special",
     "Shapes and indexing": "manipulation indexing",
-    "Reductions, products and sorting": "reductions products sorting",
+    "Reductions, products and sorting": "reductions products ragged sorting",
 }
 NAMESPACES = ("random", "tree", "nn", "nn.init", "optim")
 NOT_CONSTRUCTED = {"Array", "Executable", "Tensor", "Optimizer", "ExtensionOp", "Backward"}

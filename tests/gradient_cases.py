@@ -274,3 +274,21 @@ for name, ours, theirs, *shapes in [
     ),
 ]:
     case(f"nn_{name}", ours, theirs, *shapes)
+
+case("top_k", lambda x: bl.top_k(x, 2, 1)[0], lambda x: x.topk(2, 1).values, (2, 5, 4))
+SIZES = np.int32([2, 0, 3])
+ROUTING = torch.tensor([[1.0, 0, 0]] * 2 + [[0, 0, 1]] * 3 + [[0, 0, 0]], dtype=torch.float64)
+case(
+    "ragged_dot",
+    lambda x, w: bl.ragged_dot(x, w, SIZES),
+    lambda x, w: torch.einsum("mg,mk,gkn->mn", ROUTING, x, w),
+    (6, 4),
+    (3, 4, 2),
+)
+case(
+    "ragged_outer",
+    lambda x, y: emit(lambda *xs: ten.RaggedDotOp(*xs, outer=True), x, y, SIZES),
+    lambda x, y: torch.einsum("mg,mk,mn->gkn", ROUTING, x, y),
+    (6, 4),
+    (6, 2),
+)

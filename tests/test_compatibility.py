@@ -121,6 +121,12 @@ def test_stored_sizes_keep_their_meaning():
         assert int(length) == len(x) % 4
 
 
+def test_a_stored_sort_and_grouped_matmul_keep_their_meaning():
+    best, y, outer = bl.compile(DATA / "routing" / "ops.mlir", target="numpy")(m)
+    assert best.tolist() == [[2, 1], [0, 1]] and y.tolist() == [[14, 28, 42], [0, 0, 0]]
+    np.testing.assert_array_equal(outer, [np.zeros((3, 3)), np.outer(m[0], m[0])])
+
+
 def test_stored_ir_in_the_generic_syntax_is_the_same_program():
     custom, generic = (parse((FIRST / name).read_text()) for name in ("ops.mlir", "generic.mlir"))
     assert generic.is_structurally_equivalent(custom)

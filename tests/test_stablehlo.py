@@ -305,3 +305,38 @@ def test_a_buffer_donor_is_donated(target):
         [1, 2, 3],
     ]
     assert [each.is_deleted() for each in (a, b, c)] == [True, True, False]
+
+
+def test_jaxs_comparators_become_one_argsort_for_each_key():
+    floats = rng.choice(np.float32([-0.0, 0, 1, -2, np.nan, np.inf]), (40, 2))
+    args = floats, rng.integers(0, 3, (40, 2), np.int32), normal(40, 2)
+    function = lambda *xs: (*lax.sort(xs, 0, num_keys=2), *lax.top_k(xs[0].T, 9))
+    executable = bl.compile(lowered(function, *args).as_text(), target="numpy")
+    assert_close(executable(*args), function(*args), 0)
+    assert executable.ir("ten").count("ten.argsort") == 3 and "ten.scan" not in executable.ir("ten")
+
+
+def test_any_other_comparator_becomes_a_network(target):
+    text = """func.func @main(%k: tensor<11xi32>) -> tensor<11xi32> {
+      %zero = stablehlo.constant dense<0> : tensor<i32>
+      %r = "stablehlo.sort"(%k) <{dimension = 0 : i64}> ({
+      ^bb0(%a: tensor<i32>, %b: tensor<i32>):
+        %d = stablehlo.subtract %a, %b : tensor<i32>
+        %p = stablehlo.compare GT, %d, %zero : (tensor<i32>, tensor<i32>) -> tensor<i1>
+        stablehlo.return %p : tensor<i1>
+      }) : (tensor<11xi32>) -> tensor<11xi32>
+      return %r : tensor<11xi32>
+    }"""
+    keys, executable = rng.integers(-9, 9, 11, np.int32), bl.compile(text, target=target)
+    assert executable(keys).tolist() == sorted(keys, reverse=True)
+    assert "ten.scan" in executable.ir("ten")
+
+
+def test_ragged_dot_as_jax_writes_it_for_an_accelerator():
+    def function(x, w, sizes):
+        return jax.value_and_grad(lambda *xs: (lax.ragged_dot(*xs, sizes) ** 2).sum(), (0, 1))(x, w)
+
+    args = normal(9, 4), normal(3, 4, 5), np.int32([2, 0, 6])
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("chlo.ragged_dot ") + text.count('"chlo.ragged_dot"') == 3
+    assert_close(bl.compile(text, target="numpy")(*args), jax.tree.leaves(function(*args)))

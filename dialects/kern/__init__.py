@@ -39,6 +39,8 @@ from .ops import (
     StoreOp,
     symbol_variables,
 )
+from .ragged import RaggedDotOp
+from .sorting import ArgsortOp
 
 Kern = Dialect(
     "kern",
@@ -55,6 +57,8 @@ Kern = Dialect(
         ReduceOp,
         CumulateOp,
         DotOp,
+        RaggedDotOp,
+        ArgsortOp,
         AttentionOp,
         AttentionGradOp,
     ],

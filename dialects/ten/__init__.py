@@ -88,9 +88,11 @@ from .movement import (
     SliceOp,
     inverse_order,
 )
+from .ragged import RaggedDotOp
 from .reductions import COMBINERS, ContractOp, CumulateOp, ReduceOp, identity
 from .regions import YieldOp
 from .scan import ScanOp
+from .sorting import ArgsortOp
 
 Ten = Dialect(
     "ten",
@@ -112,6 +114,8 @@ Ten = Dialect(
         ContractOp,
         CumulateOp,
         ReduceOp,
+        RaggedDotOp,
+        ArgsortOp,
         AttentionOp,
         AttentionGradOp,
         ComputeOp,

@@ -1,60 +1,33 @@
-"""Sorting and searching, as fixed sequences of comparisons: a bitonic sort, a binary search."""
+"""Sorting, by `ten.argsort` and a gather; and searching, by a binary search without branches."""
 
-import numpy as np
+import math
 
+from ...dialects.sizes import bound, surely
+from ...dialects.ten import ArgsortOp
 from ...dialects.types import I32, I64
 from ..eager import staged
 from ..locations import error
 from ..tensor import ArrayLike, Tensor
-from ..tracing import operand
-from ..transforms.differentiate import stop_gradient
-from ..transforms.scan import scan
-from .creation import astype, positions, zeros
-from .elementwise import equal, isnan, minimum, where
+from ..tracing import Tracer, builder, operand
+from .creation import astype, zeros
+from .elementwise import equal, isnan, where
 from .indexing import take, take_along_axis
-from .manipulation import expand_dims, moveaxis
+from .manipulation import expand_dims
 from .promotion import operands, shape_of
 from .reductions import any as any_of
-from .sizes import axis_of
+from .sizes import axis_of, integer
 
-
-def _precedes(a: Tensor, b: Tensor) -> Tensor:
-    """a < b, with NaN after everything else."""
-    return (a < b) | (isnan(b) & ~isnan(a))
+FEW_ENTRIES = 128
+"""A vector compares with so many entries of a table in the time of a binary search's gathers."""
 
 
 @staged
 def argsort(
     x: ArrayLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The indices that sort `x` along `axis`. It is always stable, and NaN counts as largest.
-
-    This is a bitonic network: in each round, element `i` is compared with element `i ^ mask`.
-    """
+    """The indices that sort `x` along `axis`. It is always stable, and NaN counts as largest."""
     x = operand(x)
-    axis = axis_of("argsort", x, axis)
-    keys = moveaxis(stop_gradient(x), axis, -1)
-    length = keys.shape[-1]
-    masks = [
-        mask
-        for level in range(max(length - 1, 0).bit_length())
-        for mask in ((2 << level) - 1, *(1 << bit for bit in reversed(range(level))))
-    ]
-
-    def exchange(pair: tuple[Tensor, Tensor], mask: Tensor) -> tuple[tuple[Tensor, Tensor], None]:
-        key, index = pair
-        here = positions([length], 0)
-        there = where(here ^ mask < length, here ^ mask, here)
-        other_key, other_index = (take(each, there, axis=-1, mode="clamp") for each in pair)
-        a, b = (other_key, key) if descending else (key, other_key)
-        first = _precedes(a, b) | (~_precedes(b, a) & (index < other_index))
-        stays = first == (here < there)
-        return (where(stays, key, other_key), where(stays, index, other_index)), None
-
-    order = positions(keys.shape, keys.ndim - 1)
-    if masks:
-        (_, order), _ = scan(exchange, (keys, order), np.array(masks, order.dtype))
-    return moveaxis(astype(order, I64), -1, axis)
+    return Tracer(builder().value(ArgsortOp(x.value, axis_of("argsort", x, axis), descending)))
 
 
 @staged
@@ -62,7 +35,24 @@ def sort(
     x: ArrayLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """`x` in the order of `argsort`."""
-    return take_along_axis(x, argsort(x, axis, descending=descending), axis, mode="clamp")
+    x = operand(x)
+    order = argsort(x, axis_of("sort", x, axis), descending=descending)
+    return take_along_axis(x, order, axis, mode="clamp")
+
+
+@staged
+def top_k(x: ArrayLike, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest elements along `axis` and their indices, largest first; or the smallest.
+
+    Of equal elements the first comes first, and NaN counts as largest.
+    """
+    x = operand(x)
+    axis, k = axis_of("top_k", x, axis), integer("top_k", k)
+    if not (surely(k >= 0) and surely(k <= x.shape[axis])):
+        hint = f"pass a k from 0 to {x.shape[axis]}"
+        raise error(f"top_k got k = {k} for axis {axis} of {x.type}", hint=hint)
+    order = Tracer(builder().value(ArgsortOp(x.value, axis, largest, k)))
+    return take_along_axis(x, order, axis, mode="clamp"), order
 
 
 @staged
@@ -76,22 +66,45 @@ def searchsorted(
             f"searchsorted got {table.type} and {side=}",
             hint='pass a vector, and "left" or "right"',
         )
-    if sorter is not None:
-        table = take(table, sorter)
-    count = zeros(values.shape, I32 if table.size < 1 << 30 else I64)
-    for bit in reversed(range(table.size.bit_length())):
-        trial = minimum(count + (1 << bit), table.size)
-        last = take(table, trial - 1, mode="clamp")
-        passed = _precedes(last, values) if side == "left" else ~_precedes(values, last)
-        count = where(passed, trial, count)
-    return astype(count, I64)
+    return astype(places(table if sorter is None else take(table, sorter), values, side), I64)
+
+
+def places(table: Tensor, values: Tensor, side: str) -> Tensor:
+    """How many entries of a sorted table are below each value, or on the "right", not above it.
+
+    A table of several axes has a row for each row of `values`.
+    """
+    length = table.shape[-1]
+    dtype = I32 if bound(length) < 1 << 30 else I64
+
+    def passes(entry: Tensor, value: Tensor) -> Tensor:
+        if side == "left":
+            return (entry < value) | (isnan(value) & ~isnan(entry))
+        return (entry <= value) | isnan(value)
+
+    if bound(length) <= FEW_ENTRIES:
+        entries = table if table.ndim == 1 else expand_dims(table, -2)
+        return astype(passes(entries, expand_dims(values, -1)), dtype).sum(axis=-1, dtype=dtype)
+    # Past its end the table repeats its last entry, so a value that passes that counts too many.
+    count = zeros(values.shape, dtype)
+    for bit in reversed(range(bound(length).bit_length())):
+        at = count + ((1 << bit) - 1)
+        entry = (take if table.ndim == 1 else take_along_axis)(table, at, -1, mode="clamp")
+        count = where(passes(entry, values), count + (1 << bit), count)
+    return where(count < length, count, length)
 
 
 @staged
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` occurs in `x2`."""
     values, table = operands(x1, x2)  # a number stays one, and so takes the other's type
-    values = expand_dims(values, -1) if shape_of(values) else values
-    equals = equal(values, operand(table).flatten() if shape_of(table) else table)
-    found = any_of(equals, axis=-1) if equals.ndim else equals
+    if not shape_of(table):
+        found = equal(values, table)
+    elif min(bound(operand(table).size), bound(math.prod(shape_of(values)))) <= FEW_ENTRIES:
+        values = expand_dims(values, -1) if shape_of(values) else values
+        found = any_of(equal(values, operand(table).flatten()), axis=-1)
+    else:
+        table = sort(operand(table).flatten())
+        at = places(table, operand(values), "left")
+        found = equal(take(table, at, mode="clamp"), values) & (at < table.size)
     return ~found if invert else found

@@ -41,6 +41,7 @@ from .nodes import (
     writes,
 )
 from .operators import ours
+from .rules.experts import GROUPED_PRODUCTS
 from .rules.reductions import REDUCTIONS
 from .rules.table import rule_for
 from .sizes import Sizes, specialized
@@ -65,7 +66,7 @@ _PLAIN_INSTRUCTIONS = 2
 _INSTRUCTIONS = {
     getattr(aten, name): ten.ELEMENTWISE[name].COST
     for name in ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "rsqrt")
-} | {ours.random: ten.ThreefryOp.COST}
+} | {ours.random: ten.ThreefryOp.COST, aten.sort: ten.ArgsortOp.COST, aten.topk: ten.ArgsortOp.COST}
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, ours.attention)
 
 
@@ -133,6 +134,10 @@ def _packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
+def _is_product(node: Node) -> bool:
+    return _packet(node) in _PRODUCTS or rule_for(node.target) in GROUPED_PRODUCTS
+
+
 def _work(node: Node) -> Work:
     """What it takes to compute a node again."""
     op, inputs = _packet(node), [x for each in node.all_input_nodes for x in tensors_of(each)]
@@ -142,7 +147,7 @@ def _work(node: Node) -> Work:
     if op is aten.clone and axis_order(inputs[0]) == axis_order(result):
         return Work()
     written_and_read = 2 * _bytes(node)
-    if op in _PRODUCTS:
+    if _is_product(node):
         flops = 2 * _count(result) * _depth(node, inputs)
         traffic = written_and_read + sum(map(_bytes, node.all_input_nodes))
         is_half = result.element_size() == 2
@@ -163,13 +168,11 @@ def _depth(product: Node, inputs: Sequence[torch.Tensor]) -> float:
         return _count(inputs[1]) / max(size(inputs[1], 0), 1)
     if _packet(product) is ours.attention:  # two products over the keys; the softmax is as a third
         return 3 * size(fake(product.args[1]), -2)  # pyright: ignore[reportArgumentType]
-    return size(inputs[-1], -2)
+    return size(inputs[1 if rule_for(product.target) in GROUPED_PRODUCTS else -1], -2)
 
 
 def _is_stored(node: Node) -> bool:
-    return any(
-        _packet(user) in _PRODUCTS or (is_view(user) and _is_stored(user)) for user in node.users
-    )
+    return any(_is_product(user) or (is_view(user) and _is_stored(user)) for user in node.users)
 
 
 class _Cut:
@@ -191,7 +194,7 @@ class _Cut:
         read += [x for x in outputs[output_count:] if isinstance(x, Node)]
         self.needed = [node for node in dict.fromkeys(read) if node not in backward]
         self.results = {x for x in outputs[:output_count] if isinstance(x, Node)}
-        depths = accumulate(_packet(node) in _PRODUCTS for node in self.nodes)
+        depths = accumulate(_is_product(node) for node in self.nodes)
         self.discounts = {x: 2 ** -(n * _GOLDEN_RATIO % 1) for x, n in zip(self.nodes, depths)}
         # The work of any other node is done once in any case.
         self.forward = self.results | {x for x in self.nodes if writes(x) and x not in backward}
@@ -226,7 +229,7 @@ class _Cut:
             return lambda price: 0
         if _is_checkpointed(node) and _may_repeat(node) and _stays_inside(node):
             return lambda price: _LAST_RESORT
-        is_in_memory = _is_stored(node) or _packet(node) in _PRODUCTS or node in self.results
+        is_in_memory = _is_stored(node) or _is_product(node) or node in self.results
         least = _FUSED_SAVE if not is_in_memory or self.is_copied(node) else 1
         size, discount = _RESOLUTION * _bytes(node), self.discounts[node]
         ties = 1 + (node not in self.forward)

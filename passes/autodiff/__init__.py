@@ -19,6 +19,7 @@ from . import (  # noqa: F401
     expressions,
     indexing,
     movement,
+    ragged,
     reductions,
     regions,
     scan,

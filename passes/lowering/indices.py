@@ -58,6 +58,10 @@ class Indices(Values):
         else:
             self._vector_variables.discard(variable)
 
+    def bind_dim(self, dim: Dim, value: Index) -> None:
+        """From now on `dim` stands for a size that the kernel has read, and not for the call's."""
+        self._dim_values[dim.name] = self.index(value, I64)
+
     def variable(self, value: SSAValue, extent: int, low: int = 0) -> Index:
         """A value in low <= value < extent, as an index."""
         variable = Var(f"${next(self._serial)}", extent - low)

@@ -5,7 +5,7 @@ They mirror the `kern` dialect one to one. A pass reads them from the IR and wri
 
 # ruff: noqa: F401 (re-exports)
 
-from . import attention  # it registers its readers
+from . import attention, ragged, sorting  # they register their readers
 from .form import Form, Product, contiguous_axis, form_of, rows_form
 from .kernel import Kernel
 from .nest import Dataflow, Nest

@@ -15,7 +15,7 @@ from ...dialects import ten
 from ...dialects.diagnostics import CompileError, describe
 from ...dialects.extension import ExtensionOp
 from ...dialects.interfaces import HasRegionFlow
-from . import attention  # noqa: F401 (it registers its rules)
+from . import attention, routing  # noqa: F401 (they register their rules)
 from .numerics import Array
 from .rules import RULES, rule
 

@@ -5,6 +5,7 @@ from . import (  # noqa: F401
     elementwise,
     indexing,
     movement,
+    ragged,
     reductions,
     sorting,
     special_functions,

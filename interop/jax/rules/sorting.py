@@ -1,77 +1,114 @@
-"""Rules for sort and top-k, as a bitonic network: a scan of compare-and-swap rounds."""
+"""Rules for sort and top-k.
 
-from collections.abc import Callable, Sequence
+A comparator that orders by one key after another, as all of JAX's do, becomes a `ten.argsort` for
+each key, the last one first. Any other becomes a bitonic network.
+"""
 
-import numpy as np
-from xdsl.ir import Block, Operation, SSAValue
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from ....dialects import ten
-from ....dialects.types import I32, dtype_of, shape_of, tensor
-from ....passes.editing import erase_dead
-from ..attributes import integer
-from ..importer import Importer, rule
+from ....dialects.base import block_of
+from ....dialects.types import dtype_of, shape_of
+from ....passes.decompose_sort import network, take, with_last
+from ..attributes import integer, text
+from ..importer import Importer, returned, rule
 from .control_flow import enclose
 from .elementwise import totally_ordered
 
-Precedes = Callable[[list[SSAValue], list[SSAValue]], SSAValue]
+MOST_OPS = 200
+"""In a comparator whose keys are looked for. It keeps the search off the end of Python's stack."""
 
 
-def _take(b: Importer, x: SSAValue, positions: SSAValue) -> SSAValue:
-    last = len(shape_of(x)) - 1
-    return b.value(ten.GatherOp(x, [positions], [last], range(last), "clamp"))
+class _Key(NamedTuple):
+    value: SSAValue
+    """In the comparator, computed from the first of its two elements."""
+    descending: bool
+    is_total: bool
+    """Whether floats are compared by IEEE 754's total order."""
 
 
-def _sorting_order(b: Importer, keys: Sequence[SSAValue], precedes: Precedes) -> SSAValue:
-    """The positions that sort the last axis, stably.
+class _Comparator:
+    """Matches `k(a) < k(b)`, and `k(a) < k(b) or (k(a) == k(b) and ...)`."""
 
-    In each round, position i is paired with i ^ mask, and the lesser goes to the lower position.
-    Partners past the end count as greatest, so that any length works.
-    """
-    shape = shape_of(keys[0])
-    last, start = len(shape) - 1, b.iota(shape, len(shape) - 1, I32)
-    masks = [
-        (2 << level) - 1 if bit == level else 1 << bit
-        for level in range(max(shape[last] - 1, 0).bit_length())
-        for bit in range(level, -1, -1)
-    ]
-    if not masks or 0 in shape:
-        return start
-    body = Block(arg_types=[start.type, tensor((), I32)])
-    with b.inside(body):
-        mine, position = body.args[0], b.iota(shape, last, I32)
-        partner = b.apply("xor", position, b.broadcast(body.args[1], shape))
-        theirs = _take(b, mine, partner)
-        ours, others = ([_take(b, key, order) for key in keys] for order in (mine, theirs))
-        # Of two equal keys neither precedes the other under <, and each does under <=.
-        they_precede = precedes(others, ours)
-        is_tie = b.apply("eq", they_precede, precedes(ours, others))
-        they_lead = b.select(is_tie, b.apply("lt", theirs, mine), they_precede)
-        swaps = b.apply("eq", they_lead, b.apply("lt", position, partner))
-        swaps = b.apply("and", swaps, b.apply("lt", partner, shape[last]))
-        b.insert(ten.YieldOp(b.select(swaps, theirs, mine)))
-    erase_dead(body)
-    rounds = b.value(ten.ConstantOp.of(np.array(masks, np.int32)))
-    return b.value(ten.ScanOp(len(masks), [start], [rounds], enclose(body), body))
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        # Equal numbers for values that are computed alike, each from one of the two elements.
+        self.numbers: dict[SSAValue, int] = {x: x.index // 2 for x in block.args}
+        self.sides: dict[SSAValue, set[int]] = {x: {x.index % 2} for x in block.args}
+        known: dict[object, int] = {}
+        for op in block.ops:
+            operands = tuple(self.numbers.get(x, x) for x in op.operands)
+            kind = op if op.regions else (op.name, *op.properties.items(), *op.attributes.items())
+            for result in op.results:
+                key = kind, operands, result.index, result.type
+                self.numbers[result] = known.setdefault(key, len(block.args) + len(known))
+                sides = (self.sides.get(x, ()) for x in op.operands)
+                self.sides[result] = {0, 1} if op.regions else set[int]().union(*sides)
+
+    def keys(self, precedes: SSAValue) -> list[_Key] | None:
+        if key := self._compared(precedes, ("LT", "GT", "LE", "GE")):
+            return [key]
+        for less, rest in self._either_order(precedes, "stablehlo.or"):
+            for equal, later in self._either_order(rest, "stablehlo.and"):
+                key, tie = self._compared(less, ("LT", "GT")), self._compared(equal, ("EQ",))
+                if key and tie and self._identity(key) == self._identity(tie):
+                    others = self.keys(later)
+                    return others and [key, *others]
+        return None
+
+    def _identity(self, key: _Key) -> tuple[int, bool]:
+        return self.numbers[key.value], key.is_total
+
+    def _op(self, value: SSAValue, name: str) -> Operation | None:
+        is_own = isinstance(value, OpResult) and block_of(value) is self.block
+        return value.op if is_own and value.op.name == name else None  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _either_order(self, value: SSAValue, name: str) -> list[Sequence[SSAValue]]:
+        op = self._op(value, name)
+        return [op.operands, op.operands[::-1]] if op and len(op.operands) == 2 else []
+
+    def _compared(self, value: SSAValue, directions: Sequence[str]) -> _Key | None:
+        op = self._op(value, "stablehlo.compare")
+        if op is None or (direction := text(op, "comparison_direction")) not in directions:
+            return None
+        for swapped, (first, second) in enumerate(self._either_order(value, op.name)):
+            are_apart = (self.sides.get(first), self.sides.get(second)) == ({0}, {1})
+            if are_apart and self.numbers[first] == self.numbers[second]:
+                is_total = text(op, "compare_type") == "TOTALORDER"
+                return _Key(first, direction.startswith("G") != swapped, is_total)
+        return None
 
 
 @rule("sort")
 def _sort(b: Importer, op: Operation, *inputs: SSAValue) -> Sequence[SSAValue]:
-    order = list(range(len(shape_of(inputs[0]))))
-    axis = order[integer(op, "dimension", -1)]
-    order[axis], order[-1] = order[-1], axis
-    keys = [b.permute(x, order) for x in inputs]
+    last, region = len(shape_of(inputs[0])) - 1, op.regions[0]
+    order = with_last(last + 1, integer(op, "dimension", -1))
+    rows = [b.permute(x, order) for x in inputs]
 
-    def precedes(left: list[SSAValue], right: list[SSAValue]) -> SSAValue:
-        return b.lift(op.regions[0], *(x for pair in zip(left, right) for x in pair))[0]
+    def precedes(left: Sequence[SSAValue], right: Sequence[SSAValue]) -> SSAValue:
+        return b.lift(region, *(x for pair in zip(left, right) for x in pair))[0]
 
-    positions = _sorting_order(b, keys, precedes)
-    return [b.permute(_take(b, key, positions), order) for key in keys]
+    is_small = len(region.block.ops) <= MOST_OPS
+    if is_small and (keys := _Comparator(region.block).keys(returned(region)[0])):
+        precedes(rows, rows)  # for the tensors of its keys
+        positions = None
+        for key in reversed(keys):
+            x = b.broadcast(b.values[key.value], shape_of(rows[0]))
+            x = totally_ordered(b, x) if key.is_total else x
+            moved = x if positions is None else take(b, x, positions)
+            step = b.value(ten.ArgsortOp(moved, last, key.descending))
+            positions = step if positions is None else take(b, positions, step)
+        assert positions is not None
+    else:
+        positions = network(b, rows, precedes, enclose)
+    return [b.permute(take(b, x, positions), order) for x in rows]
 
 
 @rule("chlo.top_k")
 def _top_k(b: Importer, op: Operation, x: SSAValue) -> Sequence[SSAValue]:
-    is_greater = lambda left, right: b.apply("gt", *left, *right)
-    positions = _sorting_order(b, [totally_ordered(b, x)], is_greater)
-    shape = (*shape_of(x)[:-1], integer(op, "k"))
-    positions = b.slice(positions, [0] * len(shape), shape)
-    return [_take(b, x, positions), b.cast(positions, dtype_of(op.results[1]))]
+    last = len(shape_of(x)) - 1
+    positions = b.value(ten.ArgsortOp(totally_ordered(b, x), last, True, integer(op, "k")))
+    return [take(b, x, positions), b.cast(positions, dtype_of(op.results[1]))]

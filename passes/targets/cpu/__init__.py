@@ -8,9 +8,11 @@ from ..backend import Backend
 from .attention import FlashAttention
 from .base import CpuStrategy
 from .columns import Columns
+from .grouped_matmul import GroupedMatmul
 from .matmul import Matmul, pack_before_loops
 from .pieces import CpuPieces
 from .rows import Rows
+from .sorting import RadixSort, Selection
 from .squares import Squares
 from .thin import Thin
 
@@ -26,7 +28,10 @@ BACKEND = Backend[CpuStrategy](
     strategies=[
         Thin,
         Matmul,
+        GroupedMatmul,
         FlashAttention,
+        Selection,
+        RadixSort,
         Squares,
         Columns,
         Rows,

@@ -7,8 +7,10 @@ from .attention import FlashAttention
 from .base import CudaStrategy
 from .cells import Cells
 from .cumulate import Cumulation
+from .grouped_matmul import GroupedMatmul
 from .matmul import Matmul, WarpgroupMatmul
 from .pieces import CudaPieces
+from .rank_sort import RankSort
 from .rows import Rows
 from .scatter import OwnedScatter, SerialScatter
 from .transpose import Transpose
@@ -20,6 +22,8 @@ BACKEND = Backend[CudaStrategy](
         FlashAttention,
         WarpgroupMatmul,
         Matmul,
+        GroupedMatmul,
+        RankSort,
         Rows,
         Cumulation,
         OwnedScatter,
