@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 aten: Any = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+ADDRESSING = (aten.as_strided.default, aten.as_strided_scatter.default)
+"""The ops whose meaning depends on how their operand lies in memory."""
 
 
 def fake(node: Node) -> Any:

@@ -19,7 +19,7 @@ from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
 from ...runtime.array import Array
 from ...runtime.executable import Convention, Executable
 from ...runtime.programs import Compiled
-from .nodes import aten, fake, is_number, source_line
+from .nodes import ADDRESSING, fake, is_number, source_line
 from .rules import pointwise
 from .rules.table import element, rule_for
 from .tensors import (
@@ -147,7 +147,8 @@ def trace_node(node: Node, values: dict[Node, Any]) -> Any:
     before = block.last_op
     args, options = map_arg((node.args, node.kwargs), values.__getitem__)
     try:
-        values[node] = _translate(node, args, options)
+        first = next(map(fake, node.all_input_nodes), None)
+        values[node] = translate(node.target, fake(node), first, args, options)
         failed = pointwise.divides_by_zero(node.target, fake(node), args)
     except Exception as error:
         raise Untranslatable(node) from error
@@ -199,14 +200,15 @@ def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:
     return tensor
 
 
-def _translate(node: Node, args: Any, options: Any) -> Any:
-    if node.target is operator.getitem:
+def translate(op: Any, out: Any, first: Any, args: Any, options: Any) -> Any:
+    """Applies an op's rule. `out` and `first` are the fakes of its result and its first operand."""
+    if op is operator.getitem:
         return args[0][args[1]]
-    function = rule_for(node.target)
+    function = rule_for(op)
     assert function is not None
-    if node.target is aten.as_strided.default:  # the one op whose meaning depends on a layout
-        options = {**options, "base": fake(node.all_input_nodes[0])}
-    return conform(function(fake(node), *args, **options), fake(node))
+    if op in ADDRESSING:
+        options = {**options, "base": first}
+    return conform(function(out, *args, **options), out)
 
 
 def conform(value: Any, like: Any) -> Any:

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from .nodes import (
+    ADDRESSING,
     aten,
     base_of,
     fake,
@@ -35,7 +36,6 @@ from .updates import is_update
 
 # What PyTorch does for us, with no work in it worth a warning.
 _BOOKKEEPING = (operator.getitem, ours.seed.default, aten._assert_async.msg)
-_ADDRESSING = (aten.as_strided.default, aten.as_strided_scatter.default)
 _UPDATES = [
     op.default for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
 ]
@@ -141,7 +141,7 @@ class Steps:
         again from a written input.
         """
         for node in self.calls:
-            if node in self.left and node.target in _ADDRESSING:
+            if node in self.left and node.target in ADDRESSING:
                 for update in _updates_before(node.all_input_nodes[0])[:-1]:
                     self.left.setdefault(update, "before as_strided")
         for node in filter(is_view, self.nodes[-1].all_input_nodes):

@@ -22,6 +22,7 @@ class Call:
     kwargs: dict = field(default_factory=dict)
     has_values: bool = True
     """False where the elements are random or undefined. Types and strides are still compared."""
+    is_random: bool = False
 
     def fresh(self, convert=lambda x: x):
         """A copy that shares no tensor with this call."""

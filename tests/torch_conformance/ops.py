@@ -3,6 +3,10 @@
 An entry is one op or module in one type. It has *crashed* or is *wrong* if any of its samples is,
 unless PyTorch's own `aot_eager` back end fails on that sample too. Otherwise it has *fallen back*
 if any part of a sample ran in PyTorch, and is else *compiled*.
+
+The last line gives the share of `op_db`'s f32 entries that compile, apart from those of linear
+algebra (named `linalg.*`, or in need of LAPACK), those named `fft.*` or `special.*`, and those with
+a sample that has a complex or a sparse tensor, or draws random numbers.
 """
 
 import argparse
@@ -16,9 +20,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.testing._internal import common_methods_invocations as op_tests
+from torch.testing._internal.common_device_type import skipCPUIfNoLapack
 from torch.testing._internal.common_modules import module_db
 
-from .compare import Call, compiler, difference, in_f64, observe
+from .compare import Call, compiler, difference, in_f64, observe, tensors_in
+from .survey import Survey
 from .workers import each_in_a_process
 
 VERDICTS = ("compiled", "fallen back", "wrong", "crashed")
@@ -40,6 +46,14 @@ class Entry:
 
     def __str__(self):
         return f"{self.name} {str(self.dtype).removeprefix('torch.')}"
+
+    @property
+    def is_counted(self):
+        """Whether it is part of the share that compiles, as far as its description tells."""
+        if self.dtype != torch.float32 or not hasattr(self.info, "sample_inputs"):
+            return False
+        is_apart = self.name.startswith(("linalg.", "fft.", "special."))
+        return not (is_apart or skipCPUIfNoLapack in self.info.decorators)
 
     def calls(self):
         info, dtype = self.info, self.dtype
@@ -79,6 +93,8 @@ class Outcome:
     """Each is a verdict, the sample's number and a description."""
     shared_failures: list = field(default_factory=list)
     """The same, for the samples on which `aot_eager` fails too."""
+    is_plain: bool = True
+    """Whether no sample is complex, sparse or random."""
 
     @property
     def verdict(self):
@@ -94,12 +110,35 @@ def check(entry, settings, most=None):
         if most is not None and len(numbered) > most:
             numbered = random.Random(str(entry)).sample(numbered, most)
         samples = [(at, *pair) for at, call in numbered if (pair := _with_eager(call))]
-    outcome = Outcome(len(samples))
+    outcome = Outcome(len(samples), is_plain=all(_is_plain(*sample[1:]) for sample in samples))
+    if settings.survey:
+        return _surveyed(samples, outcome)
     for start in range(0, len(samples), BATCH):
         batch = samples[start : start + BATCH]
         if len(batch) == 1 or _failure(batch, "backlit", settings, outcome.left, whole=True):
             for sample in batch:
                 _check_alone(sample, settings, outcome)
+    return outcome
+
+
+def _is_plain(call, seen):
+    tensors = tensors_in(seen)
+    return not call.is_random and all(
+        x.layout == torch.strided and not x.is_complex() for x in tensors
+    )
+
+
+def _surveyed(samples, outcome):
+    survey = Survey()
+    for number, call, _ in samples:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                survey.run(call.fresh())
+        except Exception as error:  # PyTorch's decompositions expect its fake tensors
+            outcome.shared_failures.append(("not surveyed", number, repr(error)))
+        outcome.failures += [("crashed", number, fault) for fault in survey.faults]
+        survey.faults.clear()
+    outcome.left = survey.left
     return outcome
 
 
@@ -113,8 +152,8 @@ def _with_eager(call):
             (seen,) = observe([attempt])
         except Exception:
             continue
-        is_random = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
-        attempt.has_values &= not is_random
+        attempt.is_random = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
+        attempt.has_values &= not attempt.is_random
         return attempt, seen
     return None
 
@@ -152,7 +191,7 @@ def _failure(samples, name, settings, left, whole):
 
 
 def _print(entry, outcome):
-    print(f"{entry}: {outcome.verdict}", *sorted(outcome.left)[:3], sep="; ")
+    print(f"{entry}: {outcome.verdict}", *sorted(outcome.left)[:6], sep="; ")
     for note, found in [("", outcome.failures), (" as in aot_eager", outcome.shared_failures)]:
         for verdict, number, text in found[:3]:
             print(f"    sample {number} {verdict}{note}: {' '.join(text.split())[:400]}")
@@ -164,17 +203,21 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="of entries, such as 'gather int64'")
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
+    parser.add_argument("--survey", action="store_true", help="only find what falls back, in f32")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--entries", type=int, help="a seeded choice of so many (default: all)")
     parser.add_argument("--samples", type=int, help="most for each entry in f32 (default: all)")
     parser.add_argument("--others", type=int, default=2, help="most in bf16 and in int64")
     options = parser.parse_args()
-    dtypes = [torch.float32] + [torch.bfloat16, torch.int64] * bool(options.others)
+    has_others = options.others and not options.survey
+    dtypes = [torch.float32] + [torch.bfloat16, torch.int64] * bool(has_others)
     chosen = [x for x in entries(dtypes) if re.search(options.pattern, str(x))]
+    chosen = [x for x in chosen if x.is_counted or not options.survey]
     if options.entries is not None:
         chosen = random.Random(0).sample(chosen, min(options.entries, len(chosen)))
     most = lambda x: options.samples if x.dtype == torch.float32 else options.others
     counts = {dtype: Counter() for dtype in dtypes}
+    counted = {}
     work = lambda entry: check(entry, options, most(entry))
     for entry, outcome in each_in_a_process(work, chosen, options.jobs):
         outcome = outcome or Outcome(failures=[("crashed", "?", "the process died")])
@@ -182,10 +225,18 @@ def main():
             shared = len(outcome.shared_failures)
             counts[entry.dtype].update({outcome.verdict: 1}, samples=outcome.samples, shared=shared)
             _print(entry, outcome)
+            if entry.is_counted and outcome.is_plain:
+                counted[entry.name] = outcome.verdict == "compiled"
     for dtype, count in counts.items():
         verdicts = ", ".join(f"{count[name]} {name}" for name in VERDICTS)
         samples = f"{count['samples']} samples, of which {count['shared']} fail in aot_eager too"
         print(f"{dtype}: {verdicts}; {samples}")
+    if counted:
+        whole, others = sum(counted.values()), (name for name in counted if not counted[name])
+        print("Not whole:", ", ".join(others))
+        print(
+            f"{whole} of {len(counted)} counted entries compile whole: {whole / len(counted):.1%}"
+        )
     return any(count["wrong"] or count["crashed"] for count in counts.values())
 
 
