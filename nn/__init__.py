@@ -4,10 +4,11 @@ from ..frontend.array.attention import attention
 from . import init
 from .activations import dropout, gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax
 from .convolution import avg_pool2d, conv2d, max_pool2d
-from .lookup import embedding
+from .lookup import embedding, one_hot
 from .losses import cross_entropy, nll_loss
-from .normalization import batch_norm, layer_norm, rms_norm
+from .normalization import batch_norm, group_norm, layer_norm, rms_norm
 from .recurrent import gru, lstm, rnn
+from .resampling import interpolate
 
 __all__ = [
     "attention",
@@ -18,14 +19,17 @@ __all__ = [
     "dropout",
     "embedding",
     "gelu",
+    "group_norm",
     "gru",
     "init",
+    "interpolate",
     "layer_norm",
     "log_softmax",
     "logsumexp",
     "lstm",
     "max_pool2d",
     "nll_loss",
+    "one_hot",
     "relu",
     "rms_norm",
     "rnn",

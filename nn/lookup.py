@@ -1,4 +1,6 @@
-"""The embedding layer."""
+"""Layers that turn indices into vectors."""
+
+from numbers import Integral
 
 from ..frontend import api as bl
 
@@ -23,3 +25,17 @@ def embedding(
         )
     padding = indices == padding_idx % len(weight)
     return bl.where(padding[..., None], bl.stop_gradient(rows), rows)
+
+
+def one_hot(indices: bl.ArrayLike, num_classes: int, dtype: bl.DTypeLike = bl.int64) -> bl.Tensor:
+    """Adds a last axis that is 1 at each index, and else 0. An index out of range is an error."""
+    indices = bl.asarray(indices)
+    is_count = isinstance(num_classes, Integral) and num_classes > 0
+    if not (is_count and bl.isdtype(indices.dtype, "integral")):
+        raise bl.program_error(
+            f"one_hot got the indices {indices.type} and num_classes={num_classes!r}",
+            hint="pass integers and a positive count: a shape cannot follow from the largest index",
+        )
+    classes = bl.arange(num_classes)
+    checked = bl.take(classes, indices, mode="strict")
+    return bl.astype(checked[..., None] == classes, dtype)

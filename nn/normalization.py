@@ -1,6 +1,7 @@
-"""Layer, RMS and batch normalization."""
+"""Layer, RMS, group and batch normalization."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 from ..frontend import api as bl
@@ -47,6 +48,42 @@ def rms_norm(x: bl.ArrayLike, weight: bl.ArrayLike = None, eps: float | None = N
     eps = float(bl.finfo(wide.dtype).eps) if eps is None else eps
     square = bl.mean(wide * wide, axis=axes, keepdims=True)
     return round_like(_affine(wide * bl.rsqrt(square + eps), weight, None), x)
+
+
+def group_norm(
+    x: bl.ArrayLike,
+    num_groups: int,
+    weight: bl.ArrayLike = None,
+    bias: bl.ArrayLike = None,
+    eps: float = 1e-5,
+) -> bl.Tensor:
+    """Normalizes each group of channels in each example of `x`, which is (batch, channels, ...).
+
+    `weight` and `bias` have an element for each channel.
+    """
+    wide = widen(x)
+    is_count = isinstance(num_groups, Integral) and num_groups > 0
+    if wide.ndim < 2 or not is_count or wide.shape[1] % num_groups:
+        raise bl.program_error(
+            f"group_norm got an input of shape {wide.shape} and num_groups={num_groups!r}",
+            hint="pass (batch, channels, ...), and a number of groups that divides the channels",
+        )
+    batch, channels, *image = wide.shape
+    groups = num_groups, channels // num_groups
+
+    def per_channel(name: str, value: bl.ArrayLike) -> Any:
+        if value is not None and (shape := bl.asarray(value).shape) != (channels,):
+            raise bl.program_error(
+                f"group_norm's {name} has shape {shape}, but the input has {channels} channels",
+                hint=f"give it the shape {(channels,)}",
+            )
+        return None if value is None else bl.reshape(value, (*groups, *[1] * len(image)))
+
+    grouped, axes = bl.reshape(wide, (batch, *groups, *image)), tuple(range(2, wide.ndim + 1))
+    centered = grouped - bl.mean(grouped, axis=axes, keepdims=True)
+    y = centered * bl.rsqrt(bl.mean(centered * centered, axis=axes, keepdims=True) + eps)
+    y = _affine(y, per_channel("weight", weight), per_channel("bias", bias))
+    return round_like(bl.reshape(y, wide.shape), x)
 
 
 def batch_norm(

@@ -1,6 +1,7 @@
 """Optimizers: `init(params)` gives a state, and `update(params, grads, state)` takes a step."""
 
 from .base import Optimizer
+from .muon import Muon
 from .rules import LAMB, SGD, Adam, AdamW
 from .scaling import LossScale, clip_by_global_norm, global_norm
 from .schedules import step_decay, warmup_cosine, warmup_linear
@@ -11,6 +12,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "LossScale",
+    "Muon",
     "Optimizer",
     "clip_by_global_norm",
     "global_norm",

@@ -56,6 +56,11 @@ CASES = {
         lambda x, w, b: F.layer_norm(x, w.shape, w, b),
         *(X, normal(5, 19), normal(5, 19)),
     ),
+    "group_norm": (
+        lambda x, w, b: nn.group_norm(x, 2, w, b),
+        lambda x, w, b: F.group_norm(x, 2, w, b),
+        *(IMAGES, normal(4), normal(4)),
+    ),
     "rms_norm": (
         lambda x, w: nn.rms_norm(x, w, 1e-3),
         lambda x, w: F.rms_norm(x, w.shape, w, 1e-3),

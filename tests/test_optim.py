@@ -213,3 +213,29 @@ def test_a_bad_option_is_a_value_error_as_in_pytorch():
         optim.LAMB(multi_tensor="no")
     with pytest.raises(ValueError, match=r"nesterov=0\.01"):
         optim.SGD(0.1, 0.9, 0.01)  # PyTorch has dampening in this place
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}]
+)
+def test_muon_matches_pytorch(target, options):
+    """To the rounding of bfloat16, which the iteration magnifies: compare the distances moved."""
+    matrices = lambda: [rng.standard_normal(shape, np.float32) for shape in [(24, 7), (5, 19)]]
+    start, ours = matrices(), optim.Muon(0.02, **options)
+    weights = [torch.tensor(x) for x in start]
+    theirs = torch.optim.Muon(weights, 0.02, **options)
+    step, (params, state) = bl.jit(ours.update, target=target), (start, ours.init(start))
+    for _ in range(5):
+        params, state = step(params, grads := matrices(), state)
+        for weight, grad in zip(weights, grads):
+            weight.grad = torch.tensor(grad)
+        theirs.step()
+    for first, param, weight, velocity in zip(start, params, weights, state["velocity"]):
+        moved = np.linalg.norm(weight.numpy() - first)
+        assert np.linalg.norm(np.asarray(param) - weight.numpy()) < 0.02 * moved
+        np.testing.assert_allclose(velocity, theirs.state[weight]["momentum_buffer"], 1e-5, 1e-7)
+
+
+def test_muon_refuses_a_vector():
+    with pytest.raises(bl.CompileError, match=r"params\['b'\] has shape \(3,\)"):
+        optim.Muon().init({"w": np.ones((3, 3), np.float32), "b": np.ones(3, np.float32)})

@@ -127,7 +127,7 @@ def test_an_input_is_written_only_after_its_last_reader():
         @staticmethod
         def backward(ctx, dy):
             (count,) = ctx.saved_tensors
-            dx = (dy.abs() + 1).lgamma().exp() + count
+            dx = torch.special.erfcx(dy.abs() + 1).exp() + count
             count.add_(1)
             return dx, None
 

@@ -153,7 +153,7 @@ def test_ops():
 
 def test_an_unsupported_op_runs_in_pytorch_with_one_warning(segments):
     def function(x):
-        return torch.lgamma(x.exp()).tanh().sum()
+        return torch.special.erfcx(x.exp()).tanh().sum()
 
     x = torch.randn(5, requires_grad=True)
     with warnings.catch_warnings(record=True) as caught:
@@ -162,7 +162,7 @@ def test_an_unsupported_op_runs_in_pytorch_with_one_warning(segments):
         close(fast(x), function(x))
         close(torch.autograd.grad(fast(x), x), torch.autograd.grad(function(x), x))
     (message,) = [str(each.message) for each in caught if "backlit" in str(each.message)]
-    assert "aten.lgamma" in message
+    assert "aten.special_erfcx" in message
     assert [[node.name for node in each.nodes] for each in segments[:2]] == [
         ["exp"],
         ["tanh", "sum_1"],

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from xdsl.ir import SSAValue
 
-from ..types import BY_NAME, dtype_of
+from ..types import BY_NAME, F64, dtype_of
 from .builder import Builder
 from .elementwise import BitcastOp
 
@@ -91,6 +91,26 @@ def _acosh(b: Builder, x: SSAValue) -> SSAValue:
 @_special
 def _atanh(b: Builder, x: SSAValue) -> SSAValue:
     return b.mul(0.5, b.sub(b.apply("log1p", x), b.apply("log1p", b.apply("neg", x))))
+
+
+@_special
+def _erf_inv(b: Builder, y: SSAValue) -> SSAValue:
+    """Winitzki's approximation, good to 2e-3, and then Halley's method on erf(x) = y."""
+
+    def right_half(y: SSAValue) -> SSAValue:
+        rest, slope, a = b.sub(1, y), math.sqrt(math.pi) / 2, 0.147
+        log = b.apply("log", b.mul(rest, b.add(1, y)))
+        middle = b.add(2 / (math.pi * a), b.mul(0.5, log))
+        root = b.apply("sqrt", b.sub(b.mul(middle, middle), b.div(log, a)))
+        x = b.select(b.apply("lt", y, 0.1), b.mul(slope, y), b.apply("sqrt", b.sub(root, middle)))
+        for _ in range(3 if dtype_of(y) is F64 else 2):
+            near, far = b.sub(b.apply("erf", x), y), b.sub(rest, b.apply("erfc", x))
+            miss = b.select(b.apply("lt", y, 0.5), near, far)
+            step = b.mul(b.mul(miss, slope), b.apply("exp", b.mul(x, x)))
+            x = b.sub(x, b.div(step, b.add(1, b.mul(x, step))))
+        return b.select(b.apply("eq", y, 1), math.inf, x)
+
+    return odd(b, y, right_half)
 
 
 def next_after(b: Builder, x: SSAValue, toward: SSAValue) -> SSAValue:

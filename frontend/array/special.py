@@ -1,9 +1,9 @@
 """Elementwise functions that are built from several ops, in float32 or wider, and rounded once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ...dialects.ten import BitcastOp
 from ...dialects.ten.special import SPECIAL, next_after
@@ -28,6 +28,24 @@ def _widened(fn: F) -> F:
         return Tracer(builder().cast(value_of(result), dtype), weak)
 
     return cast(F, staged(function))
+
+
+def in_float64(fn: F) -> F:
+    """Like `_widened`, for a function whose terms cancel."""
+
+    @wraps(fn)
+    def function(*arrays: Tracer) -> Tensor:
+        return fn(*(Tracer(builder().cast(x.value, F64)) for x in arrays))
+
+    return cast(F, _widened(function))
+
+
+def polynomial(x: Tensor, coefficients: Sequence[Any]) -> Tensor:
+    """By Horner's rule. The constant coefficient comes first, and there are two or more."""
+    total = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = x * total + coefficient
+    return total
 
 
 def _composed(name: str, doc: str) -> Unary:

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from ...dialects.ten import inverse_order
+from .masks import replacement_for
 from .nodes import axis_order
 from .operators import along, ours, probe
 
@@ -50,6 +51,8 @@ def replace_calls(module: GraphModule) -> None:
                 node.update_kwarg("is_first_order", is_first_order)
             elif node.target in (F.batch_norm, F.max_unpool2d):
                 node.target = _in_memory_format_of_input(node.target)
+            elif replacement := replacement_for(node):
+                node.op, node.target = "call_function", replacement
         each.recompile()
 
 

@@ -9,7 +9,9 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .formulas import FORMULAS
 from .lists import LISTS
+from .masks import index_put
 from .nodes import aten, axis_order, likely_size
 from .operators import ours
 
@@ -24,7 +26,7 @@ _FURTHER = """
 """
 _TABLE: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
 _TABLE |= get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
-_TABLE |= LISTS
+_TABLE |= LISTS | FORMULAS | {aten.index_put.default: index_put}
 for _whole in ("detach", "embedding_dense_backward", "nll_loss_forward", "select_scatter", "take"):
     _TABLE.pop(getattr(aten, _whole).default, None)
 

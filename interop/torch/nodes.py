@@ -2,7 +2,7 @@
 
 import operator
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -12,6 +12,9 @@ aten: Any = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ADDRESSING = (aten.as_strided.default, aten.as_strided_scatter.default)
 """The ops whose meaning depends on how their operand lies in memory."""
+_UPDATES = [
+    op.default for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+]
 
 
 def fake(node: Node) -> Any:
@@ -39,6 +42,32 @@ def base_of(node: Node) -> Node:
     while is_view(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def updates_before(node: Node) -> list[Node]:
+    """The updates that made the node's base, latest first, and then the tensor they began with."""
+    chain = [base_of(node)]
+    while chain[-1].target in _UPDATES:
+        chain.append(base_of(chain[-1].all_input_nodes[0]))
+    return chain
+
+
+class Memory(NamedTuple):
+    """How a tensor lies in its storage."""
+
+    like: torch.Tensor
+    offset: int | None
+    """None if it may differ from call to call, as an input's may."""
+    is_all: bool
+    """Whether the storage is known to hold nothing else."""
+
+    @staticmethod
+    def of(node: Node) -> "Memory":
+        like, source = fake(node), updates_before(node)[-1]
+        offset = node.meta.get("traced_val", like).storage_offset()
+        if source.op != "call_function" or not isinstance(offset, int):
+            return Memory(like, None, False)
+        return Memory(like, offset, sum(x.numel() for x in tensors_of(source)) == like.numel())
 
 
 def writes(node: Node) -> bool:

@@ -67,6 +67,13 @@ _INSTRUCTIONS = {
     getattr(aten, name): ten.ELEMENTWISE[name].COST
     for name in ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "rsqrt")
 } | {ours.random: ten.ThreefryOp.COST, aten.sort: ten.ArgsortOp.COST, aten.topk: ten.ArgsortOp.COST}
+_HEAVY = """
+    lgamma digamma polygamma erfinv i0 igamma igammac special_zeta logcumsumexp cummax cummin
+    grid_sampler_2d grid_sampler_3d _embedding_bag segment_reduce scatter_reduce index_reduce
+    masked_scatter _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+"""
+"""Series, and ops of several gathers or passes. They cost at least as much as some logarithms."""
+_INSTRUCTIONS |= {getattr(aten, name): 8 * _INSTRUCTIONS[aten.log] for name in _HEAVY.split()}
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, ours.attention)
 
 

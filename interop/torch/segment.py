@@ -19,7 +19,7 @@ from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
 from ...runtime.array import Array
 from ...runtime.executable import Convention, Executable
 from ...runtime.programs import Compiled
-from .nodes import ADDRESSING, fake, is_number, source_line
+from .nodes import ADDRESSING, Memory, fake, is_number, source_line
 from .rules import pointwise
 from .rules.table import element, rule_for
 from .tensors import (
@@ -147,8 +147,9 @@ def trace_node(node: Node, values: dict[Node, Any]) -> Any:
     before = block.last_op
     args, options = map_arg((node.args, node.kwargs), values.__getitem__)
     try:
-        first = next(map(fake, node.all_input_nodes), None)
-        values[node] = translate(node.target, fake(node), first, args, options)
+        if node.target in ADDRESSING:
+            options = {**options, "base": Memory.of(node.all_input_nodes[0])}
+        values[node] = translate(node.target, fake(node), args, options)
         failed = pointwise.divides_by_zero(node.target, fake(node), args)
     except Exception as error:
         raise Untranslatable(node) from error
@@ -200,14 +201,12 @@ def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:
     return tensor
 
 
-def translate(op: Any, out: Any, first: Any, args: Any, options: Any) -> Any:
-    """Applies an op's rule. `out` and `first` are the fakes of its result and its first operand."""
+def translate(op: Any, out: Any, args: Any, options: Any) -> Any:
+    """Applies an op's rule. `out` is the fake of its result."""
     if op is operator.getitem:
         return args[0][args[1]]
     function = rule_for(op)
     assert function is not None
-    if op in ADDRESSING:
-        options = {**options, "base": first}
     return conform(function(out, *args, **options), out)
 
 

@@ -25,6 +25,7 @@ from .nodes import (
     is_view,
     likely_size,
     tensors_of,
+    updates_before,
     writes,
 )
 from .operators import ours
@@ -35,10 +36,10 @@ from .tensors import is_dense
 from .updates import is_update
 
 # What PyTorch does for us, with no work in it worth a warning.
-_BOOKKEEPING = (operator.getitem, ours.seed.default, aten._assert_async.msg)
-_UPDATES = [
-    op.default for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
-]
+_BOOKKEEPING = (
+    *(operator.getitem, ours.seed.default, aten._assert_async.msg),
+    *(aten.empty_strided.default, aten.new_empty_strided.default),
+)
 
 
 def main_gpu(nodes: Iterable[Node]) -> torch.device | None:
@@ -84,14 +85,6 @@ def _standing_for_their_base(results: Sequence[Node]) -> set[Node]:
     views = Counter(bases.values())
     count = lambda node: sum(likely_size(x.numel(), -1) for x in tensors_of(node))
     return {x for x, base in bases.items() if views[base] == 1 or count(x) == count(base)}
-
-
-def _updates_before(node: Node) -> list[Node]:
-    """The updates that made the node's base, latest first, and then the tensor they began with."""
-    chain = [base_of(node)]
-    while chain[-1].target in _UPDATES:
-        chain.append(base_of(chain[-1].all_input_nodes[0]))
-    return chain
 
 
 class Steps:
@@ -142,10 +135,10 @@ class Steps:
         """
         for node in self.calls:
             if node in self.left and node.target in ADDRESSING:
-                for update in _updates_before(node.all_input_nodes[0])[:-1]:
+                for update in updates_before(node.all_input_nodes[0])[:-1]:
                     self.left.setdefault(update, "before as_strided")
         for node in filter(is_view, self.nodes[-1].all_input_nodes):
-            *updates, source = _updates_before(node)
+            *updates, source = updates_before(node)
             if source.op == "placeholder" and has_offset(source):
                 self.left |= dict.fromkeys(updates, "on a slice that is written and returned")
 
@@ -226,6 +219,7 @@ class Steps:
             for node, why in self.left.items()
             if tensors_of(node)
             and not (node.target in _BOOKKEEPING or writes(node) or node in self.faulty)
+            and not (node.target in ADDRESSING and is_view(node) and base_of(node) in self.inputs)
         }
         return sorted(names)
 

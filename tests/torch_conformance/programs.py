@@ -36,8 +36,8 @@ RESULTS = """
     torch.stack([{a}, {b}]); torch.where({a} > 0.3, {a}, {b}); {a} @ {b}; {a} * step; {a} + 1 / step
     self.first({a}); self.second({a}); F.linear({a}, self.first.weight.t()); self.norm({a})
     self.spectral({a}); self.first.weight[ids]; F.layer_norm({a}, {a}.shape[-1:]); {a}.round()
-    {a} / (self.mean.abs() + 1).sqrt(); {a}.tanh().erfinv(); {a}.cummax({d}).values; {a} ** 0
-    self.first({a}[None])
+    {a} / (self.mean.abs() + 1).sqrt(); torch.special.erfcx({a}.tanh()); {a}.cummax({d}).values
+    {a} ** 0; self.first({a}[None])
     F.scaled_dot_product_attention({a}, {b}, {b}); torch.zeros_like({a}); {a}.tanh().exp()
     checkpoint(lambda x, y: (x * y).tanh() + x, {a}, {b}, use_reentrant=False); {a} * len(x)
 """

@@ -8,10 +8,11 @@ only as far as it reads a tensor's elements.
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from backlit.frontend.tracing import Spec, trace_module
 from backlit.interop.torch import decompositions, segment, steps
+from backlit.interop.torch.nodes import ADDRESSING, Memory
 from backlit.interop.torch.rules.table import Unsupported, element, rule_for
 
 from .compare import tensors_in
@@ -44,10 +45,9 @@ class Survey(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in op.tags or op in _UNSEEN:
             return op(*args, **kwargs)
-        if op._schema.is_mutable:
-            if twin := _functional(op):
-                self.__torch_dispatch__(twin, types, args, kwargs)
-                return op(*args, **kwargs)
+        if op._schema.is_mutable and (twin := _functional(op)):
+            self.__torch_dispatch__(twin, types, args, kwargs)
+            return op(*args, **kwargs)
         for decompose in filter(None, [decompositions._TABLE.get(op), op.decompose]):
             with self:
                 if (result := decompose(*args, **kwargs)) is not NotImplemented:
@@ -66,11 +66,15 @@ class Survey(TorchDispatchMode):
             args, options = structure.unflatten(
                 [next(rest) if torch.is_tensor(x) else x for x in leaves]
             )
-            segment.translate(op, result, tensors and tensors[0], args, options)
+            if op in ADDRESSING:
+                options = {**options, "base": self._memory_of(tensors[0])}
+            segment.translate(op, result, args, options)
 
         tensors = tensors_in(leaves)
         try:
-            if rule_for(op) is None or not any(map(torch.is_tensor, tree_leaves(result))):
+            if op in ADDRESSING and op.is_view and self._memory_of(tensors[0]).offset is None:
+                return  # a view of an input is no work
+            if rule_for(op) is None or op._schema.is_mutable or not tensors_in(result):
                 raise Unsupported("")
             trace_module(apply, [Spec(tuple(x.shape), element(x.dtype)) for x in tensors])
         except Unsupported as error:
@@ -78,7 +82,15 @@ class Survey(TorchDispatchMode):
         except Exception as error:
             self.faults.append(f"{op}: {error!r}")
 
+    def _memory_of(self, x):
+        storage = x.untyped_storage()
+        if storage.data_ptr() in self._inputs:
+            return Memory(x, None, False)
+        return Memory(x, x.storage_offset(), storage.nbytes() == x.nbytes)
+
     def run(self, call):
+        strided = (x for x in call.state() if x.layout == torch.strided)
+        self._inputs = {x.untyped_storage().data_ptr() for x in strided}
         with enable_python_dispatcher(), self:
             results = call.function(*call.args, **call.kwargs)
             outputs = [y for y in tensors_in(results) if y.requires_grad]

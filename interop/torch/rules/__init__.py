@@ -2,13 +2,19 @@
 
 from . import (  # noqa: F401
     attention,
+    bags,
     convolution,
     experts,
+    filters,
+    grids,
     indexing,
     layers,
     movement,
     pointwise,
     reductions,
     resampling,
+    scattering,
     sorting,
+    special,
+    strided,
 )

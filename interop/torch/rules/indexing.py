@@ -26,14 +26,14 @@ def _embedding_backward(
     return bl.zeros(out.shape, grad.dtype).at[rows].add(grad, mode="drop")
 
 
-def _with_axis(x: Any) -> Any:
+def with_axis(x: Any) -> Any:
     """PyTorch indexes a scalar as a vector of one element."""
     return x if not isinstance(x, Tracer) or x.ndim else x[None]
 
 
 @rule("index_select")
 def _index_select(out: Tensor, x: Any, dim: int, index: Any) -> Any:
-    taken = bl.take(_with_axis(x), bl.reshape(index, (index.size,)), dim, mode="strict")
+    taken = bl.take(with_axis(x), bl.reshape(index, (index.size,)), dim, mode="strict")
     return bl.reshape(taken, out.shape)
 
 
@@ -55,8 +55,9 @@ def _index(out: Tensor, x: Any, indices: Sequence[Any]) -> Any:
 
 @rule("index_put", "_unsafe_index_put")
 def _index_put(out: Tensor, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
-    fills_mask = len(indices) == 1 and indices[0].element.name == "i1" and not values.ndim
-    place = x.at[indices[0] if fills_mask else _key(indices)]
+    if not x.size:
+        return x
+    place = x.at[_key(indices)]
     return place.add(values) if accumulate else place.set(values)
 
 
@@ -68,7 +69,7 @@ def _corner(x: Any, shape: Sequence[int], but: int | None = None) -> Any:
 def _gather(out: Tensor, x: Any, dim: int, index: Any, **options: Any) -> Any:
     if not index.size:  # it may then have any rank
         return bl.zeros(out.shape, x.dtype)
-    x, index = _with_axis(x), _with_axis(index)
+    x, index = with_axis(x), with_axis(index)
     picked = bl.take_along_axis(_corner(x, index.shape, dim % x.ndim), index, dim, mode="strict")
     return bl.reshape(picked, out.shape)
 
@@ -78,7 +79,7 @@ def scatter(kind: str, x: Any, dim: int, index: Any, source: Any) -> Any:
         return x
     if not x.ndim:
         return scatter(kind, x[None], dim, index, source)[0]
-    dim, index = dim % x.ndim, _with_axis(index)
+    dim, index = dim % x.ndim, with_axis(index)
     source = converted(source, x.element)
     source = _corner(source, index.shape) if source.ndim else bl.broadcast_to(source, index.shape)
     part, others = _corner(x, index.shape, dim), [axis for axis in range(x.ndim) if axis != dim]
@@ -95,11 +96,3 @@ def _scatter_set(out: Tensor, *args: Any) -> Any:
 @rule("scatter_add")
 def _scatter_add(out: Tensor, *args: Any) -> Any:
     return scatter("add", *args)
-
-
-@rule("scatter_reduce")
-def _scatter_reduce(out: Tensor, *args: Any, include_self: bool = True) -> Any:
-    kind = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(args[-1])
-    if kind is None or not include_self:
-        raise Unsupported("with a mean, or without the tensor's own elements")
-    return scatter(kind, *args[:-1])

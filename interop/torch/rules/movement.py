@@ -49,17 +49,6 @@ def _same(out: torch.Tensor, x: Any, *_: Any, **options: Any) -> Any:
     return converted(x, element(out.dtype))
 
 
-@rule("as_strided")
-def _as_strided(
-    out: torch.Tensor, x: Any, size: Any, stride: Any, storage_offset: Any = None, *, base: Any
-) -> Any:
-    """Only as another name for all of a contiguous tensor, as PyTorch's own norms use it."""
-    is_reshape = base.is_contiguous() and out.is_contiguous() and base.numel() == out.numel()
-    if not is_reshape or storage_offset is not None:
-        raise Unsupported("other than as a reshape")
-    return bl.reshape(x, out.shape)
-
-
 @rule("view.default", "_unsafe_view", "squeeze", "unsqueeze")
 def _reshape(out: torch.Tensor, x: Any, *_: Any) -> Any:
     return bl.reshape(x, out.shape)

@@ -26,7 +26,7 @@ def _operand(x: Any, out: torch.Tensor, is_factor: bool) -> Any:
 _WITH_FACTORS = ("mul", "div", "prims::fma")
 
 
-def _pointwise(name: str, function: Callable[..., Any]) -> None:
+def pointwise(name: str, function: Callable[..., Any]) -> None:
     @rule(name, takes_numbers=True)
     def _(out: torch.Tensor, *args: Any, **options: Any) -> Any:
         take = functools.partial(_operand, out=out, is_factor=name in _WITH_FACTORS)
@@ -104,7 +104,7 @@ _POINTWISE |= {
     "bitwise_not": bl.bitwise_invert,
 }
 for _name, _function in _POINTWISE.items():
-    _pointwise(_name, _function)
+    pointwise(_name, _function)
 
 
 def _for_promotion(x: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ....frontend import api as bl
+from ....nn.resampling import picked
 from ..operators import along, nearest, nearest_backward, probe
 from .table import rule, widened
 
@@ -26,19 +27,11 @@ def _range_sums(x: Any, axis: int, starts: Any, lengths: Any) -> Any:
     if inside.all() and np.array_equal(places.ravel(), np.arange(x.shape[-1])):
         sums = bl.sum(bl.reshape(x, (*x.shape[:-1], *places.shape)), axis=-1)
     elif len(steps) == 1 and inside.all():
-        sums = _picked(x, -1, starts)
+        sums = picked(x, -1, starts)
     else:  # a selection, since a factor of 0 would spread a NaN
         parts = bl.take(x, np.where(inside, places, 0), -1, mode="clamp")
         sums = bl.sum(bl.where(inside, parts, 0), axis=-1)
     return bl.moveaxis(sums, -1, axis)
-
-
-def _picked(x: Any, axis: int, places: Any) -> Any:
-    """`bl.take`, but a plain repetition stays one, which needs no table."""
-    times = len(places) // max(x.shape[axis], 1)
-    if np.array_equal(places, np.arange(x.shape[axis]).repeat(times)):
-        return bl.repeat(x, times, axis=axis)
-    return bl.take(x, places, axis, mode="clamp")
 
 
 def _window_areas(image: Sequence[int], counts: Sequence[int], like: Any) -> Any:
@@ -76,7 +69,7 @@ def _nearest(out: Tensor, x: Any, size: Sequence[int], *options: Any) -> Any:
             places = np.array(
                 along(nearest(probe(out, image, axis), size, *options), axis).tolist()
             )
-        x = _picked(x, 2 + axis, places)
+        x = picked(x, 2 + axis, places)
     return x
 
 

@@ -1,8 +1,7 @@
 """The table from ATen ops to backlit's array functions.
 
 A rule takes `out`, the fake tensor of the op's result, and then the op's arguments. Its result is
-converted to the type of `out`. The rules are in `pointwise`, `movement`, `reductions`, `indexing`,
-`layers` and `resampling`.
+converted to the type of `out`. The rules are in the other modules of this folder.
 """
 
 from collections.abc import Callable
