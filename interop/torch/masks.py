@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 
 def _is_mask(entry: Any) -> bool:
@@ -33,14 +34,16 @@ def put_through_mask(x: Tensor, key: Sequence[Any], values: Tensor, accumulate: 
 
     If there is a value for each selected element, a wrong count is an index out of range.
     """
-    if (found := _place_of_mask(x, key)) is None or not found[1].dim() or not x.numel():
+    if (found := _place_of_mask(x, key)) is None or not found[1].dim():
         return NotImplemented
+    if any(free_unbacked_symbols(each.numel()) for each in (x, values)):
+        return NotImplemented  # data decides their sizes already
     first, mask = found[0], found[1].to(x.device, torch.bool)
     trailing = x.dim() - first - mask.dim()
     rank = first + 1 + trailing  # of `x[key]`
     values = values.to(x.device, x.dtype)
     values = values.reshape(([1] * rank + [*values.shape])[-rank:])
-    if (count := values.shape[first]) == 0:
+    if (count := values.shape[first]) == 0 or x.numel() == 0:
         return NotImplemented
     if count == 1:
         values = values.unflatten(first, [1] * mask.dim())
