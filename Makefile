@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
-.PHONY: bench-control-flow bench-models bench-against bench-attention torch-ops torch-programs
+.PHONY: bench-control-flow bench-models bench-ops bench-against bench-attention torch-ops torch-programs
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -80,6 +80,9 @@ bench: $(VENV)/.bench ## time backlit beside PyTorch, torch.compile and JAX
 
 bench-models: $(VENV)/.bench ## real models through torch.compile, beside eager and Inductor
 	$(VENV)/bin/python benchmarks/models.py $(BENCH_FLAGS)
+
+bench-ops: $(VENV)/.dev ## hundreds of single layers and short chains beside eager PyTorch, worst first
+	$(VENV)/bin/python benchmarks/ops.py $(BENCH_FLAGS)
 
 bench-against: $(VENV)/.base ## the workloads beside another commit: make bench-against REV=main
 	$(VENV)/bin/python benchmarks/against.py $(or $(REV),$(error name the commit with REV=...)) $(BENCH_FLAGS)
