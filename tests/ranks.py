@@ -108,6 +108,13 @@ def combine(x):
     def shared_square(v):
         return bl.sum(bl.all_reduce(v, "sum") ** 2)
 
+    def settled(v):
+        """Each step halves the distance to the mean over the ranks, and every other one sums."""
+        spread = lambda c: bl.all_reduce(bl.max(bl.abs(c[1] - bl.all_reduce(c[1]))), "max") > 0.01
+        total = lambda c: bl.cond(c[0] % 2 == 0, bl.all_reduce, bl.zeros_like, c[1])
+        step = lambda c: (c[0] + 1, (c[1] + bl.all_reduce(c[1])) / 2, c[2] + total(c))
+        return bl.while_loop(spread, step, (0, v, 0 * v))[::2]
+
     # Only rank 1's gradient is too large for the wire.
     scaled = bl.optim.LossScale(bl.optim.SGD(lr=1.0), initial=4.0)
     weights, gradient = bl.ones(2), bl.where(x["flag"], 1e6, 1.0)
@@ -120,6 +127,7 @@ def combine(x):
         "max": bl.all_reduce([x["flag"], x["wide"]], "max"),
         "first": bl.broadcast_from_first([x["wide"], x["counts"], x["flag"]]),
         "overflow": [weights, state["scale"]],
+        "while": settled(x["small"]),
         "gradient": bl.grad(shared_square)(x["small"]),
         "scan": bl.scan(lambda c, v: (c + bl.all_reduce(v, "min"), None), np.int32(0), x["counts"])[
             0

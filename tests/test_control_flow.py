@@ -7,6 +7,7 @@ import pytest
 
 import backlit as bl
 from backlit.dialects.types import bytes_of
+from backlit.runtime.targets import open_device
 
 
 def normal(*shape, seed=0):
@@ -288,6 +289,13 @@ def test_a_long_scan_keeps_its_counter_on_the_device(cuda_target, monkeypatch):
         executable = bl.jit(bl.grad(loss), target=cuda_target).compile(xs)
         assert executable.program._executor._conditionals
         assert_close(executable(xs), run(bl.grad(loss), "numpy", xs))
+
+
+def test_without_conditional_nodes_the_host_follows_the_conditions(monkeypatch):
+    x = normal(7)
+    run(collatz, "cuda-sim", np.int32(1), x)  # the device keeps the kernels that steer
+    monkeypatch.setattr(open_device("cuda-sim").driver, "has_conditionals", False)
+    assert_close(run(collatz, "cuda-sim", np.int32(6), x), collatz(np.int32(6), x))
 
 
 def test_an_exchange_needs_a_condition_that_all_ranks_share():

@@ -95,6 +95,10 @@ def test_every_op_and_type_gives_the_right_values(job):
     np.testing.assert_allclose(got["gradient"], 2 * size * x["small"].sum(0), rtol=1e-14)
     assert got["overflow"] == [[1, 1], 2]
     assert got["scan"] == x["counts"].min(0).sum()
+    mean = x["small"].mean(0)
+    steps = int(np.ceil(np.log2(np.abs(x["small"] - mean).max() / 0.01)))
+    assert got["while"][0] == steps
+    np.testing.assert_allclose(got["while"][1], (steps + 1) // 2 * mean, rtol=1e-12)
 
 
 @pytest.mark.parametrize(

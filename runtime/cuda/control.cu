@@ -9,7 +9,7 @@ extern "C" __device__ void cudaGraphSetConditional(u64 handle, u32 value);
 // The condition of one conditional node. Without a handle, the host reads `is_open` instead.
 struct Gate { u64 is_open, has_handle, handle; };
 
-// A slot of the table that moves with a loop: in step i it is `parent` + i * stride + (i & 1) * swap.
+// A slot of the table that moves with a loop: in step i, `parent` + i * stride + (i & 1) * swap.
 struct Cursor { u64 slot, parent, stride, swap; };
 
 struct Loop {
@@ -24,7 +24,9 @@ struct Switch { u64 index_bytes, count; };  // a gate for each branch follows
 
 BL_INLINE void set_gate(Gate *gate, bool is_open) {
   gate->is_open = is_open;
+#if BL_HAS_CONDITIONALS
   if (gate->has_handle) cudaGraphSetConditional(gate->handle, is_open);
+#endif
 }
 
 // Runs before a loop, and again at the end of its body.
@@ -33,8 +35,10 @@ extern "C" __global__ void bl_step(const u64 *table, u64 at, u64 is_first, u64 c
   Loop *loop = (Loop *)(words + at);
   const Cursor *cursors = (const Cursor *)(loop + 1);
   u64 i = is_first ? 0 : loop->step + 1;
-  for (u64 n = threadIdx.x; n < loop->cursor_count; n += 32)
-    words[cursors[n].slot] = words[cursors[n].parent] + i * cursors[n].stride + (i & 1) * cursors[n].swap;
+  for (u64 n = threadIdx.x; n < loop->cursor_count; n += 32) {
+    Cursor cursor = cursors[n];
+    words[cursor.slot] = words[cursor.parent] + i * cursor.stride + (i & 1) * cursor.swap;
+  }
   __syncthreads();
   if (threadIdx.x) return;
   loop->step = i;

@@ -80,7 +80,8 @@ class CudaDevice(CudaMemory):
         """Those of control.cu, which only some programs need."""
         from ...codegen.cuda import cuda_header
 
-        source = cuda_header() + Path(__file__).with_name("control.cu").read_text()
+        setting = f"#define BL_HAS_CONDITIONALS {int(self.driver.has_conditionals)}\n"
+        source = cuda_header() + setting + Path(__file__).with_name("control.cu").read_text()
         return self.driver.load(self._compile(source), source, dict.fromkeys(CONTROL_KERNELS, 0))
 
 

@@ -67,8 +67,10 @@ class CudaExecutor(Executor):
         for fits, group in itertools.groupby(nodes, self._fits_in_graph):
             if fits:
                 segments.append(self._device.driver.graph([*map(self._graph_node, group)]))
-            else:
-                segments += ((x, self._cut(x.body)) if isinstance(x, Gate) else x for x in group)  # pyright: ignore[reportArgumentType]
+                continue
+            for node in group:
+                assert not isinstance(node, Run)
+                segments.append((node, self._cut(node.body)) if isinstance(node, Gate) else node)
         return segments
 
     def _fits_in_graph(self, node: Node) -> bool:

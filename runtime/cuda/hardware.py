@@ -30,7 +30,7 @@ from .graphs import GraphBuilder
 
 _NO_GPU = 'use target="cpu", or "cuda-sim" to check CUDA kernels without a GPU'
 _DEFAULT_SHARED_BYTES = 48 * 1024
-_FIRST_WITH_CONDITIONALS = 12040
+_FIRST_WITH_CONDITIONALS = (12, 4)
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # results of cuInit
 
 
@@ -128,8 +128,9 @@ class HardwareDriver(Driver):
         self.multiprocessors = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         self.memory_system = _memory_system(cuda, device, self.multiprocessors)
         version = cuda.get_driver_version()
-        self.has_conditionals = version >= _FIRST_WITH_CONDITIONALS
-        self._compiler = choose_compiler((version // 1000, version % 1000 // 10), self.capability)
+        release = version // 1000, version % 1000 // 10
+        self._compiler = choose_compiler(release, self.capability)
+        self.has_conditionals = min(release, self._compiler.version) >= _FIRST_WITH_CONDITIONALS
 
         self._process = os.getpid()
         self._lock = threading.RLock()

@@ -1,20 +1,4 @@
-"""The planned program: buffers at fixed places, and the launches, copies and loops over them.
-
-    host.program @main arena 128 {
-      %xs = host.argument 0 : memref<5x8xf32>
-      %sum = host.result 0 : memref<8xf32>
-      %t = host.temporary at 0 : memref<8xf32>
-      host.launch @zeros() -> (%sum)
-      host.loop %i to 5 {
-        %x = host.slice %xs at 0 step 32 of %i : memref<8xf32>
-        host.launch @square(%x) -> (%t)
-        host.launch @add(%sum, %t) -> (%sum)
-      }
-    }
-
-Offsets and steps are in bytes. A buffer's type gives its size; a kernel may see other elements.
-Counts, offsets, steps and types may be sizes that vary. A temporary has room for its type's bound.
-"""
+"""A program, its buffers, and the steps that use them."""
 
 from __future__ import annotations
 
@@ -31,7 +15,7 @@ from xdsl.dialects.builtin import (
     UnitAttr,
     i64,
 )
-from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -42,21 +26,19 @@ from xdsl.irdl import (
     result_def,
     traits_def,
     var_operand_def,
-    var_region_def,
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from . import kern, shared
-from .base import Int, Op, Text, flag, parse_operands, require
-from .diagnostics import CompileError
-from .kern import ForeachOp
-from .sizes import bound, divisor_of, lowest, surely
-from .target import TargetAttr
-from .ten.constants import Literal
-from .types import bytes_of, real_bytes_of
+from .. import kern, shared
+from ..base import Int, Op, Text, flag, parse_operands, require
+from ..diagnostics import CompileError
+from ..kern import ForeachOp
+from ..sizes import divisor_of, surely
+from ..ten.constants import Literal
+from ..types import bytes_of, real_bytes_of
 
 ALIGNMENT = 16
 MAX_ARENA_BYTES = 1 << 44
@@ -112,10 +94,10 @@ class ProgramOp(Op):
         name = parser.parse_symbol_name()
         parser.parse_keyword("arena")
         properties = {"sym_name": name, "arena": Int(Int.parse_bare(parser))}
-        return cls.parse_types(parser, (), properties, [_parse_body(parser)])
+        return cls.parse_types(parser, (), properties, [parse_body(parser)])
 
 
-def _parse_body(parser: Parser, *arguments: Parser.Argument) -> Region:
+def parse_body(parser: Parser, *arguments: Parser.Argument) -> Region:
     body = parser.parse_region(arguments or None)
     return body if body.blocks else Region(Block())
 
@@ -238,108 +220,9 @@ class Looping(HostOp):
         parse_index = lambda: parser.parse_argument(expect_type=False).resolve(IndexType())
         index = parse_index()
         operands, properties = cls.parse_fields(parser)
-        regions = [_parse_body(parser, index)]
+        regions = [parse_body(parser, index)]
         if parser.parse_optional_keyword("then"):
-            regions.append(_parse_body(parser, parse_index()))
-        return cls.parse_types(parser, operands, properties, regions)
-
-
-def _regions(*blocks: Block | None) -> list[Region]:
-    return [Region(block) for block in blocks if block is not None]
-
-
-@irdl_op_definition
-class LoopOp(Looping):
-    """Runs the body `count` times. Its argument counts from 0."""
-
-    name = "host.loop"
-    count = prop_def(Int)
-    bodies = var_region_def("single_block")
-    SYNTAX = "to $count"
-
-    def __init__(self, count: int, body: Block, after: Block | None = None) -> None:
-        self.setup((), (), _regions(body, after), count=Int(count))
-
-    @property
-    def limit(self) -> int:
-        return self.count.data
-
-    def verify_(self) -> None:
-        count = self.count.data
-        require(lowest(count) >= 0 and 0 < bound(count) < 1 << 63, "a loop runs at least once")
-        super().verify_()
-
-
-@irdl_op_definition
-class WhileOp(Looping):
-    """Runs the body for as long as the byte in `condition` is not 0. Past `max_steps` it fails.
-
-    host.while %i on %go max_steps 50 {
-      host.launch @step(%x) -> (%x, %go)
-    }
-    """
-
-    name = "host.while"
-    condition = operand_def(MemRefType)
-    max_steps = opt_prop_def(Int)
-    bodies = var_region_def("single_block")
-    SYNTAX = "on $condition{ max_steps $max_steps}"
-
-    def __init__(
-        self, condition: SSAValue, max_steps: int | None, body: Block, after: Block | None = None
-    ) -> None:
-        limit = None if max_steps is None else Int(max_steps)
-        self.setup([condition], (), _regions(body, after), max_steps=limit)
-
-    @property
-    def limit(self) -> int | None:
-        return None if self.max_steps is None else self.max_steps.data
-
-    def verify_(self) -> None:
-        require(real_bytes_of(self.condition) == 1, "the condition is one byte")
-        require(surely(0 <= (self.limit or 0) < 1 << 62), "max_steps is from 0 to 2^62")
-        super().verify_()
-
-
-@irdl_op_definition
-class SwitchOp(HostOp):
-    """Runs the branch that the i1 or i32 in `index` names, clamped to those that there are.
-
-    host.switch %is_large case {
-    } case {
-      host.launch @log(%x) -> (%x)
-    }
-    """
-
-    name = "host.switch"
-    index = operand_def(MemRefType)
-    branches = var_region_def("single_block")
-    traits = traits_def(NoTerminator())
-    SYNTAX = "$index"
-
-    def __init__(self, index: SSAValue, branches: Sequence[Block]) -> None:
-        self.setup([index], (), _regions(*branches))
-
-    def verify_(self) -> None:
-        require(
-            self.program and real_bytes_of(self.index) in (1, 4), "the index is an i1 or an i32"
-        )
-        require(self.regions, "there must be a branch")
-        require(not any(each.block.args for each in self.regions), "a branch takes no arguments")
-
-    def print(self, printer: Printer) -> None:
-        self.print_fields(printer)
-        for region in self.regions:
-            printer.print_string(" case ")
-            printer.print_region(region, print_empty_block=False)
-        self.print_types(printer)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        operands, properties = cls.parse_fields(parser)
-        regions: list[Region] = []
-        while parser.parse_optional_keyword("case"):
-            regions.append(_parse_body(parser))
+            regions.append(parse_body(parser, parse_index()))
         return cls.parse_types(parser, operands, properties, regions)
 
 
@@ -565,13 +448,3 @@ class WaitOp(HostOp):
 
     def __init__(self, destination: SSAValue) -> None:
         self.setup([destination])
-
-
-Host = Dialect(
-    "host",
-    [
-        *(ProgramOp, ArgumentOp, ResultOp, ConstantOp, TemporaryOp, SliceOp, AlternateOp),
-        *(TableOp, LaunchOp, CopyOp, LoopOp, WhileOp, SwitchOp, SendOp, WaitOp),
-    ],
-    [TargetAttr],
-)
