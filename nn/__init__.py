@@ -3,18 +3,25 @@
 from ..frontend.array.attention import attention
 from . import init
 from .activations import dropout, gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax
-from .convolution import avg_pool2d, conv2d, max_pool2d
+from .convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
 from .lookup import embedding, one_hot
 from .losses import cross_entropy, nll_loss
 from .normalization import batch_norm, group_norm, layer_norm, rms_norm
+from .pooling import adaptive_avg_pool2d, avg_pool2d, avg_pool3d, max_pool2d, max_pool3d
 from .recurrent import gru, lstm, rnn
 from .resampling import interpolate
 
 __all__ = [
+    "adaptive_avg_pool2d",
     "attention",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
+    "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "embedding",
@@ -28,6 +35,7 @@ __all__ = [
     "logsumexp",
     "lstm",
     "max_pool2d",
+    "max_pool3d",
     "nll_loss",
     "one_hot",
     "relu",

@@ -1,208 +1,173 @@
-"""Convolution and pooling over (batch, channels, height, width), as tensor expressions."""
+"""Convolutions over one to three axes, and their transposes. Each is one `ten.conv`."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
+from ..dialects.sizes import surely
 from ..frontend import api as bl
-from ._precision import round_like, widen
-
-Pair = int | tuple[int, int]
-
-
-@dataclass(frozen=True)
-class _Window:
-    """How a window slides along one axis."""
-
-    length: int
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    count: int  # of positions
-
-    def at(self, position: Any, offset: Any) -> Any:
-        return position * self.stride + offset * self.dilation - self.before
-
-    def inside(self, index: Any) -> Any:
-        return (index >= 0) & (index < self.length)
-
-    def first_offsets(self) -> bl.Tensor:
-        """For each position, the first offset that is not in the leading padding."""
-        start = self.at(bl.arange(self.count, dtype=bl.int32), 0)
-        return bl.maximum(self.dilation - 1 - start, 0) // self.dilation
+from ..frontend.array.convolution import convolve
+from .windows import Sizes, each_axis, image_axes, windows_of
 
 
-def pair_of(layer: str, name: str, value: Any, least: int) -> tuple[int, int]:
-    pair = tuple(value) if isinstance(value, tuple | list) else (value,)
-    pair = pair * 2 if len(pair) == 1 else pair
-    if len(pair) != 2 or not all(hasattr(n, "__index__") and n >= least for n in pair):
-        raise bl.program_error(
-            f"{layer} got {name}={value!r}", hint=f"pass one or two integers, {least} or more"
-        )
-    return int(pair[0]), int(pair[1])
-
-
-def _windows(
-    layer: str, x: bl.Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
-) -> list[_Window]:
-    if x.ndim not in (3, 4):
-        raise bl.program_error(
-            f"{layer} got the input {x.type}", hint="pass (batch, channels, height, width)"
-        )
-    sizes, strides = pair_of(layer, "kernel_size", size, 1), pair_of(layer, "stride", stride, 1)
-    dilations = pair_of(layer, "dilation", dilation, 1)
-    windows = []
-    for axis, length in enumerate(x.shape[-2:]):
-        step, span = strides[axis], dilations[axis] * (sizes[axis] - 1) + 1
-        if padding == "same":
-            total = max((-(-length // step) - 1) * step + span - length, 0)
-        else:
-            total = 2 * pair_of(layer, "padding", 0 if padding == "valid" else padding, 0)[axis]
-        count = (length + total - span + (step - 1) * ceil) // step + 1
-        if ceil and (count - 1) * step >= length + total // 2:
-            count -= 1  # the last window may not start in the padding
-        if count < 1:
-            raise bl.program_error(
-                f"{layer}'s window spans {span} elements, but the input {x.type} "
-                f"has {length + total} along that axis with its padding",
-                hint="use a smaller window or more padding",
-            )
-        windows.append(_Window(length, sizes[axis], step, dilations[axis], total // 2, count))
-    return windows
+def conv1d(
+    x: bl.ArrayLike,
+    weight: bl.ArrayLike,
+    bias: bl.ArrayLike = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    precision: str | None = None,
+) -> bl.Tensor:
+    """As `conv2d`, with a `weight` of (outputs, channels / groups, length)."""
+    return _conv(1, x, weight, bias, stride, padding, dilation, groups, precision)
 
 
 def conv2d(
     x: bl.ArrayLike,
     weight: bl.ArrayLike,
     bias: bl.ArrayLike = None,
-    stride: Pair = 1,
-    padding: Pair | str = 0,
-    dilation: Pair = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
+    *,
+    precision: str | None = None,
 ) -> bl.Tensor:
     """Cross-correlates `x` with `weight`, which is (outputs, channels / groups, height, width).
 
-    `padding` is a count of zeros on each side, "valid" or "same".
+    `padding` is a count of zeros on each side, "valid" or "same". With `precision="highest"` the
+    sums are done as they are written, and never by [Winograd's algorithm](convolutions.md).
     """
+    return _conv(2, x, weight, bias, stride, padding, dilation, groups, precision)
+
+
+def conv3d(
+    x: bl.ArrayLike,
+    weight: bl.ArrayLike,
+    bias: bl.ArrayLike = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    precision: str | None = None,
+) -> bl.Tensor:
+    """As `conv2d`, with a `weight` of (outputs, channels / groups, depth, height, width)."""
+    return _conv(3, x, weight, bias, stride, padding, dilation, groups, precision)
+
+
+def conv_transpose1d(
+    x: bl.ArrayLike,
+    weight: bl.ArrayLike,
+    bias: bl.ArrayLike = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    precision: str | None = None,
+) -> bl.Tensor:
+    """The transpose of `conv1d`. `weight` is (channels, outputs / groups, length)."""
+    options = stride, padding, output_padding, groups, dilation, precision
+    return _conv_transpose(1, x, weight, bias, *options)
+
+
+def conv_transpose2d(
+    x: bl.ArrayLike,
+    weight: bl.ArrayLike,
+    bias: bl.ArrayLike = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    precision: str | None = None,
+) -> bl.Tensor:
+    """The transpose of `conv2d`. `weight` is (channels, outputs / groups, height, width)."""
+    options = stride, padding, output_padding, groups, dilation, precision
+    return _conv_transpose(2, x, weight, bias, *options)
+
+
+def _conv(rank: int, x: Any, weight: Any, bias: Any, *options: Any) -> bl.Tensor:
+    layer, (stride, padding, dilation, groups, precision) = f"conv{rank}d", options
+    x, weight = _of_one_type(x, weight)
+    if x.ndim == rank + 1:
+        return _conv(rank, x[None], weight, bias, *options)[0]
+    has_ranks = x.ndim == weight.ndim == rank + 2 and groups >= 1
+    if not has_ranks or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
+        raise _mismatch(layer, x, weight, groups, "outputs", "channels", rank)
+    windows = windows_of(layer, x, rank, weight.shape[2:], stride, padding, dilation)
+    shape = x.shape[0], weight.shape[0], *(window.count for window in windows)
+    steps = zip(*((window.stride, window.dilation, window.before) for window in windows))
+    y = convolve("output", x, weight, shape, *steps, groups, direct=_is_direct(layer, precision))
+    return _with_bias(layer, y, weight, bias)
+
+
+def _conv_transpose(rank: int, x: Any, weight: Any, bias: Any, *options: Any) -> bl.Tensor:
+    layer, (stride, padding, extra, groups, dilation, precision) = f"conv_transpose{rank}d", options
+    x, weight = _of_one_type(x, weight)
+    if x.ndim == rank + 1:
+        return _conv_transpose(rank, x[None], weight, bias, *options)[0]
+    has_ranks = x.ndim == weight.ndim == rank + 2 and groups >= 1
+    if not has_ranks or x.shape[1] != weight.shape[0] or weight.shape[0] % groups:
+        raise _mismatch(layer, x, weight, groups, "channels", "outputs", rank)
+    strides = each_axis(layer, "stride", stride, 1, rank)
+    gaps = each_axis(layer, "dilation", dilation, 1, rank)
+    lows = each_axis(layer, "padding", padding, 0, rank)
+    extras = each_axis(layer, "output_padding", extra, 0, rank)
+    if any(n >= max(steps) for n, *steps in zip(extras, strides, gaps)):
+        raise bl.program_error(
+            f"{layer} got output_padding={extra} with stride={stride} and dilation={dilation}",
+            hint="make it less than the stride or the dilation",
+        )
+    axes = zip(x.shape[2:], weight.shape[2:], strides, gaps, lows, extras)
+    image = [
+        (n - 1) * step + (k - 1) * gap + 1 - 2 * low + more for n, k, step, gap, low, more in axes
+    ]
+    if any(surely(n < 1) for n in image):
+        raise bl.program_error(
+            f"{layer}'s padding={padding} leaves nothing of its result for the input {x.type}",
+            hint="use less padding",
+        )
+    shape, direct = (x.shape[0], weight.shape[1] * groups, *image), _is_direct(layer, precision)
+    y = convolve("input", weight, x, shape, strides, gaps, lows, groups, direct=direct)
+    return _with_bias(layer, y, weight, bias)
+
+
+def _of_one_type(x: bl.ArrayLike, weight: bl.ArrayLike) -> tuple[bl.Tensor, bl.Tensor]:
     x, weight = bl.asarray(x), bl.asarray(weight)
-    if x.ndim == 3:
-        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    if (
-        (x.ndim, weight.ndim) != (4, 4)
-        or groups < 1
-        or x.shape[1] != weight.shape[1] * groups
-        or weight.shape[0] % groups
-    ):
-        raise bl.program_error(
-            f"conv2d got the input {x.type} and the weight {weight.type}, with groups={groups}",
-            hint="pass (batch, channels, height, width) and (outputs, channels / groups, height, "
-            "width), where groups divides outputs",
-        )
-    batch, (outputs, channels) = len(x), weight.shape[:2]
-    if bias is not None and (bias := bl.asarray(bias)).shape != (outputs,):
-        raise bl.program_error(
-            f"conv2d got the weight {weight.type} and the bias {bias.type}",
-            hint=f"give the bias the shape {(outputs,)}",
-        )
-    rows, columns = _windows("conv2d", x, weight.shape[2:], stride, padding, dilation, False)
     dtype = bl.result_type(x, weight)
-    is_float = bl.isdtype(dtype, "real floating")
-    images = bl.reshape(bl.astype(x, dtype), (batch, groups, channels, *x.shape[2:]))
-    filters = bl.reshape(bl.astype(weight, dtype), (groups, outputs // groups, *weight.shape[1:]))
-    c, r, s = (bl.reduce_axis(n) for n in weight.shape[1:])
-
-    def output(n: Any, g: Any, o: Any, i: Any, j: Any) -> bl.Tensor:
-        h, w = rows.at(i, r), columns.at(j, s)
-        pixel = bl.where(rows.inside(h) & columns.inside(w), images[n, g, c, h, w], 0)
-        tap = filters[g, o, c, r, s]
-        # As in a matmul, a product of 16-bit floats is added without being rounded.
-        return bl.sum(widen(pixel) * widen(tap) if is_float else pixel * tap, axis=(c, r, s))
-
-    y = bl.compute((batch, groups, outputs // groups, rows.count, columns.count), output)
-    y = bl.reshape(round_like(y, images), (batch, outputs, rows.count, columns.count))
-    return y if bias is None else y + bl.reshape(bias, (outputs, 1, 1))
+    return bl.astype(x, dtype), bl.astype(weight, dtype)
 
 
-def _pooling_windows(
-    layer: str, x: bl.Tensor, size: Pair, stride: Any, padding: Pair, dilation: Pair, ceil: bool
-) -> list[_Window]:
-    windows = _windows(layer, x, size, size if stride is None else stride, padding, dilation, ceil)
-    if any(2 * window.before > window.size for window in windows):
-        raise bl.program_error(
-            f"{layer} got padding={padding} with kernel_size={size}",
-            hint="pad by at most half of the window",
-        )
-    return windows
-
-
-def max_pool2d(
-    x: bl.ArrayLike,
-    kernel_size: Pair,
-    stride: Pair | None = None,
-    padding: Pair = 0,
-    dilation: Pair = 1,
-    ceil_mode: bool = False,
-) -> bl.Tensor:
-    """The maximum of each window. The gradient goes to the first maximum."""
-    x = bl.asarray(x)
-    rows, columns = _pooling_windows(
-        "max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode
+def _mismatch(
+    layer: str, x: bl.Tensor, weight: bl.Tensor, groups: int, first: str, second: str, rank: int
+) -> Exception:
+    image = image_axes(rank)
+    return bl.program_error(
+        f"{layer} got the input {x.type} and the weight {weight.type}, with groups={groups}",
+        hint=f"pass (batch, channels, {image}) and ({first}, {second} / groups, {image}), "
+        f"where groups divides {first}",
     )
-    lowest = -math.inf if bl.isdtype(x.dtype, "real floating") else bl.iinfo(x.dtype).min
-    shape = (*x.shape[:-2], rows.count, columns.count)
-
-    def element(*indices: Any) -> bl.Tensor:
-        *image, i, j, r, s = indices
-        h, w = rows.at(i, r), columns.at(j, s)
-        return bl.where(rows.inside(h) & columns.inside(w), x[(*image, h, w)], lowest)
-
-    size = rows.size * columns.size
-    window = rows.size, columns.size
-
-    def forward(windows: bl.Tensor) -> tuple[bl.Tensor, bl.Tensor]:
-        flat = bl.reshape(windows, (*shape, size))
-        first = bl.astype(bl.argmax(flat, axis=-1), bl.int32)
-        if rows.before or columns.before:  # the padding ties with a window of -inf
-            corner = rows.first_offsets()[:, None] * columns.size + columns.first_offsets()
-            first = bl.maximum(first, corner)
-        first = bl.astype(first, bl.uint8 if size <= 256 else bl.int32)  # all that is saved
-        return bl.max(flat, axis=-1), first
-
-    def backward(first: bl.Tensor, dy: bl.Tensor) -> tuple[bl.Tensor]:
-        offsets = bl.reshape(bl.arange(size, dtype=first.dtype), window)
-        return (bl.where(offsets == first[..., None, None], dy[..., None, None], 0),)
-
-    pool = bl.custom_vjp(lambda windows: bl.max(windows, axis=(-2, -1)))
-    pool.defvjp(forward, backward)
-    return pool(bl.compute((*shape, *window), element))
 
 
-def avg_pool2d(
-    x: bl.ArrayLike,
-    kernel_size: Pair,
-    stride: Pair | None = None,
-    padding: Pair = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> bl.Tensor:
-    """The mean of each window. The padding counts as zeros unless `count_include_pad` is false."""
-    wide = widen(x)
-    rows, columns = _pooling_windows("avg_pool2d", wide, kernel_size, stride, padding, 1, ceil_mode)
-    r, s = bl.reduce_axis(rows.size), bl.reduce_axis(columns.size)
+def _is_direct(layer: str, precision: str | None) -> bool:
+    if precision not in (None, "default", "highest"):
+        raise bl.program_error(
+            f"{layer} got precision={precision!r}", hint='pass "highest", "default" or None'
+        )
+    return precision == "highest"
 
-    def total(*indices: Any) -> bl.Tensor:
-        *image, i, j = indices
-        h, w = rows.at(i, r), columns.at(j, s)
-        inside = rows.inside(h) & columns.inside(w)
-        return bl.sum(bl.where(inside, wide[(*image, h, w)], 0), axis=(r, s))
 
-    def counted(window: _Window) -> bl.Tensor:
-        margin = window.before * count_include_pad
-        start = window.at(bl.arange(window.count, dtype=bl.int32), 0)
-        return bl.minimum(start + window.size, window.length + margin) - bl.maximum(start, -margin)
-
-    totals = bl.compute((*wide.shape[:-2], rows.count, columns.count), total)
-    if count_include_pad and not ceil_mode:
-        return round_like(totals / (rows.size * columns.size), x)
-    return round_like(totals / (counted(rows)[:, None] * counted(columns)), x)
+def _with_bias(layer: str, y: bl.Tensor, weight: bl.Tensor, bias: bl.ArrayLike) -> bl.Tensor:
+    if bias is None:
+        return y
+    if (bias := bl.asarray(bias)).shape != y.shape[1:2]:
+        raise bl.program_error(
+            f"{layer} got the weight {weight.type} and the bias {bias.type}",
+            hint=f"give the bias the shape {y.shape[1:2]}",
+        )
+    return y + bl.reshape(bias, (y.shape[1], *[1] * (y.ndim - 2)))

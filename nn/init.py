@@ -3,7 +3,7 @@
 import math
 
 from ..frontend import api as bl
-from .convolution import pair_of
+from .windows import each_axis
 
 __all__ = [
     "batch_norm",
@@ -65,7 +65,7 @@ def conv2d(
             f"{groups} groups do not divide {in_channels} input and {out_channels} output channels",
             hint="pass a common divisor",
         )
-    window = pair_of("conv2d", "kernel_size", kernel_size, 1)
+    window = each_axis("conv2d", "kernel_size", kernel_size, 1, 2)
     return _weight_and_bias(key, (out_channels, in_channels // groups, *window), bias, dtype)
 
 

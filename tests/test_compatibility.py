@@ -127,6 +127,12 @@ def test_a_stored_sort_and_grouped_matmul_keep_their_meaning():
     np.testing.assert_array_equal(outer, [np.zeros((3, 3)), np.outer(m[0], m[0])])
 
 
+def test_a_stored_convolution_keeps_its_meaning():
+    run = bl.compile(DATA / "convolution" / "ops.mlir", target="numpy")
+    results = [np.ravel(each).tolist() for each in run(np.float32([[[1, 2, 3]]]))]
+    assert results == [[8, 8], [8, 8, 16, 16, 24], [-2, 1.5]]
+
+
 def test_stored_ir_in_the_generic_syntax_is_the_same_program():
     custom, generic = (parse((FIRST / name).read_text()) for name in ("ops.mlir", "generic.mlir"))
     assert generic.is_structurally_equivalent(custom)

@@ -13,6 +13,7 @@ from .collectives import AllReduceOp, ExchangeOp
 from .compute import ComputeOp
 from .constants import ConstantOp, IotaOp, SizeOp
 from .control_flow import SwitchOp, UndefinedOp, WhileOp
+from .convolution import ConvOp, Matrices, TransformOp
 from .elementwise import (
     ELEMENTWISE,
     AbsOp,
@@ -78,6 +79,7 @@ from .functions import (
 )
 from .indexing import GatherOp, ScatterOp
 from .movement import (
+    STORED,
     BarrierOp,
     BroadcastOp,
     ConcatOp,
@@ -119,6 +121,8 @@ Ten = Dialect(
         AttentionOp,
         AttentionGradOp,
         ComputeOp,
+        ConvOp,
+        TransformOp,
         ForeachOp,
         FoldOp,
         ScanOp,
@@ -129,5 +133,5 @@ Ten = Dialect(
         AllReduceOp,
         ExchangeOp,
     ],
-    [Int, Ints, Real, Word, Text, Axes, AccessAttr],
+    [Int, Ints, Real, Word, Text, Axes, AccessAttr, Matrices],
 )

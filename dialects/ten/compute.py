@@ -35,7 +35,7 @@ from ..interfaces import (
 from ..sizes import bound, possibly
 from ..types import dtype_of, shape_of, tensor
 from .constants import ConstantOp, SizeOp
-from .elementwise import CastOp, ChainOp, Elementwise, MulOp
+from .elementwise import CastOp, ChainOp, Elementwise, MulOp, SelectOp
 from .reductions import check_combiner
 from .regions import YieldOp, check_body, parse_binding, print_binding, yielded
 
@@ -170,7 +170,10 @@ class ComputeOp(Op, HasCost, HasAxisMaps):
     @property
     def flops(self) -> int:
         """Two for each point if this is a sum of products, like a contraction; else none."""
-        is_product = isinstance(yielded(self.body.block)[0].owner, MulOp | ChainOp)
+        term = yielded(self.body.block)[0].owner
+        if isinstance(term, SelectOp) and isinstance(term.inputs[2].owner, ConstantOp):
+            term = term.inputs[1].owner  # a window that is clipped to its image
+        is_product = isinstance(term, MulOp | ChainOp)
         if not (is_product and self.over.data and self.kind and self.kind.data == "add"):
             return 0
         return 2 * self.points

@@ -31,6 +31,9 @@ from ..interfaces import (
 from ..sizes import VaryingSizeError, lowest, maximum, ranges_of, surely, varies
 from ..types import count_of, dtype_of, layout_of, real_count_of, shape_of, tensor
 
+STORED = "ten.stored"
+"""A unit attribute on a barrier, whose operands `fuse` then writes to memory as they are."""
+
 
 def check_axes(axes: Sequence[int], of: SSAValue) -> None:
     """Verifies that `axes` are distinct axes of a value."""
@@ -332,6 +335,7 @@ class BarrierOp(Op, Forwarding, HasAxisMaps):
     """Gives its operands back, once all of them exist. No rewrite looks through it.
 
     It keeps a recomputation apart from its original, and `id` keeps it apart from other barriers.
+    With the attribute `ten.stored`, its operands are written to memory even if they are mere views.
     """
 
     name = "ten.barrier"

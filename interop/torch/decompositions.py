@@ -100,6 +100,23 @@ def _nll_loss_backward(grad, scores, labels, weight, reduction, ignored, total_w
     return torch.where(classes == labels[..., None], torch.where(counted, each, 0)[..., None], 0)
 
 
+def _with_narrow_places(op: Any) -> Callable[..., Tensor]:
+    """The places of the maxima pass through int32, so that half as much of them is saved."""
+
+    def decompose(*args: Any) -> Any:
+        *others, places = args
+        if getattr(places, "is_narrowed", False):
+            return NotImplemented
+        (places := places.int().long()).is_narrowed = True
+        return op(*others, places)
+
+    return decompose
+
+
+for _op in (aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward):
+    _TABLE[_op.default] = _with_narrow_places(_op.default)
+
+
 def _keeping_strides(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
     """A decomposition whose results have the strides of `op`'s own.
 

@@ -29,6 +29,7 @@ from ...runtime.targets import open_device
 from .absent import is_gradient, mark_zero_gradients
 from .exposure import exposed, mark_saved
 from .graph import Settings
+from .layouts import channel_axes, save_channels_last
 from .nodes import (
     aten,
     axis_order,
@@ -75,6 +76,9 @@ _HEAVY = """
 """Series, and ops of several gathers or passes. They cost at least as much as some logarithms."""
 _INSTRUCTIONS |= {getattr(aten, name): 8 * _INSTRUCTIONS[aten.log] for name in _HEAVY.split()}
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, ours.attention)
+_POOLS = (aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
+_POOLING_INSTRUCTIONS = 16
+"""For each element of the image: a few comparisons and selects in each window over it."""
 
 
 def partition(
@@ -148,7 +152,7 @@ def _is_product(node: Node) -> bool:
 def _work(node: Node) -> Work:
     """What it takes to compute a node again."""
     op, inputs = _packet(node), [x for each in node.all_input_nodes for x in tensors_of(each)]
-    if is_view(node) or op in (None, aten._unsafe_view) or not tensors_of(node):
+    if _is_read_through(node) or op in (None, aten._unsafe_view) or not tensors_of(node):
         return Work()
     result = tensors_of(node)[0]
     if op is aten.clone and axis_order(inputs[0]) == axis_order(result):
@@ -161,6 +165,8 @@ def _work(node: Node) -> Work:
         return (
             Work(half_flops=flops, bytes=traffic) if is_half else Work(flops=flops, bytes=traffic)
         )
+    if op in _POOLS:
+        return Work(_POOLING_INSTRUCTIONS * _count(inputs[0]), bytes=written_and_read)
     points = _count(inputs[0] if rule_for(node.target) in REDUCTIONS else result)
     instructions = points * _INSTRUCTIONS.get(op, _PLAIN_INSTRUCTIONS)
     if _is_stored(node):  # it cannot fuse with its reader, so a kernel of its own reads as much
@@ -178,8 +184,13 @@ def _depth(product: Node, inputs: Sequence[torch.Tensor]) -> float:
     return size(inputs[1 if rule_for(product.target) in GROUPED_PRODUCTS else -1], -2)
 
 
+def _is_read_through(node: Node) -> bool:
+    """Whether it only changes the indices at which its readers load."""
+    return is_view(node) or _packet(node) is aten.constant_pad_nd
+
+
 def _is_stored(node: Node) -> bool:
-    return any(_is_product(user) or (is_view(user) and _is_stored(user)) for user in node.users)
+    return any(_is_product(x) or (_is_read_through(x) and _is_stored(x)) for x in node.users)
 
 
 class _Cut:
@@ -191,6 +202,7 @@ class _Cut:
         self._rules = cache(self._made_from), cache(self._saving_cost), cache(self._redo)
         self.exposed = exposed(joint.graph, output_count, constant)
         self.nodes: list[Node] = list(joint.graph.nodes)
+        self.channels = {node.name: axis for node, axis in channel_axes(self.nodes).items()}
         backward = mark_zero_gradients(joint.graph, output_count)
         for node in self.nodes[:-1]:
             is_seed = is_gradient(node) or partitioners._must_be_in_backward(node)
@@ -229,7 +241,7 @@ class _Cut:
 
     def _saving_cost(self, node: Node) -> Callable[[float], int]:
         """As a function of the price of a byte."""
-        is_free = node.op == "get_attr" or (is_view(node) and self._may_repeat(node))
+        is_free = node.op == "get_attr" or (_is_read_through(node) and self._may_repeat(node))
         if is_free or isinstance(fake(node), list | tuple):
             return lambda price: _NEVER
         if node.op == "placeholder" and not self.is_copied(node):
@@ -260,7 +272,10 @@ class _Cut:
         )
         mark_saved(forward, self.output_count, {x.name for x in saved if self.is_copied(x)})
         # What is computed again moves down to its first use.
-        return forward, partitioners.reordering_to_mimic_autograd_engine(backward)
+        backward = partitioners.reordering_to_mimic_autograd_engine(backward)
+        if self.channels:
+            save_channels_last(forward, backward, self.output_count, self.channels)
+        return forward, backward
 
 
 def _is_checkpointed(node: Node) -> bool:

@@ -15,6 +15,7 @@ from . import (  # noqa: F401
     attention,
     composites,
     control_flow,
+    convolution,
     elementwise,
     expressions,
     indexing,

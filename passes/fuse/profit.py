@@ -17,6 +17,8 @@ from ..nests.form import LONG_ROW, MANY_ROWS
 
 SHORT_ROW = 10
 """A shorter row fills too little of a vector to be worth summing across many rows. Tuned."""
+TALL = 256
+"""A column of more rows does not stay in L1, since it takes a cache line for each."""
 DOUBT = {"cpu": 1.25, "cuda": 4}
 """A merge may take this many times the cycles of its parts: the model is no finer than that, and a
 merge that gains nothing often leads to one that does. One that adds strided accesses gets no such
@@ -36,6 +38,8 @@ class Scales:
         """Matmuls and attention have no estimate: the rules alone decide what joins them."""
         if merged.of_type(Dot):
             return None
+        if not self.target.is_cuda and _walks_tall_columns(merged):
+            return "its columns are too long to stay in the cache between passes"
         whole, a, b = map(self._estimate, (merged, first, second))
         if whole is None or a is None or b is None or whole.cycles <= a.cycles + b.cycles:
             return None
@@ -53,6 +57,15 @@ class Scales:
             has_form = not isinstance(form, str)
             self._estimates[nest] = estimate(nest, form, self.target) if has_form else None
         return self._estimates[nest]
+
+
+def _walks_tall_columns(nest: Nest) -> bool:
+    """As a channels-last batch norm in one kernel would. Apart, its sums go row by row."""
+    form = form_of(nest)
+    if isinstance(form, str) or form.kind != "rows" or form.across or volume(form.row) <= TALL:
+        return False
+    is_reread = any(set(form.row) <= store.axes for store in nest.stores) or len(nest.foldings) > 1
+    return is_reread and contiguous_axis(nest) not in form.row
 
 
 def why_not_overlay(nest: Nest, form: Form, shared: Set[Var]) -> str | None:

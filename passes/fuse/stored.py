@@ -86,6 +86,8 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
             wanted.remove(op.results[0])  # a product reads the narrow ones, and may pair them
             wanted.add(op.operands[0])
         is_pad, is_barrier = isinstance(op, ten.PadOp), isinstance(op, ten.BarrierOp)
+        if is_barrier and ten.STORED in op.attributes:
+            needed.update(map(underlying, op.operands))
         for position, operand in enumerate(op.operands):
             if is_pad and op.results[0] in needed:
                 uses[operand] += 1

@@ -11,6 +11,7 @@ from ...dialects import ten
 from ...dialects.diagnostics import StepLimitError, failure_at, too_many_steps
 from ...dialects.types import I64, dtype_of, layout_of, shape_of
 from .collectives import evaluate_all_reduce, evaluate_exchange
+from .convolution import evaluate_conv, evaluate_transform
 from .foreach import evaluate_foreach
 from .numerics import Array, combined, contract, reduce, rounded, summing_type, widened
 from .tensor_expressions import evaluate_compute
@@ -20,6 +21,8 @@ Run = Callable[[Block, Sequence[Array]], list[Array]]
 """Runs a block on arguments, and gives what it yields."""
 RULES: dict[type[Operation], Rule] = {
     ten.ComputeOp: evaluate_compute,
+    ten.ConvOp: evaluate_conv,
+    ten.TransformOp: evaluate_transform,
     ten.ForeachOp: evaluate_foreach,
     ten.AllReduceOp: evaluate_all_reduce,
     ten.ExchangeOp: evaluate_exchange,

@@ -3,13 +3,16 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
+from typing import Any
 
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from ....dialects import ten
 from ....dialects.index import Guard, Index, Var
 from ....dialects.index_syntax import Access
+from ....dialects.ten.convolution import ROLES
 from ....dialects.types import BOOL, I32, count_of, dtype_of, shape_of, tensor
 from ....passes.editing import splat_of
 from ....passes.rounding import ceil_div
@@ -52,50 +55,80 @@ def _count(size: int, window: int, stride: int, dilation: int) -> int:
 
 @rule("convolution")
 def _convolution(b: Importer, op: Operation, lhs: SSAValue, rhs: SSAValue) -> SSAValue:
-    """y[n, (g, o), y] = sum of x[n, (g, i), y * stride + k * dilation - low] * w[(g, o), i, k]"""
+    """One `ten.conv`. JAX spells the gradients as convolutions too; they become gradients again.
+
+    That of the input has a dilated `lhs`. That of the weight has the batch and the features
+    exchanged, and a window that is larger than its result.
+    """
     layouts = re.findall(r"\[(.*?)\]", text(op, "dimension_numbers"))
     left, right, result = (re.findall(r"\w+", layout) for layout in layouts)
-    x_size = dict(zip(left, shape_of(lhs), strict=True))
-    w_size = dict(zip(right, shape_of(rhs), strict=True))
-    rank, ones = len(left) - 2, [1] * (len(left) - 2)
-    feature_groups, batch_groups = (
-        integer(op, f"{k}_group_count", 1) for k in ("feature", "batch")
+    rank, ones, dtype = len(left) - 2, [1] * (len(left) - 2), dtype_of(op.results[0])
+    image, narrow = list(map(str, range(rank))), product_type(lhs, rhs, dtype)
+    x, w = (
+        b.permute(b.cast(value, narrow), [names.index(name) for name in (*first, *image)])
+        for value, names, first in ((lhs, left, "bf"), (rhs, right, "oi"))
     )
-    if x_size["f"] != w_size["i"] * feature_groups or x_size["b"] % batch_groups:
+    (batch, features, *sizes), (outputs, channels, *taps) = shape_of(x), shape_of(w)
+    groups, batch_groups = (integer(op, f"{k}_group_count", 1) for k in ("feature", "batch"))
+    if features != channels * groups or batch % batch_groups or min(groups, batch_groups) > 1:
         raise ValueError("the features do not fit")
-    g, i = Var("g", feature_groups * batch_groups), Var("i", w_size["i"])
-    n, o = Var("n", x_size["b"] // batch_groups), Var("o", w_size["o"] // g.extent)
-    x_at = {
-        "b": n.index + g.index * (n.extent if batch_groups > 1 else 0),
-        "f": i.index + g.index * (i.extent if feature_groups > 1 else 0),
-    }
-    w_at = {"i": i.index, "o": g.index * o.extent + o.index}
-    y_axes, over, guards = {"b": [n], "f": [g, o]}, [i], list[Guard]()
     padding = ints(op, "padding", [0] * 2 * rank)
     strides, spreads, dilations = (
         ints(op, name, ones) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
-    for axis, flipped in enumerate(ints(op, "window_reversal", [0] * rank)):
-        name, spread, (low, high) = str(axis), spreads[axis], padding[2 * axis : 2 * axis + 2]
-        size = max((x_size[name] - 1) * spread + 1, 0)
-        k = Var(f"k{axis}", w_size[name])
-        y = Var(f"y{axis}", _count(low + size + high, k.extent, strides[axis], dilations[axis]))
-        place = y.index * strides[axis] + k.index * dilations[axis] - low
-        guards += [Guard(0, place // spread, x_size[name]), Guard(0, place % spread, 1)]
-        x_at[name], w_at[name] = place // spread, k.extent - 1 - k.index if flipped else k.index
-        y_axes[name] = [y]
-        over.append(k)
-    dtype, shape = dtype_of(op.results[0]), [prod(v.extent for v in y_axes[c]) for c in result]
+    low, spans = padding[::2], [max((n - 1) * gap + 1, 0) for n, gap in zip(sizes, spreads)]
+    counts = list(map(_count, map(sum, zip(low, spans, padding[1::2])), taps, strides, dilations))
+    shape = [batch // batch_groups, outputs, *counts]
+    to_result = [["b", "f", *image].index(name) for name in result]
     if not count_of(lhs) or not count_of(rhs) or 0 in shape:
-        return b.full(shape, 0, dtype)
-    wide = product_type(lhs, rhs, dtype).accumulator
-    reads = [
-        (lhs, _access([x_at[name] for name in left], guards)),
-        (rhs, _access([w_at[name] for name in right])),
-    ]
-    axes = [v for name in result for v in y_axes[name] if v is not g or g.extent > 1]
-    multiply = lambda x, w: b.mul(b.cast(x, wide), b.cast(w, wide))
-    return b.cast(b.reshape(_compute(b, axes, reads, multiply, "add", over), shape), dtype)
+        return b.full([shape[axis] for axis in to_result], 0, dtype)
+    flips = ints(op, "window_reversal", [0] * rank)
+    w = _reversed(b, w, [2 + axis for axis in range(rank) if flips[axis]])
+    swapped = lambda value: b.permute(value, [1, 0, *range(2, rank + 2)])
+    conv = partial(_conv, b, direct="HIGHEST" in str(op.properties | op.attributes))
+    if spreads != ones and strides == ones and batch_groups == 1:
+        w = b.reshape(w, [groups, outputs // groups, channels, *taps])
+        w = b.reshape(
+            b.permute(w, [0, 2, 1, *range(3, rank + 3)]), [features, outputs // groups, *taps]
+        )
+        w = _reversed(b, w, range(2, rank + 2))
+        low = [(k - 1) * gap - n for k, gap, n in zip(taps, dilations, low)]
+        y = conv("input", [w, x], shape, left[-1] == "f", spreads, dilations, low, groups)
+        return b.cast(b.permute(y, to_result), dtype)
+    x = b.pad(x, [0] * (rank + 2), [0] * (rank + 2), [0, 0, *(n - 1 for n in spreads)])
+    if batch_groups > 1 or (groups == 1 and prod(taps) > prod(counts) and left[-1] != "f"):
+        operands, shape = [swapped(x), swapped(w)], [shape[1], shape[0], *counts]
+        y = swapped(
+            conv("weight", operands, shape, left[-1] == "b", dilations, strides, low, batch_groups)
+        )
+    else:
+        y = conv("output", [x, w], shape, left[-1] == "f", strides, dilations, low, groups)
+    return b.cast(b.permute(y, to_result), dtype)
+
+
+def _reversed(b: Importer, x: SSAValue, axes: Sequence[int]) -> SSAValue:
+    return b.value(ten.ReverseOp(x, axes)) if axes else x
+
+
+def _conv(
+    b: Importer,
+    gives: str,
+    operands: Sequence[SSAValue],
+    shape: Sequence[int],
+    is_last: bool,
+    *window: Any,
+    direct: bool,
+) -> SSAValue:
+    """On tensors with their channels second. With `is_last`, the op itself has them last."""
+    same = list(range(len(shape)))
+    order = lambda role: [0, *same[2:], 1] if is_last and role != "weight" else same
+    given = (role for role in ROLES if role != gives)
+    operands = [b.permute(x, order(role)) for x, role in zip(operands, given)]
+    shape, wide = [shape[axis] for axis in order(gives)], dtype_of(operands[0]).accumulator
+    op = ten.ConvOp(
+        gives, operands, shape, *window, channels_last=is_last, direct=direct, dtype=wide
+    )
+    return b.permute(b.value(op), ten.inverse_order(order(gives)))
 
 
 class _Pooling:

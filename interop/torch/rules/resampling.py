@@ -1,4 +1,4 @@
-"""The table's rules for adaptive pooling and for interpolation."""
+"""The table's rules for interpolation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +13,6 @@ from ..operators import along, nearest, nearest_backward, probe
 from .table import rule, widened
 
 
-def _adaptive_windows(size: int, count: int) -> tuple[Any, Any]:
-    """Where each of `count` windows over `size` elements starts, and its length."""
-    windows = np.arange(count)
-    starts = windows * size // count
-    return starts, -(-(windows + 1) * size // count) - starts
-
-
 def _range_sums(x: Any, axis: int, starts: Any, lengths: Any) -> Any:
     """Element `i` along `axis` is the sum of `lengths[i]` elements of `x` from `starts[i]` on."""
     x, steps = bl.moveaxis(x, axis, -1), np.arange(lengths.max(initial=0))
@@ -32,29 +25,6 @@ def _range_sums(x: Any, axis: int, starts: Any, lengths: Any) -> Any:
         parts = bl.take(x, np.where(inside, places, 0), -1, mode="clamp")
         sums = bl.sum(bl.where(inside, parts, 0), axis=-1)
     return bl.moveaxis(sums, -1, axis)
-
-
-def _window_areas(image: Sequence[int], counts: Sequence[int], like: Any) -> Any:
-    rows, columns = (_adaptive_windows(*pair)[1] for pair in zip(image, counts))
-    return bl.asarray(rows, like.dtype)[:, None] * bl.asarray(columns, like.dtype)
-
-
-@rule("_adaptive_avg_pool2d")
-def _adaptive_pool(out: Tensor, x: Any, counts: Sequence[int]) -> Any:
-    sums = widened(x, out.dtype)
-    for axis in (-2, -1):
-        sums = _range_sums(sums, axis, *_adaptive_windows(x.shape[axis], out.shape[axis]))
-    return sums / _window_areas(x.shape[-2:], out.shape[-2:], sums)
-
-
-@rule("_adaptive_avg_pool2d_backward")
-def _adaptive_pool_backward(out: Tensor, grad: Any, x: Any) -> Any:
-    """The windows that hold an element are its own window, with the two sizes exchanged."""
-    sums = widened(grad, out.dtype)
-    sums = sums / _window_areas(x.shape[-2:], grad.shape[-2:], sums)
-    for axis in (-1, -2):
-        sums = _range_sums(sums, axis, *_adaptive_windows(grad.shape[axis], x.shape[axis]))
-    return sums
 
 
 # Interpolation by the nearest element. Which one that is depends on the kernel that PyTorch picks

@@ -2,7 +2,7 @@
 
 from ....dialects import ten
 from ..lowerings import keep
-from . import elementwise, expressions, indexing, movement, ragged, reductions, sorting  # noqa: F401
+from . import convolution, elementwise, expressions, indexing, movement, ragged, reductions, sorting  # noqa: F401
 
 # `plan-memory` makes host ops of them.
 keep(ten.ScanOp, ten.WhileOp, ten.SwitchOp, ten.UndefinedOp, ten.ExchangeOp)

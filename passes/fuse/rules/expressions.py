@@ -6,6 +6,7 @@ from xdsl.ir import SSAValue
 
 from ....dialects import ten
 from ....dialects.index import Index, Var
+from ....dialects.ten.regions import yielded
 from ....dialects.types import I64, DType, dtype_of, shape_of
 from ...nests import Apply, Const, Nest, Node
 from ..elements import Element, Elements, Guards
@@ -51,7 +52,8 @@ def _term(
 def _folded(b: NestBuilder, op: ten.ComputeOp, node: Node, over: Sequence[Var]) -> Node:
     # A product of 16-bit floats rounds before it is added, and that of a dot does not.
     exact = node.dtype.accumulator is node.dtype
-    if op.flops and exact and isinstance(node, Apply) and node.op is ten.MulOp:
+    is_clipped = isinstance(yielded(op.body.block)[0].owner, ten.SelectOp)
+    if op.flops and exact and not is_clipped and isinstance(node, Apply) and node.op is ten.MulOp:
         lhs, rhs = node.args
         if op.multiplies_reads and (narrow := dtype_of(op.inputs[0])) is not node.dtype:
             # A dot widens its operands itself, and tensor cores need them in 16 bits.

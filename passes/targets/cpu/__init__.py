@@ -12,9 +12,12 @@ from .grouped_matmul import GroupedMatmul
 from .matmul import Matmul, pack_before_loops
 from .pieces import CpuPieces
 from .rows import Rows
+from .skipping import Skipping
 from .sorting import RadixSort, Selection
 from .squares import Squares
+from .stencil import Stencil
 from .thin import Thin
+from .tiles import Tiles
 
 
 def _finish(nest: Nest, target: Target) -> Nest:
@@ -32,6 +35,9 @@ BACKEND = Backend[CpuStrategy](
         FlashAttention,
         Selection,
         RadixSort,
+        Skipping,
+        Stencil,
+        Tiles,
         Squares,
         Columns,
         Rows,

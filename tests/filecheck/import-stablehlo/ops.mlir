@@ -48,8 +48,8 @@ func.func @cumsum(%x: tensor<2x5xf32>) -> tensor<2x5xf32> {
 }
 
 // CHECK-LABEL: @convolution
-// CHECK-NEXT: ten.compute (n: 2, y0: 4, o: 5) add (i: 3, k0: 2)
-// CHECK-SAME: %x[n, 2 * y0 + k0 - 1, i] if 0 <= 2 * y0 + k0 - 1 < 7, %{{\w+}} = %w[k0, i, o])
+// CHECK:       %[[W:\w+]] = ten.permute %w by [2, 1, 0]
+// CHECK:       ten.conv output of %{{\w+}}, %[[W]] stride [2] dilation [1] low [1] groups 1 channels_last
 func.func @convolution(%x: tensor<2x7x3xf32>, %w: tensor<2x3x5xf32>) -> tensor<2x4x5xf32> {
   %r = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {stride = [2], pad = [[1, 0]]} {batch_group_count = 1 : i64, feature_group_count = 1 : i64} : (tensor<2x7x3xf32>, tensor<2x3x5xf32>) -> tensor<2x4x5xf32>
   return %r : tensor<2x4x5xf32>
