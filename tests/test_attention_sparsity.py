@@ -69,4 +69,4 @@ def test_heads_share_a_block_mask():
 
     arguments = np.ones((3, 5, LENGTH, 4), np.float32), np.ones((3, LENGTH), np.int32)
     step = bl.jit(attend, target="cpu").compile(*arguments)
-    assert step.stats.launches == 2 and f"memref<{3 * 8 * 8}xf32>" in step.ir("kern")
+    assert step.stats.launches == 2 and f"memref<{3 * 16 * 16}xf32>" in step.ir("kern")

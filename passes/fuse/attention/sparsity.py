@@ -30,10 +30,12 @@ from ..nest_builder import NestBuilder, indices_of
 from .ceiling import LOW, Ceiling, ceiling_of
 from .region import Scores
 
-TILE, BAND_TILE = 64, 32
-"""The side of a tile. For a band nothing is stored per tile, so it can follow the edge closely."""
-FEWEST_KEYS = 4 * TILE
-"""With fewer, skipping saves less than the launches of a block mask cost."""
+TILE = {"cpu": 32, "cuda": 64}
+"""The side of a tile: that of the target's blocks of queries."""
+BAND_TILE = 32
+"""For a band nothing is stored per tile, so it can follow the edge closely."""
+FEWEST_TILES = 4
+"""With fewer along the keys, skipping saves less than the launches of a block mask cost."""
 
 
 class _Table(NamedTuple):
@@ -55,16 +57,17 @@ class Sparsity:
         self.b, self.op, self.dtype = b, op, dtype_of(op.operands[0]).accumulator
         (*self.batch, self.queries, self.keys), (i, j) = op.score_shape, axes[-2:]
         self.tile = power_at_least(ceil_div(max(i.high, j.high) + 1, MOST_TILES))
+        self.fewest_keys = FEWEST_TILES * TILE[b.target.kind]
         self.nests: list[Nest] = []
         self.band = (0, i.high + 1) if op.causal else None
         self.live: Node | None = None
         # A row's floor is its score at one key, so there must be one.
-        self.has_many_keys = bound(self.keys) >= FEWEST_KEYS and lowest(self.keys) > 0
+        self.has_many_keys = bound(self.keys) >= self.fewest_keys and lowest(self.keys) > 0
         if op.score_region is None or not (ceiling := self._ceiling(indices_of(axes))).masks:
             return
         diagonals = Diagonals(ceiling.node, i, j)
         values = diagonals.values
-        self.tile = max(self.tile, TILE if values is None else BAND_TILE)
+        self.tile = max(self.tile, TILE[b.target.kind] if values is None else BAND_TILE)
         tiles = (*indices_of(axes[:-2]), i.index // self.tile, j.index // self.tile)
         if values is not None:
             self._use_band(diagonals.differences, values, tiles)

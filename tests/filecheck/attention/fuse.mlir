@@ -75,11 +75,11 @@ func.func @window(%x: tensor<512x4xf32>) -> tensor<512x4xf32> {
 // -----
 
 // Padding is read from data, so a kernel first stores one number for each tile of keys.
-// CHECK:       kern.reduce max %{{\w+}} over ({{\w+}}: 64)
-// CHECK:       kern.load %{{\w+}}[j floordiv 64]
-// CHECK:       kern.attention %{{.*}} blocks %{{\w+}} of 64
+// CHECK:       kern.reduce max %{{\w+}} over ({{\w+}}: 32)
+// CHECK:       kern.load %{{\w+}}[j floordiv 32]
+// CHECK:       kern.attention %{{.*}} blocks %{{\w+}} of 32
 // CHECK-LABEL: func.func @padding
-// CHECK-NEXT:  kern.call {{.*}}(%valid) : tensor<8xf32>
+// CHECK-NEXT:  kern.call {{.*}}(%valid) : tensor<16xf32>
 // CHECK-NEXT:  kern.call @attention_1
 func.func @padding(%x: tensor<512x4xf32>, %valid: tensor<512xi1>) -> tensor<512x4xf32> {
   %y:3 = ten.attention %x, %x, %x scale 1.0 score(%s) at(%i, %j) with(%m = %valid) {

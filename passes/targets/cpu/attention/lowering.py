@@ -1,6 +1,6 @@
 """Attention and its gradient on one matrix of the batch.
 
-pack the keys into panels, and the values into rows
+pack the keys into panels, and the values into strips
 for each block of queries, over the panels of keys that its band and block mask leave:
     scores = the inner dots, tile by tile
     for each row: the softmax or its gradient, which leaves the weights in the scores' place
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -23,15 +23,17 @@ from .....dialects.index import ZERO, Guard, Index, Var
 from .....dialects.types import I32, I64, dtype_of
 from ....lowering import Code
 from ....lowering.points import Point
-from ....nests import Folding, Load, Nest, Node, Reduce, extent_of, volume
+from ....nests import Folding, Load, Nest, Node, ancestors, extent_of, volume
 from ....nests.attention import Attention, Inner, Outer, attention_in
 from ....rounding import ceil_div
 from ...attention_blocks import is_live
 from ...ordering import spread
 from ..loops import fold, task_loop
-from ..matmul.microkernel import multiply_tile
 from ..packing import Packer, Span
+from ..sizing import widest_along
 from .blocking import Area, Blocking
+from .prefetch import Ahead
+from .tiles import Tiles
 
 
 def lower_attention(blocking: Blocking, start: Point, nest: Nest, task: Index, tasks: int) -> None:
@@ -44,7 +46,9 @@ def lower_attention(blocking: Blocking, start: Point, nest: Nest, task: Index, t
     with task_loop(code, extent_of(view.batch) * blocking.parts, task, tasks) as unit:
         point = start.at(spread(view.batch, unit // blocking.parts))
         point.hoist(view.stores)
-        matrix = _Matrix(code, point, view, blocking, start.memory[nest.scratch], areas)
+        later = code.minimum(unit // blocking.parts + 1, extent_of(view.batch) - 1)
+        ahead = Ahead(point, view, spread(view.batch, later) if blocking.looks_ahead else None)
+        matrix = _Matrix(code, point, view, blocking, start.memory[nest.scratch], areas, ahead)
         matrix.run(unit % blocking.parts)
 
 
@@ -55,6 +59,7 @@ class _Keys:
     count: Index
     at: Callable[[Index], Index]
     """The key at a position. Within a panel, they are consecutive."""
+    has_gaps: bool = False
 
 
 class _Matrix(NamedTuple):
@@ -66,6 +71,7 @@ class _Matrix(NamedTuple):
     blocking: Blocking
     scratch: SSAValue
     areas: Mapping[Area, Index]
+    ahead: Ahead
 
     def run(self, part: Index) -> None:
         code, view, blocking = self.code, self.view, self.blocking
@@ -80,7 +86,7 @@ class _Matrix(NamedTuple):
         for inner in view.inner:
             self._pack_panels(inner, own)
         for outer in over_keys:
-            self._pack_rows(outer.operand, own, outer.axis)
+            self._pack_strips(outer, own)
         for outer in over_queries:
             self._clear(outer, own)
         step = turns * blocking.rows
@@ -93,9 +99,8 @@ class _Matrix(NamedTuple):
                 self._block(queries, keys, over_keys, over_queries)
         for outer in over_queries:
             with code.loop(own.count) as key:
-                sums = self.areas["sums", outer.dot] + (own.start + key.index) * self._head(outer)
                 point = self.point.at({view.j: own.start + key.index})
-                self._finish(point, outer, ZERO, outer.axis.extent, self.scratch, sums)
+                self._finish(point, outer, self._sums(outer, own.start + key.index))
 
     def _block(
         self, queries: Span, keys: _Keys, over_keys: Sequence[Outer], over_queries: Sequence[Outer]
@@ -110,11 +115,18 @@ class _Matrix(NamedTuple):
         statistics = {node: code.local(self.blocking.rows, node.dtype) for node in reductions}
         with code.loop(queries.count) as row:
             point = self.point.at({view.i: queries.start + row.index})
+            self.ahead.fetch(queries.start + row.index)
             self._weigh(point, row.index, keys)
             for node, memory in statistics.items():
                 code.store(point.known[node], memory, row.index)
         for outer in over_keys:
-            self._sum_over_keys(outer, queries, keys, statistics)
+            self._sum_over_keys(outer, queries, keys)
+            with code.loop(queries.count) as row:
+                known: dict[Node, SSAValue] = {
+                    node: code.load(memory, row.index) for node, memory in statistics.items()
+                }
+                point = self.point.at({view.i: queries.start + row.index}, known=known)
+                self._finish(point, outer, self._sums(outer, row.index))
         for outer in over_queries:
             self._sum_over_queries(outer, queries, keys)
 
@@ -139,18 +151,18 @@ class _Matrix(NamedTuple):
             number = code.bitcast(code.load(self.scratch, area + position // panel), integers)
             return code.variable(number, panels) * panel + position % panel
 
-        return _Keys(code.variable(loop.values[0], view.j.extent + 1), at)
+        return _Keys(code.variable(loop.values[0], view.j.extent + 1), at, has_gaps=True)
 
     def _reached(self, queries: Span, keys: Span) -> Span:
-        """The keys that are in the band of any of the queries, from the start of a panel."""
+        """The keys that are in the band of any of the queries, in whole panels."""
         if (band := self.view.band) is None:
             return keys
         code, panel = self.code, self.blocking.panel
         first = code.maximum(keys.start, (queries.start - band.high + 1) // panel * panel)
         if band.high >= volume([self.view.i]):
             first = keys.start
-        end = code.minimum(keys.start + keys.count, queries.start + self.blocking.rows - band.low)
-        return Span(keys.axes, first, end - first)
+        end = (queries.start + self.blocking.rows - band.low + (panel - 1)) // panel * panel
+        return Span(keys.axes, first, code.minimum(keys.start + keys.count, end) - first)
 
     def _head(self, outer: Outer) -> int:
         return self.blocking.head(outer.axis)
@@ -158,9 +170,9 @@ class _Matrix(NamedTuple):
     def _scores(self, number: int, row: Index, position: Index) -> Index:
         return self.areas["scores", number] + row * self.blocking.line(self.view) + position
 
-    def _weights(self, outer: Outer, row: Index, position: Index) -> SSAValue:
-        number = self._distinct_weights.index(outer.weights)
-        return self.code.load(self.scratch, self._scores(number, row, position))
+    def _number_of(self, outer: Outer) -> int:
+        """The area of scores in which its weights are."""
+        return self._distinct_weights.index(outer.weights)
 
     @property
     def _distinct_weights(self) -> list[Node]:
@@ -187,152 +199,136 @@ class _Matrix(NamedTuple):
             lambda row, k, x: self.code.store(x, self.scratch, start + row * head + k),
         )
 
+    def _strip(self, outer: Outer, key: Index, column: Index) -> Index:
+        """What the weights of the keys multiply lies in strips as wide as a tile."""
+        width, keys = self.blocking.width(outer.axis), self.blocking.keys(self.view)
+        place = (column // width * keys + key) * width + column % width
+        return self.areas["strips", outer.operand] + place
+
+    def _pack_strips(self, outer: Outer, keys: Span) -> None:
+        Packer(self.point, outer.operand, self.blocking.lanes).copy(
+            keys,
+            Span([outer.axis], ZERO, Index.of(self._head(outer))),
+            lambda key, k, x: self.code.store(x, self.scratch, self._strip(outer, key, k)),
+        )
+
+    def _sums(self, outer: Outer, row: Index) -> Index:
+        return self.areas["sums", outer.dot] + row * self._head(outer)
+
     def _clear(self, outer: Outer, keys: Span) -> None:
         code, lanes, head = self.code, self.blocking.lanes, self._head(outer)
-        start = self.areas["sums", outer.dot] + keys.start * head
+        start = self._sums(outer, keys.start)
         with code.loop(keys.count * head, step=lanes) as loop:
             code.store(code.constant(0, outer.dot.dtype, lanes), self.scratch, start + loop.index)
 
-    def _tile(
-        self,
-        depth: Index | int,
-        left: Callable[[int, Index], SSAValue],
-        right: Callable[[Index], Index],
-        vectors: int,
-    ) -> list[tuple[int, int, SSAValue]]:
-        """Each row, column and sum of a tile. `right` gives an address in the scratch."""
-        code, lanes, rows = self.code, self.blocking.lanes, range(self.blocking.tile_rows)
-        columns, address = range(0, vectors * lanes, lanes), cache(right)
-        sums = multiply_tile(
-            code,
-            self.view.inner[0].dot.dtype,
-            lanes,
-            depth,
-            [partial(left, row) for row in rows],
-            [lambda k, at=at: code.load(self.scratch, address(k) + at, lanes) for at in columns],
-        )
-        places = ((row, column) for row in rows for column in columns)
-        return [(*place, value) for place, value in zip(places, sums, strict=True)]
+    @property
+    def _tiles(self) -> Tiles:
+        return Tiles(self.code, self.scratch, self.blocking.lanes, self.blocking.tile_rows)
 
     def _score(self, number: int, inner: Inner, queries: Span, keys: _Keys) -> None:
         code, blocking = self.code, self.blocking
         start, head = self.areas["rows", inner.i_side], blocking.head(inner.axis)
-        with (
-            code.loop(keys.count, step=blocking.panel) as panel,
-            code.loop(queries.count, step=blocking.tile_rows) as strip,
-        ):
+        with code.loop(keys.count, step=blocking.panel) as panel:
             key = keys.at(panel.index)
-            for row, column, value in self._tile(
-                inner.axis.extent,
-                lambda row, k: code.load(self.scratch, start + (strip.index + row) * head + k),
-                lambda k: self._panel(inner, k, key),
-                vectors=2,
-            ):
-                at = self._scores(number, strip.index + row, panel.index + column)
-                code.store(value, self.scratch, at)
+            for rows in self._tiles.strips(queries.count):
+                sums = self._tiles.multiply(
+                    inner.axis.extent,
+                    lambda k, rows=rows: [start + row * head + k for row in rows],
+                    lambda k: self._panel(inner, k, key),
+                    blocking.panel,
+                )
+                self._tiles.put(sums, [self._scores(number, row, panel.index) for row in rows])
 
     def _weigh(self, point: Point, row: Index, keys: _Keys) -> None:
         """Turns one row of the inner dots into weights, and leaves its statistics in `point`."""
-        code, view, lanes = self.code, self.view, self.blocking.score_lanes
+        view, blocking = self.view, self.blocking
         given: list[Node] = [inner.dot for inner in view.inner]
-        # To the end of a tile of keys, which a dot over the queries reads whole.
-        unit = max(lanes, self.blocking.tile_rows)
-        count = (keys.count + (unit - 1)) // unit * (unit // lanes)
-
-        def sweep(results: Sequence[Node], reduction: Folding | None) -> None:
-            reductions = [reduction] if reduction else []
-            point.hoist([*results, *(each.args[0] for each in reductions)])
-
-            def visit(vector: Index) -> list[SSAValue]:
-                first = vector * lanes
-                key = keys.at(first) + code.lane(lanes)
-                mask = code.holds([Guard(0, key, view.j.extent)] if view.j.extent % unit else [])
-                places = [self._scores(n, row, first) for n in range(max(len(given), len(results)))]
-                known = {x: code.load(self.scratch, at, lanes) for x, at in zip(given, places)}
-                inner = point.at({view.j: key}, mask, known)
-                terms = inner.values([each.args[0] for each in reductions])
-                for value, at in zip(inner.values(results), places):
-                    code.store(code.splat(value, lanes), self.scratch, at)
-                return [
-                    code.splat(code.select(mask, term, code.identity(each.kind, each.dtype)), lanes)
-                    for each, term in zip(reductions, terms, strict=True)
-                ]
-
-            for each, total in zip(
-                reductions, fold(code, count, reductions, [lanes] * len(reductions), visit)
-            ):
-                point.known[each] = code.combine_lanes(each.kind, each.dtype, total)
-
+        lanes, weights = blocking.score_lanes, self._distinct_weights
         if (softmax := view.softmax) is not None:
-            sweep([softmax.score], softmax.peak)
+            self._sweep(point, row, keys, given, [softmax.score], softmax.peak, lanes)
             given = [softmax.score]
-        sweep(self._distinct_weights, softmax.total if softmax else None)
+            widest = widest_along(ancestors(weights, [softmax.score, softmax.peak]), view.j)
+            lanes = blocking.lanes if widest <= softmax.score.dtype.bytes else lanes
+        self._sweep(point, row, keys, given, weights, softmax.total if softmax else None, lanes)
         point.store(softmax.stores if softmax else ())
 
-    def _sum_over_keys(
-        self, outer: Outer, queries: Span, keys: _Keys, statistics: Mapping[Reduce, SSAValue]
-    ) -> None:
-        code, blocking, head = self.code, self.blocking, self._head(outer)
-        vectors = blocking.vectors(outer.axis)
-        width = vectors * blocking.lanes
-        tile = code.local(blocking.tile_rows * width, outer.dot.dtype)
-        with (
-            code.loop(head, step=width) as part,
-            code.loop(queries.count, step=blocking.tile_rows) as strip,
-        ):
-            start = self.areas["rows", outer.operand] + part.index
-            for row, column, value in self._tile(
-                keys.count,
-                lambda row, k: self._weights(outer, strip.index + row, k),
-                lambda k: start + keys.at(k) * head,
-                vectors,
-            ):
-                code.store(value, tile, row * width + column)
-            with code.loop(code.minimum(blocking.tile_rows, queries.count - strip.index)) as loop:
-                at = strip.index + loop.index
-                known: dict[Node, SSAValue] = {
-                    x: code.load(memory, at) for x, memory in statistics.items()
-                }
-                point = self.point.at({self.view.i: queries.start + at}, known=known)
-                count = (
-                    width
-                    if head == outer.axis.extent
-                    else code.minimum(width, outer.axis.extent - part.index)
-                )
-                self._finish(point, outer, part.index, count, tile, loop.index * width)
-
-    def _sum_over_queries(self, outer: Outer, queries: Span, keys: _Keys) -> None:
-        code, blocking, head = self.code, self.blocking, self._head(outer)
-        vectors = blocking.vectors(outer.axis)
-        with (
-            code.loop(keys.count, step=blocking.tile_rows) as strip,
-            code.loop(head, step=vectors * blocking.lanes) as part,
-        ):
-            key = keys.at(strip.index)
-            for row, column, value in self._tile(
-                queries.count,
-                lambda row, k: self._weights(outer, k, strip.index + row),
-                lambda k: self.areas["rows", outer.operand] + k * head + part.index,
-                vectors,
-            ):
-                at = self.areas["sums", outer.dot] + (key + row) * head + part.index + column
-                before = code.load(self.scratch, at, blocking.lanes)
-                code.store(code.combine("add", outer.dot.dtype, before, value), self.scratch, at)
-
-    def _finish(
+    def _sweep(
         self,
         point: Point,
-        outer: Outer,
-        first: Index,
-        count: Index | int,
-        sums: SSAValue,
-        at: Index,
+        row: Index,
+        keys: _Keys,
+        given: Sequence[Node],
+        results: Sequence[Node],
+        reduction: Folding | None,
+        lanes: int,
     ) -> None:
-        """Stores `count` of one row's results from `first`, whose sums start `at` in `sums`."""
+        """Replaces a row of `given` by one of `results`, and reduces along it."""
+        code, reductions = self.code, [reduction] if reduction else []
+        point.hoist([*results, *(each.args[0] for each in reductions)])
+
+        def visit(first: Index, mask: SSAValue | None) -> list[SSAValue]:
+            places = [self._scores(n, row, first) for n in range(max(len(given), len(results)))]
+            known = {x: code.load(self.scratch, at, lanes) for x, at in zip(given, places)}
+            inner = point.at({self.view.j: keys.at(first) + code.lane(lanes)}, mask, known)
+            terms = inner.values([each.args[0] for each in reductions])
+            for value, at in zip(inner.values(results), places):
+                code.store(code.splat(value, lanes), self.scratch, at)
+            return [
+                code.splat(code.select(mask, term, code.identity(each.kind, each.dtype)), lanes)
+                for each, term in zip(reductions, terms, strict=True)
+            ]
+
+        # A maximum waits long for the one before it, so it takes two vectors at a time.
+        width = lanes * (2 if reduction and reduction.kind == "max" else 1)
+        count = code.maximum(keys.count, 0)
+
+        def step(number: Index) -> list[SSAValue]:
+            terms = [visit(number * width + at, None) for at in range(0, width, lanes)]
+            return reduce(partial(code.combine_each, reductions), terms)
+
+        totals = fold(code, count // width, reductions, [lanes] * len(reductions), step)
+        if self.view.j.extent % width:
+            with code.loop(count % width, totals, step=lanes) as tail:
+                first = count // width * width + tail.index
+                terms = visit(first, code.below(first + code.lane(lanes), count))
+                tail.values = code.combine_each(reductions, tail.values, terms)
+            totals = tail.values
+        for each, total in zip(reductions, totals, strict=True):
+            point.known[each] = code.combine_lanes(each.kind, each.dtype, total)
+
+    def _sum_over_keys(self, outer: Outer, queries: Span, keys: _Keys) -> None:
+        width, number = self.blocking.width(outer.axis), self._number_of(outer)
+        with self.code.loop(self._head(outer), step=width) as part:
+            for rows in self._tiles.strips(queries.count):
+                sums = self._tiles.multiply(
+                    keys.count,
+                    lambda k, rows=rows: [self._scores(number, row, k) for row in rows],
+                    lambda k: self._strip(outer, keys.at(k), part.index),
+                    width,
+                    run=self.blocking.panel if keys.has_gaps else None,
+                )
+                self._tiles.put(sums, [self._sums(outer, row) + part.index for row in rows])
+
+    def _sum_over_queries(self, outer: Outer, queries: Span, keys: _Keys) -> None:
+        width, number = self.blocking.width(outer.axis), self._number_of(outer)
+        start, head = self.areas["rows", outer.operand], self._head(outer)
+        for positions in self._tiles.strips(keys.count):
+            rows = [self._sums(outer, keys.at(position)) for position in positions]
+            with self.code.loop(head, step=width) as part:
+                sums = self._tiles.multiply(
+                    queries.count,
+                    lambda k, own=positions: [self._scores(number, k, each) for each in own],
+                    lambda k, part=part: start + k * head + part.index,
+                    width,
+                )
+                self._tiles.put(sums, [row + part.index for row in rows], adds=True)
+
+    def _finish(self, point: Point, outer: Outer, sums: Index) -> None:
+        """Stores one row's results, from where its sums start in the scratch."""
         code, lanes, axis = self.code, self.blocking.lanes, outer.axis
         point.hoist(outer.stores)
-        with code.loop(count, step=lanes) as loop:
-            position = first + loop.index + code.lane(lanes)
+        with code.loop(axis.extent, step=lanes) as loop:
+            position = loop.index + code.lane(lanes)
             mask = code.holds([Guard(0, position, axis.extent)] if axis.extent % lanes else [])
-            known: dict[Node, SSAValue] = {outer.dot: code.load(sums, at + loop.index, lanes)}
-            point.at({axis: position}, mask, known).store(outer.stores)
+            total = code.load(self.scratch, sums + loop.index, lanes)
+            point.at({axis: position}, mask, {outer.dot: total}).store(outer.stores)

@@ -17,6 +17,7 @@ from ..base import CpuStrategy, require_scratch
 from ..sizing import lanes_for, most_tasks
 from .blocking import Blocking
 from .lowering import lower_attention
+from .prefetch import operands_of
 
 TASK_WORK = 300_000
 """Multiplications that are worth waking another thread for."""
@@ -24,10 +25,10 @@ SPLIT_WORK = 8 * TASK_WORK
 """Multiplications of one matrix from which more threads pay for computing the scores twice."""
 MAX_TILE_ROWS = 8
 """Each row takes an address register, as in a matmul's tile."""
-ROWS, ROWS_IF_LONG = 32, 64
-"""Queries in a block. Where the keys outgrow the cache, a taller block reads them less often."""
+ROWS, SHORT_ROWS = 64, 32
+"""Queries in a block. A tall one reads the keys less often; a short one hugs a band."""
 LONG = 1024
-"""Keys of one query beyond which that is so."""
+"""Keys of one query beyond which the edge of a band counts for little."""
 ROWS_PER_PART = 64
 """Each part packs the keys again, so it needs this many rows to pay for that."""
 
@@ -73,12 +74,14 @@ class FlashAttention(Blocking, CpuStrategy):
     def _blocked(cls, nest: Nest, view: Attention, target: Target) -> Nest:
         lanes = min(lanes_for(nest, axis, target) for axis in (view.d, view.e))
         score_lanes = min(lanes, lanes_for(nest, view.j, target))
-        tile_rows = min(target.registers // 4, MAX_TILE_ROWS, 2 * lanes)
+        tile_rows = max(4, min((target.registers - 3) // 4 * 2, MAX_TILE_ROWS, 2 * lanes))
         queries, keys = volume([view.i]), volume([view.j])
         seen = min(keys, view.band.high - view.band.low) if view.band else keys
-        rows = ROWS_IF_LONG if seen > LONG else ROWS
+        rows = SHORT_ROWS if view.band and seen <= LONG else ROWS
         rows = min(rows, view.blocks.tile) if view.blocks else rows
-        rows = min(rows, round_up(queries, tile_rows))
+        if not (view.band or view.blocks):  # blocks of one size, unless they must follow a mask's
+            rows = round_up(ceil_div(queries, ceil_div(queries, rows)), 2)
+        rows = min(rows, round_up(queries, 2))
         matrices, work = volume(view.batch), volume((view.i, view.j, view.d))
         parts = 1
         if len({each.summed for each in view.outer}) == 1:
@@ -87,14 +90,20 @@ class FlashAttention(Blocking, CpuStrategy):
             wanted = target.threads if NARROW * seen <= keys else most_tasks(target)
             parts = max(1, min(ceil_div(wanted, matrices), longest, work // TASK_WORK))
         tasks = max(1, min(matrices * parts, matrices * work // TASK_WORK))
+        each = sum(volume(x.axes - {*view.batch}) * x.dtype.bytes for x in operands_of(view))
+        looks_ahead = matrices >= 2 * most_tasks(target) and 2 * each <= target.l2_bytes
+        tasks = min(tasks, most_tasks(target)) if looks_ahead else tasks
         vectors = (target.registers - 1) // (tile_rows + 1)
-        strategy = cls(lanes, score_lanes, tile_rows, vectors, rows, parts, tasks=tasks)
+        strategy = cls(
+            lanes, score_lanes, tile_rows, vectors, rows, parts, looks_ahead, tasks=tasks
+        )
         size = sum(strategy.scratch_sizes(view).values())
         scratch = Buffer(size * target.threads, view.inner[0].dot.dtype)
         return strategy.apply(replace(nest, scratch=scratch))
 
     def verify(self, nest: Nest, target: Target) -> None:
         require(self.score_lanes <= self.lanes, "score_lanes cannot be more than lanes")
+        require(self.tile_rows <= self.panel, "tile_rows cannot be more than twice the lanes")
         require_scratch(nest, sum(self.scratch_sizes(attention_in(nest)).values()))
 
     def lower(self, code: Code, start: Point, nest: Nest, task: Index) -> None:
