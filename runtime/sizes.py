@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..dialects.diagnostics import Error
 from ..dialects.sizes import Dim, Values, bound, dims_in, divide, evaluated, lowest, varies
 from ..dialects.types import Shape
+from ..passes.rounding import power_at_least
 from .plan import Spec
 
 MOST_KEPT = 1 << 12
@@ -116,7 +117,10 @@ class Signature:
             for axis, (given, wanted) in enumerate(zip(shape, arguments[position].shape)):
                 if given != wanted:
                     raise self._mismatch(position, axis, given, values, name)
-        return Call(values, arguments, results, [spec.nbytes for spec in results])
+        # Few distinct sizes of buffer, so that those of one call serve in the next.
+        pairs = zip(results, self.results)
+        room = [min(power_at_least(real.nbytes), most.nbytes) for real, most in pairs]
+        return Call(values, arguments, results, room)
 
     def _mismatch(
         self, position: int, axis: int, given: int, values: Values, name: Namer

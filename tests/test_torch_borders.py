@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import math
+import operator
 import warnings
 
 import pytest
@@ -463,7 +464,7 @@ def test_a_changing_integer_does_not_compile_again(budget, compiles, target):
 @pytest.mark.parametrize("budget", [None, "1MiB"])
 def test_a_graph_that_keeps_compiling_warns_once(budget, caplog):
     def growing(x):
-        return x.sin().sum()
+        return x.sin().sum() * operator.index(len(x))  # which makes PyTorch fix the size
 
     fast = compiled(growing, fullgraph=False, memory_budget=budget)
     with caplog.at_level(logging.INFO, "backlit"), warnings.catch_warnings(record=True) as caught:
@@ -474,7 +475,7 @@ def test_a_graph_that_keeps_compiling_warns_once(budget, caplog):
     assert "growing has been compiled 8 times" in message
     records = [each.getMessage() for each in caplog.records if each.name == "backlit"]
     assert len(records) == 16 and "growing (forward)" in records[0] and "first call" in records[0]
-    assert ("traced it again" if budget else "a size changed from 8 to 9") in records[-1]
+    assert "traced it again" in records[-1]
 
 
 def test_a_budget_takes_a_size_that_is_marked_dynamic():

@@ -2,7 +2,7 @@
 
 Dynamo's graph -> AOTAutograd's joint graph of core ATen ops and a few of ours (decompositions)
                -> a forward and a backward graph, by our choice of what to save (partition)
-               -> each for one call's sizes and absent gradients (graph, sizes, absent)
+               -> each for bounds on its sizes, and its absent gradients (graph, bounds, absent)
                -> compiled segments, and single ops left to PyTorch (steps, segment, updates, rules)
 """
 

@@ -137,6 +137,9 @@ def attention(
         inputs = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in inputs]
     batch = torch.broadcast_shapes(*(x.shape[:-2] for x in inputs))
     inputs = [x.expand(*batch, *x.shape[-2:]) for x in inputs]
+    torch._check(key.shape[-2] == value.shape[-2])  # PyTorch's own tracing leaves these unsaid
+    if mask is not None:
+        torch.broadcast_shapes(mask.shape, (*batch, query.shape[-2], key.shape[-2]))
     seed, scale = ours.seed() if dropout_p else None, None if scale is None else float(scale)
     out, *_ = ours.attention(*inputs, mask, seed, float(dropout_p), bool(is_causal), scale, order)
     return out.clone()  # the model may write to it, while the gradient needs it as it is

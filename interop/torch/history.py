@@ -20,7 +20,17 @@ class Function:
     """A function that Dynamo traces, perhaps many times."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.compiles = name, 0
+        self.name, self.compiles, self._has_fixed_sizes = name, 0, False
+
+    def warn_of_fixed_sizes(self, cause: str) -> None:
+        if not self._has_fixed_sizes:
+            self._has_fixed_sizes = True
+            warnings.warn(
+                f"{cause} needs fixed sizes, so {self.name} compiles again for each new size; "
+                "pad inputs to a few fixed shapes",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def count_compile(self, reason: str) -> None:
         self.compiles += 1
@@ -48,9 +58,9 @@ def traced_function(module: GraphModule) -> tuple[Function, bool]:
     codes, trace = TracingContext.get_traced_code(), CompileContext.current_compile_id()
     if not codes or trace is None:  # the back end was called by hand
         return Function(type(module).__name__), False
-    # PyTorch wraps its own layers in a function, whose name would tell nothing.
-    code = codes[0]
-    named = codes[1] if codes[1:] and code.co_filename.endswith("external_utils.py") else code
+    # PyTorch and decorators wrap a layer in a function whose name would tell nothing.
+    is_wrapper = lambda x: x.co_name == "wrapper" or x.co_filename.endswith("external_utils.py")
+    named = next((code for code in codes if not is_wrapper(code)), codes[0])
     if _is_split_by_ddp(module):  # its parts come one after another, and each is a first compile
         return Function(named.co_qualname), bool(trace.frame_compile_id)
     if not trace.frame_compile_id or trace.frame_id not in _functions:

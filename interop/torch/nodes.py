@@ -8,6 +8,8 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ...dialects.sizes import Size, bound
+
 aten: Any = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 ADDRESSING = (aten.as_strided.default, aten.as_strided_scatter.default)
@@ -84,7 +86,7 @@ def source_line(node: Node) -> tuple[str, int] | None:
 def likely_size(size: int | torch.SymInt, otherwise: int) -> int:
     """A size as it was when PyTorch traced, with no guard on it; `otherwise` if data decides it."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return hint if isinstance(hint, int) else otherwise
+    return hint if isinstance(hint, int | Size) else otherwise
 
 
 def has_offset(node: Node) -> bool:
@@ -95,4 +97,6 @@ def has_offset(node: Node) -> bool:
 
 def axis_order(tensor: torch.Tensor) -> list[int]:
     """The axes from the outermost in memory to the innermost."""
-    return sorted(range(tensor.dim()), key=lambda axis: -likely_size(tensor.stride(axis), 4096))
+    return sorted(
+        range(tensor.dim()), key=lambda axis: -bound(likely_size(tensor.stride(axis), 4096))
+    )

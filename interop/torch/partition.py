@@ -27,8 +27,9 @@ from ...passes.costs import Work, cycles
 from ...passes.min_cut import cheapest_to_keep
 from ...runtime.targets import open_device
 from .absent import is_gradient, mark_zero_gradients
+from .bounds import Bounds
 from .exposure import exposed, mark_saved
-from .graph import Settings
+from .graph import Settings, prepared
 from .layouts import channel_axes, save_channels_last
 from .nodes import (
     aten,
@@ -45,7 +46,7 @@ from .operators import ours
 from .rules.experts import GROUPED_PRODUCTS
 from .rules.reductions import REDUCTIONS
 from .rules.table import rule_for
-from .sizes import Sizes, specialized
+from .sizes import LIKELY_SIZE, NeedsFixedSizes, Sizes, Values, bytes_at
 from .steps import Steps
 
 _NEVER = 1 << 90
@@ -58,8 +59,6 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 """Its multiples have fractions that spread evenly, however many layers there are."""
 _RESOLUTION = 4
 """The cut needs whole numbers. Saving one byte costs this many."""
-_LIKELY_SIZE = 4096
-"""Assumed for a size that depends on data."""
 _FUSED_SAVE = 2
 """Saving a value that would else stay in registers costs this many times a stored one. Tuned."""
 _PLAIN_INSTRUCTIONS = 2
@@ -96,24 +95,48 @@ def partition(
     cut = _Cut(joint, num_fwd_outputs, constant, machine)
     if settings.budget is None:
         return cut.split(cut.saved(1))
-    Sizes(joint.graph).guard()  # what is saved depends on them
+    sizes = Sizes(joint.graph)
+    values = sizes.traced()
+    candidates = settings.limits_to_try(sizes, values, target)
+    while True:
+        limits = {x: n for x, n in candidates[0].items() if x not in settings.fixed}
+        bounds = Bounds(sizes, values, limits)
+        try:
+            graphs = _fitted(cut, settings, target, bounds, {**values, **limits})
+        except NeedsFixedSizes as error:
+            settings.fix(error.symbols or bounds.dims, str(error.node.target))
+        except BudgetError:
+            if not (candidates := candidates[1:]):
+                raise
+        else:
+            sizes.guard(limits)  # what is saved depends on them
+            settings.limits = limits
+            return graphs
+
+
+def _fitted(
+    cut: "_Cut", settings: Settings, target: str, bounds: Bounds, largest: Values
+) -> tuple[GraphModule, GraphModule]:
+    """The cheapest split that fits the budget at the `largest` sizes."""
     budget = settings.budget
+    assert budget is not None
+    counted = lambda saved: [x for node in cut.counted(saved) for x in tensors_of(node)]
     choices = list(dict.fromkeys(tuple(cut.saved(price)) for price in _PRICES))
     # Planning is slow. Skip the choices that leave less than an earlier one needed, but never
     # these, one of which is then sure to fit the budget that a refusal names.
     always = choices[:: -math.ceil(len(choices) / _ALWAYS_PLANNED)]
     working = 0
     for saved in choices:
-        size = sum(map(_bytes, cut.counted(saved)))
+        size = bytes_at(counted(saved), largest)
         if size + (0 if saved in always else working) <= budget:
             graphs = cut.split(saved)
-            if not (working := _shortfall(graphs, target, budget - size)):
-                settings.saved = [x for node in cut.counted(saved) for x in tensors_of(node)]
+            if not (working := _shortfall(graphs, target, bounds, budget - size)):
+                settings.saved = counted(saved)
                 return graphs
     least = math.inf
     for saved in always:
-        if (size := sum(map(_bytes, cut.counted(saved)))) < least:
-            least = min(least, size + _shortfall(cut.split(saved), target, 0))
+        if (size := bytes_at(counted(saved), largest)) < least:
+            least = min(least, size + _shortfall(cut.split(saved), target, bounds, 0))
     raise BudgetError(
         None,
         f"the saved tensors and the working memory do not fit in {format_size(budget)}",
@@ -122,19 +145,19 @@ def partition(
     )
 
 
-def _shortfall(graphs: Sequence[GraphModule], target: str, budget: int) -> int:
+def _shortfall(graphs: Sequence[GraphModule], target: str, bounds: Bounds, budget: int) -> int:
     """0 if the graphs' working memory fits the budget, and else a budget that it does fit."""
     if target == "numpy":
         return 0
     needed = 0
     for x in reversed(graphs):  # the backward pass is the likelier not to fit
-        for segment in Steps(specialized(x.graph, Sizes(x.graph).traced()), x).segments:
+        for segment in Steps(prepared(x, bounds.sizes), x, bounds).segments:
             needed = max(needed, shortfall(segment.module, target, budget, will_run=not needed))
     return needed
 
 
 def _count(tensor: torch.Tensor) -> int:
-    return likely_size(tensor.numel(), _LIKELY_SIZE)
+    return likely_size(tensor.numel(), LIKELY_SIZE)
 
 
 def _bytes(node: Node) -> int:
@@ -176,7 +199,7 @@ def _work(node: Node) -> Work:
 
 def _depth(product: Node, inputs: Sequence[torch.Tensor]) -> float:
     """The multiplications for each element of a product's result."""
-    size = lambda x, axis: likely_size(x.shape[axis], _LIKELY_SIZE)
+    size = lambda x, axis: likely_size(x.shape[axis], LIKELY_SIZE)
     if _packet(product) is aten.convolution:
         return _count(inputs[1]) / max(size(inputs[1], 0), 1)
     if _packet(product) is ours.attention:  # two products over the keys; the softmax is as a third

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -12,6 +13,7 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
 from xdsl.ir import Operation
 
 from ...dialects.diagnostics import Error
+from ...dialects.sizes import Dim, Values
 from ...dialects.ten import donate, inverse_order, public_functions
 from ...frontend import api as bl
 from ...frontend.driver import compile_module
@@ -19,6 +21,7 @@ from ...frontend.tracing import Spec, Tracer, current_trace, trace_module
 from ...runtime.array import Array
 from ...runtime.executable import Convention, Executable
 from ...runtime.programs import Compiled
+from .bounded import at_sizes
 from .nodes import ADDRESSING, Memory, fake, is_number, source_line
 from .rules import pointwise
 from .rules.table import element, rule_for
@@ -33,6 +36,7 @@ from .tensors import (
 )
 from .updates import Row, is_update, with_rows
 
+_EMPTY = np.dtype(np.int8)
 _NUMBER_TYPES = {torch.SymInt: bl.int64, torch.SymFloat: bl.float64, torch.SymBool: bl.bool}
 
 
@@ -57,19 +61,22 @@ class Segment:
         inputs: Sequence[Node],
         outputs: Sequence[Node],
         returned: Collection[Node],
+        dims: Sequence[Dim],
     ) -> None:
+        self._dims = dims
         self.nodes, self.inputs, self.outputs, self._returned = nodes, inputs, outputs, returned
         tensors = [node for node in (*inputs, *outputs) if not is_number(node)]
         self._orders = {node: crossing_order(fake(node)) for node in tensors}
         self._written_in_place: list[int] = []
-        self._input_bytes: list[int] = []
         self._divisions: list[Node] = []  # each has one more result: whether it divided by zero
         positions = {node: at for at, node in enumerate(inputs)}
         self._updated = {  # for each update among the outputs, the input that it writes
             at: positions[x.all_input_nodes[0]] for at, x in enumerate(outputs) if is_update(x)
         }
         started = time.perf_counter()
-        self.module: ModuleOp = trace_module(self._trace, list(map(self._spec, inputs)))[0]
+        # An empty array tells each dim's value, which the inputs' shapes may not.
+        specs = [*map(self._spec, inputs), *(Spec((dim, 0), _EMPTY) for dim in dims)]
+        self.module: ModuleOp = trace_module(self._trace, specs)[0]
         if self._updated:
             replaced = {input: output for output, input in self._updated.items()}
             donate(public_functions(self.module)[0], replaced)
@@ -95,22 +102,22 @@ class Segment:
                 and at not in self._updated
                 and can_be_written(fake(node), program.device)
             ]
-            self._input_bytes = [spec.nbytes for spec in program.arguments]
 
-    def __call__(self, values: Sequence[Any]) -> list[torch.Tensor]:
+    def __call__(self, values: Sequence[Any], sizes: Values) -> list[torch.Tensor]:
         assert self.executable is not None
         program, orders = self.executable.program, self._orders
         device = program.device
-        pairs = zip(values, self.inputs, strict=True)
+        given, likes = (at_sizes([*map(fake, x)], sizes) for x in (self.inputs, self.outputs))
         leaves = [
-            lent(_as_traced(x, node), orders[node], device) if node in orders else x
-            for x, node in pairs
+            lent(_as_traced(x, like, node), orders[node], device) if node in orders else x
+            for x, like, node in zip(values, given, self.inputs, strict=True)
         ]
-        made = {at: empty_as(fake(self.outputs[at])) for at in self._written_in_place}
+        leaves += (np.empty((sizes[dim.name], 0), _EMPTY) for dim in self._dims)
+        made = {at: empty_as(likes[at]) for at in self._written_in_place}
         if isinstance(program, Compiled):
             places = {at: memory_of(x, orders[self.outputs[at]], device) for at, x in made.items()}
             if writable := set(self._updated.values()):
-                writable -= overlapping(leaves, self._input_bytes)
+                writable -= overlapping(leaves)
             results = program.run_into(leaves, places, writable)
         else:
             results = program.run(leaves, ())
@@ -119,14 +126,14 @@ class Segment:
                 place = "{}:{}: ".format(*line) if (line := source_line(node)) else ""
                 raise RuntimeError(f"{place}ZeroDivisionError: an integer was divided by zero")
         for at, input in self._updated.items():
-            made[at] = _updated(values[input], results[at], self.outputs[at])
+            made[at] = _updated(values[input], results[at], likes[at])
         return [
-            made[at] if at in made else received(result, fake(node), copy=node in self._returned)
-            for at, (result, node) in enumerate(zip(results, self.outputs))
+            made[at] if at in made else received(result, like, copy=node in self._returned)
+            for at, (result, like, node) in enumerate(zip(results, likes, self.outputs))
         ]
 
     def _trace(self, *arguments: Tracer) -> list[Any]:
-        values: dict[Node, Any] = dict(zip(self.inputs, arguments, strict=True))
+        values: dict[Node, Any] = dict(zip(self.inputs, arguments))
         for node in self.inputs:
             if node in self._orders:
                 values[node] = bl.permute_dims(values[node], inverse_order(self._orders[node]))
@@ -183,15 +190,14 @@ def _trace_rows(rows: list[Row], values: Mapping[Node, Any]) -> dict[Node, Any]:
     return found
 
 
-def _updated(tensor: torch.Tensor, result: Array, node: Node) -> torch.Tensor:
+def _updated(tensor: torch.Tensor, result: Array, like: torch.Tensor) -> torch.Tensor:
     """An input with its new elements. They are copied if the kernels could not write it."""
     if result.buffer.address != tensor.data_ptr():
-        tensor.detach().copy_(received(result, fake(node), copy=False))
+        tensor.detach().copy_(received(result, like, copy=False))
     return tensor
 
 
-def _as_traced(tensor: torch.Tensor, node: Node) -> torch.Tensor:
-    like = fake(node)
+def _as_traced(tensor: torch.Tensor, like: torch.Tensor, node: Node) -> torch.Tensor:
     if tensor.shape != like.shape or tensor.dtype != like.dtype:
         given, traced = (f"{x.dtype} {list(x.shape)}" for x in (tensor, like))
         raise Error(

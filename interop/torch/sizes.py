@@ -1,10 +1,13 @@
-"""Fixes the symbolic sizes of a graph to those of one call.
+"""Replaces the symbolic sizes of a graph by integers, or by backlit's bounded sizes.
 
 PyTorch makes a symbol of every integer that it has seen change. Those that are only computed with,
 such as the number of a step, stay symbols here, and become arguments of the compiled code.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property, reduce
 from typing import Any
 
 import sympy
@@ -13,12 +16,34 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...dialects.sizes import MAX_BOUND, VaryingSizeError, maximum, minimum, varies
+from .bounded import bounded
 from .nodes import SYMBOLIC, fake, is_number, likely_size, tensors_of
 from .rules.table import rule_for, takes_numbers
 
 Values = Mapping[sympy.Symbol, int]
+
+LIKELY_SIZE = 4096
+"""Assumed for a size that depends on data."""
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Min": minimum,
+    "Max": maximum,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+}
+"""By the names of SymPy's functions and of PyTorch's own."""
+
+
+class NeedsFixedSizes(Exception):
+    """A node cannot be compiled while these symbols vary."""
+
+    def __init__(self, node: Node, symbols: Collection[sympy.Symbol]) -> None:
+        self.node, self.symbols = node, symbols
 
 
 def _integers(value: Any) -> Sequence[Any]:
@@ -42,9 +67,11 @@ class Sizes:
     """The symbols that a graph must be compiled for, and where its arguments tell their values."""
 
     def __init__(self, graph: Graph) -> None:
-        needed: set[sympy.Symbol] = set()
+        tensors = [x for node in graph.nodes for x in tensors_of(node) if is_symbolic(x)]
+        self.of_tensors = {symbol for x in tensors for symbol in _symbols_in(x)}
+        """Those that may become dims. Any other, such as the number of an axis, is fixed."""
+        self._tensors, needed = tensors, set(self.of_tensors)
         for node in graph.nodes:
-            needed.update(symbol for x in tensors_of(node) for symbol in _symbols_in(x))
             if rule_for(node.target) and not takes_numbers(node.target):
                 numbers = filter(is_number, node.all_input_nodes)
                 needed.update(symbol for each in numbers for symbol in _symbols_in(fake(each)))
@@ -58,19 +85,47 @@ class Sizes:
                 if is_plain and size.node.expr in needed and not free_unbacked_symbols(size):
                     self._places.setdefault(size.node.expr, (position, at))
                     self._sizes.append(size)
+        self._shape_env: Any = self._sizes[0].node.shape_env if self._sizes else None
+        tracked = self._shape_env.tracked_fakes or () if self._sizes else ()
+        self._marked = dict(pair for x in tracked for pair in _marked(x.fake, x.symbolic_context))
+        self.declared = {
+            x for x, has_range in self._marked.items() if has_range and self.range(x)[1] < MAX_BOUND
+        }
+        """Those whose bounds the user has given."""
+
+    def range(self, symbol: sympy.Symbol) -> tuple[int, int]:
+        """The least and the most that PyTorch's guards let through."""
+        known = self._shape_env.var_to_range[symbol]
+        return int(max(known.lower, 0)), int(min(known.upper, MAX_BOUND))
+
+    def unit(self, symbol: sympy.Symbol) -> int:
+        """A number that PyTorch's guards make it a multiple of."""
+        pairs = (remainder.args for remainder in self._shape_env.divisible)
+        return math.lcm(*(int(n) for of, n in pairs if of == symbol and n.is_Integer))
+
+    def largest_bytes(self, values: Values) -> int:
+        """Of a tensor whose shape varies."""
+        return max((bytes_at([x], values) for x in self._distinct), default=0)
+
+    @cached_property
+    def _distinct(self) -> list[torch.Tensor]:
+        varying = (x for x in self._tensors if is_symbolic(x.numel()))
+        return list({(x.numel().node.expr, x.dtype): x for x in varying}.values())  # pyright: ignore[reportAttributeAccessIssue]
 
     def traced(self) -> dict[sympy.Symbol, int]:
         """The values that PyTorch traced with."""
         return {size.node.expr: likely_size(size, 1) for size in self._sizes}
 
-    def guard(self) -> None:
-        """Makes PyTorch trace again for other values, except of sizes that are marked dynamic."""
-        if self._sizes:
-            tracked = self._sizes[0].node.shape_env.tracked_fakes or ()
-            marked = {symbol for x in tracked for symbol in _marked(x.fake, x.symbolic_context)}
-            for size in self._sizes:
-                if size.node.expr not in marked:
-                    int(size)
+    def guard(self, limits: Values) -> None:
+        """Makes PyTorch trace again past these limits, and for another value of any other size.
+
+        It may not be told to fix a size that is marked dynamic.
+        """
+        for size in self._sizes:
+            if (symbol := size.node.expr) in limits:
+                bool(size <= limits[symbol])
+            elif symbol not in self._marked:
+                int(size)
 
     def of(self, arguments: Sequence[Any]) -> dict[sympy.Symbol, int]:
         return {
@@ -80,25 +135,56 @@ class Sizes:
         }
 
 
-def _marked(tensor: Any, context: Any) -> Iterator[sympy.Symbol]:
-    """The symbols of an input that PyTorch has been told never to fix."""
+def _marked(tensor: Any, context: Any) -> Iterator[tuple[sympy.Symbol, bool]]:
+    """The symbols of an input that PyTorch may never fix, and whether each was given a range."""
     for name, inner in getattr(context, "inner_contexts", {}).items():
         yield from _marked(getattr(tensor, name), inner)
     for axis, constraint in enumerate(getattr(context, "constraint_sizes", ())):
         if constraint is not None and not constraint.warn_only:
-            yield from _symbols_in(tensor.shape[axis])
+            yield from ((x, hasattr(constraint, "vr")) for x in _symbols_in(tensor.shape[axis]))
 
 
 def evaluated(size: Any, values: Values) -> Any:
-    """An integer, if `values` decide it, and else `size` itself."""
+    """An integer or a `Size`, if `values` decide it, and else `size` itself."""
     if not isinstance(size, torch.SymInt) or size.node.is_nested_int():
         return size
-    known = sympy.sympify(size.node.expr.xreplace(values))
-    return int(known) if known.is_number else size
+    known = _converted(size.node.expr, values)
+    return size if known is None else known
+
+
+def bytes_at(tensors: Sequence[torch.Tensor], values: Values) -> int:
+    counts = (likely_size(evaluated(x.numel(), values), LIKELY_SIZE) for x in tensors)
+    return sum(count * x.element_size() for count, x in zip(counts, tensors))
+
+
+def _converted(expression: Any, values: Values) -> int | None:
+    symbols = expression.free_symbols
+    if not symbols <= values.keys():
+        return None
+    if not any(varies(values[symbol]) for symbol in symbols):
+        known = sympy.sympify(expression.xreplace({x: values[x] for x in symbols}))
+        return int(known) if known.is_Integer else None
+    if expression.is_Symbol:
+        return values[expression]
+    function = _ARITHMETIC.get(type(expression).__name__)
+    operands = [_converted(each, values) for each in expression.args] if function else []
+    if function is None or None in operands:
+        return None
+    try:
+        return reduce(function, operands)  # pyright: ignore[reportArgumentType]
+    except (TypeError, VaryingSizeError):  # such as a power that varies
+        return None
+
+
+def varying_symbols(node: Node, values: Values) -> set[sympy.Symbol]:
+    """Those of the node and of its operands, as PyTorch traced them, that `values` let vary."""
+    traced = (x.meta.get("traced_val", fake(x)) for x in (node, *node.all_input_nodes))
+    symbols = (symbol for x in tree_leaves(list(traced)) for symbol in _symbols_in(x))
+    return {symbol for symbol in symbols if varies(values.get(symbol))}
 
 
 def specialized(graph: Graph, values: Values) -> Graph:
-    """A copy of `graph` in which all that follows from `values` is constant."""
+    """A copy of `graph` in which all that follows from `values` is an integer or a `Size`."""
     mode, copy = FakeTensorMode(), Graph()
 
     def fixed(like: torch.Tensor) -> torch.Tensor:
@@ -106,6 +192,8 @@ def specialized(graph: Graph, values: Values) -> Graph:
         if not is_symbolic(like) or like.layout != torch.strided or any(map(is_symbolic, integers)):
             return like
         shape, strides = integers[: like.dim()], integers[like.dim() :]
+        if any(map(varies, integers)):
+            return bounded(tuple(shape), tuple(strides), like.dtype, like.device)
         empty = torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
         return FakeTensor(mode, empty, like.device)
 
@@ -119,7 +207,20 @@ def specialized(graph: Graph, values: Values) -> Graph:
                 made[node].meta["val"] = tree_map_only(torch.Tensor, fixed, fake(node))
             if constant is not None:
                 made[node] = constant
+            elif _is_beyond_sizes(made[node], values):
+                raise NeedsFixedSizes(node, varying_symbols(node, values))
     return copy
+
+
+def _is_beyond_sizes(node: Node, values: Values) -> bool:
+    """Whether a shape, or a number that a rule must know, is no polynomial in the dims."""
+    unknown = [x for x in tensors_of(node) if is_symbolic(x) and x.layout == torch.strided]
+    if rule_for(node.target) and not takes_numbers(node.target):
+        unknown += map(fake, filter(is_number, node.all_input_nodes))
+    symbols = [set(_symbols_in(x)) for x in unknown]
+    return any(
+        own <= values.keys() and any(varies(values[symbol]) for symbol in own) for own in symbols
+    )
 
 
 def _constant(node: Node, made: Mapping[Node, Any], values: Values) -> Any:
@@ -129,4 +230,5 @@ def _constant(node: Node, made: Mapping[Node, Any], values: Values) -> Any:
     if node.op != "call_function" or any(isinstance(made[x], Node) for x in node.all_input_nodes):
         return None
     function: Any = node.target
-    return function(*map_arg(node.args, made.__getitem__), **map_arg(node.kwargs, made.__getitem__))
+    args, options = map_arg((node.args, node.kwargs), made.__getitem__)
+    return None if any(map(varies, tree_leaves((args, options)))) else function(*args, **options)

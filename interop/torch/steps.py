@@ -8,13 +8,15 @@ base, so that results alias one another as they do in eager mode.
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate
 
+from ...dialects.sizes import Values, evaluated
+from .bounds import Bounds
 from .nodes import (
     ADDRESSING,
     aten,
@@ -31,7 +33,7 @@ from .nodes import (
 from .operators import ours
 from .rules.table import Unsupported, element, rule_for, takes_numbers
 from .segment import Segment, Untranslatable
-from .sizes import is_symbolic
+from .sizes import NeedsFixedSizes, is_symbolic, varying_symbols
 from .tensors import is_dense
 from .updates import is_update
 
@@ -88,10 +90,10 @@ def _standing_for_their_base(results: Sequence[Node]) -> set[Node]:
 
 
 class Steps:
-    """The steps of a graph with static shapes. Each is a `Segment`, or a node that PyTorch runs."""
+    """The steps of a `specialized` graph. Each is a `Segment`, or a node that PyTorch runs."""
 
-    def __init__(self, graph: Graph, constants: GraphModule) -> None:
-        self.constants = constants
+    def __init__(self, graph: Graph, constants: GraphModule, bounds: Bounds) -> None:
+        self.constants, self.bounds = constants, bounds
         self.nodes: list[Node] = list(graph.nodes)
         self.inputs = graph.find_nodes(op="placeholder")
         self.calls = [
@@ -118,6 +120,8 @@ class Steps:
 
     def _leave(self, error: Untranslatable) -> None:
         node, cause = error.node, error.__cause__
+        if not isinstance(cause, Unsupported) and self.bounds.dims:
+            raise NeedsFixedSizes(node, varying_symbols(node, self.bounds.sizes)) from cause
         parts = (user for user in node.users if user.target is operator.getitem)
         self.left |= dict.fromkeys([node, *parts], str(cause))
         self._updates.discard(node)
@@ -210,7 +214,8 @@ class Steps:
                 inside.update(each for each in node.all_input_nodes if each in views)
         nodes = [node for node in self.calls if node in inside]
         read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
-        return Segment(nodes, list(read), outputs, returned)
+        dims = [dim for dim, _ in self.bounds.dims.values()]
+        return Segment(nodes, list(read), outputs, returned, dims)
 
     def lacking(self) -> list[str]:
         """The ops that are left to PyTorch because backlit does not have them."""
@@ -223,24 +228,29 @@ class Steps:
         }
         return sorted(names)
 
-    def run(self, arguments: Sequence[Any]) -> Any:
+    def run(self, arguments: Sequence[Any], dims: Values) -> Any:
         values = dict(zip(self.inputs, arguments))
+
+        def operand(x: Any, of_node: Callable[[Node], Any]) -> Any:
+            return of_node(x) if isinstance(x, Node) else evaluated(x, dims)
 
         def get(node: Node) -> Any:
             if node.op == "get_attr":
                 return operator.attrgetter(str(node.target))(self.constants)
             if node not in values:
                 function: Any = node.target
-                values[node] = function(*map_arg(node.args, get), **map_arg(node.kwargs, get))
+                args, options = map_aggregate((node.args, node.kwargs), lambda x: operand(x, get))
+                values[node] = function(*args, **options)
             return values[node]
 
         try:
             for step in self.steps:
                 if isinstance(step, Segment):
-                    values.update(zip(step.outputs, step([get(node) for node in step.inputs])))
+                    results = step([get(node) for node in step.inputs], dims)
+                    values.update(zip(step.outputs, results))
                 else:
                     get(step)
             result = lambda node: get(node).detach() if node in self._disguised else get(node)
-            return map_arg(self.nodes[-1].args[0], result)
+            return map_aggregate(self.nodes[-1].args[0], lambda x: operand(x, result))
         finally:
             values.clear()  # `get` is in a cycle, which would hold them until a collection

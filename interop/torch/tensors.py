@@ -51,15 +51,15 @@ def lent(tensor: torch.Tensor, order: list[int], device: Device) -> Leaf:
     return as_leaf(tensor.detach().resolve_neg().permute(order), device)
 
 
-def overlapping(leaves: Sequence[Leaf], sizes: Sequence[int]) -> set[int]:
-    """The positions of the leaves that share memory with another. `sizes` has their bytes."""
-    starts = [(x.buffer.address, at) for at, x in enumerate(leaves) if type(x) is Array]
+def overlapping(leaves: Sequence[Leaf]) -> set[int]:
+    """The positions of the leaves that share memory with another."""
+    starts = [(x.buffer.address, at, x.nbytes) for at, x in enumerate(leaves) if type(x) is Array]
     found, end, longest = set[int](), 0, 0
-    for start, at in sorted(starts):
+    for start, at, size in sorted(starts):
         if start < end:
             found |= {at, longest}
-        if start + sizes[at] > end:
-            end, longest = start + sizes[at], at
+        if start + size > end:
+            end, longest = start + size, at
     return found
 
 
@@ -71,7 +71,7 @@ def can_be_written(like: torch.Tensor, device: Device) -> bool:
     """Whether kernels on `device` can write such a tensor in place."""
     is_there = device.dlpack_device == (DLPACK_CUDA, like.device.index)
     return (
-        like.numel() > 0 and is_dense(like) and (device.name == "cpu" if like.is_cpu else is_there)
+        like.numel() != 0 and is_dense(like) and (device.name == "cpu" if like.is_cpu else is_there)
     )
 
 

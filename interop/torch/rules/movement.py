@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ....dialects.sizes import maximum, minimum, surely
 from ....dialects.types import F64, I64
 from ....frontend import api as bl
 from ....frontend.tracing import Tracer, builder
@@ -29,7 +30,7 @@ def _full(out: torch.Tensor, *args: Any, **options: Any) -> Any:
 @rule("arange.start_step", takes_numbers=True)
 def _arange(out: torch.Tensor, start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
     dtype = F64 if out.is_floating_point() else I64
-    steps = bl.arange(len(out), dtype=dtype)
+    steps = bl.arange(out.shape[0], dtype=dtype)
     if not isinstance(start, Tracer) and not isinstance(step, Tracer) and (start, step) == (0, 1):
         return steps
     return converted(start, dtype) + steps * converted(step, dtype)
@@ -98,8 +99,12 @@ def _sliced(x: Any, dim: int, start: Any, count: int, step: Any) -> tuple[Any, .
         start = converted(0 if start is None else start, I64)
         first = bl.maximum(bl.where(start < 0, start + length, start), 0)
         return _along(x, dim, first + bl.arange(count, dtype=bl.int64) * step)
-    first = slice(start, None).indices(length)[0]
-    return _along(x, dim, slice(first, first + count * step, step))
+    start = start or 0
+    first = maximum(start + length, 0) if start < 0 else minimum(start, length)
+    stop = first + (count - 1) * step + 1
+    if count == 0 or (surely(first <= stop) and surely(stop <= length)):
+        return _along(x, dim, slice(first, maximum(stop, first), step))
+    return _along(x, dim, first + bl.arange(count) * step)  # only PyTorch's guards say that it fits
 
 
 @rule("slice.Tensor", takes_numbers=True)
@@ -139,8 +144,12 @@ def _cat(out: torch.Tensor, parts: Sequence[Any], dim: int = 0) -> Any:
 def _pad(out: torch.Tensor, x: Any, pad: Sequence[int], value: float = 0) -> Any:
     pairs = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
     value = converted(value, x.element)
-    x = bl.pad(x, [(max(low, 0), max(high, 0)) for low, high in pairs], constant_values=value)
-    return x[tuple(slice(max(-low, 0), high if high < 0 else None) for low, high in pairs)]
+    x = bl.pad(
+        x, [(maximum(low, 0), maximum(high, 0)) for low, high in pairs], constant_values=value
+    )
+    return x[
+        tuple(slice(first := maximum(-low, 0), first + n) for (low, _), n in zip(pairs, out.shape))
+    ]
 
 
 def _on_diagonal(count: int, offset: int) -> tuple[Any, ...]:

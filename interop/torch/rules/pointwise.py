@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ....dialects.sizes import bound, lowest
 from ....frontend import api as bl
 from ....frontend.tracing import Tracer, builder, value_of
 from .table import converted, element, rule, widened
@@ -57,16 +58,21 @@ _DIVISIONS = ("aten::div", "aten::fmod", "aten::remainder", "prims::div")
 def may_divide_by_zero(op: Any, out: Any) -> bool:
     if not (isinstance(op, torch._ops.OpOverload) and op._schema.name in _DIVISIONS):
         return False
-    return out.is_cpu and out.numel() > 0 and not out.is_floating_point()
+    return out.is_cpu and out.numel() != 0 and not out.is_floating_point()
 
 
 def divides_by_zero(op: Any, out: Any, args: Sequence[Any]) -> Any:
     """Whether a division of integers fails, as it does on a CPU; None for an op that cannot."""
     if not may_divide_by_zero(op, out):
         return None
-    if not isinstance(args[1], Tracer) and args[1] % (1 << 8 * out.element_size()):
+    if not isinstance(args[1], Tracer) and _is_never_zero(args[1], out):
         return None
     return bl.any(widened(args[1], out.dtype) == 0)
+
+
+def _is_never_zero(number: int, out: Any) -> bool:
+    """After it has wrapped to the type of `out`."""
+    return lowest(number % (1 << 8 * out.element_size())) > 0
 
 
 @rule("pow", takes_numbers=True)
@@ -110,10 +116,10 @@ for _name, _function in _POINTWISE.items():
 def _for_promotion(x: Any) -> Any:
     """A value that `torch.result_type` treats as it would treat `x`."""
     if not isinstance(x, Tracer):
-        return x
+        return bound(x)
     if x.weak:
         return x.element.numpy.type(0).item()
-    return torch.empty(x.shape, dtype=getattr(torch, x.element.numpy_name), device="meta")
+    return torch.empty([1] * x.ndim, dtype=getattr(torch, x.element.numpy_name), device="meta")
 
 
 def _comparison(name: str, function: Callable[..., Any]) -> None:

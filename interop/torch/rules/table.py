@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ....dialects.sizes import varies
 from ....dialects.types import BY_NUMPY_NAME, DType
 from ....frontend import api as bl
 from ....frontend.tracing import Tracer, builder
@@ -65,7 +66,7 @@ def converted(x: Any, dtype: DType) -> Any:
     if isinstance(x, complex):
         raise Unsupported("with a complex number")
     if not isinstance(x, Tracer):
-        x = bl.asarray(np.asarray(x))
+        x = bl.asarray(x if varies(x) else np.asarray(x))
     x = Tracer(x.value) if x.weak else x
     if dtype.is_integer and x.element.is_float and dtype.numpy != bl.uint64:
         x = bl.astype(x, bl.int64)  # from here it wraps, where backlit would saturate
