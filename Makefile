@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
-.PHONY: bench-control-flow bench-models bench-ops bench-against bench-attention torch-ops torch-programs
+.PHONY: bench-control-flow bench-models bench-ops bench-against bench-attention torch-ops torch-programs bench-lengths
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
@@ -95,6 +95,9 @@ bench-matmul: $(VENV)/.bench ## matrix products of real models' shapes
 
 bench-latency: $(VENV)/.base ## the import, a trivial call, and compiling 4 and 48 layers
 	$(VENV)/bin/python benchmarks/latency.py $(BENCH_FLAGS)
+
+bench-lengths: $(VENV)/.bench ## jobs whose sizes vary: a GPT, sampling, generate and Trainer
+	$(VENV)/bin/python benchmarks/lengths.py $(BENCH_FLAGS)
 
 bench-attention: $(VENV)/.base ## a sliding window with a tanh cap, beside causal attention
 	$(VENV)/bin/python benchmarks/attention.py $(BENCH_FLAGS)

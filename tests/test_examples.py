@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import backlit as bl
 
@@ -16,6 +18,7 @@ sys.path.append(str(EXAMPLES))
 
 import corpus  # noqa: E402
 import gpt  # noqa: E402
+import lines  # noqa: E402
 import lstm  # noqa: E402
 
 TEXT = corpus.Corpus()
@@ -93,6 +96,45 @@ def test_both_models_write_text():
     assert written.startswith("def") and len(written) == 8
     params = lstm.init(bl.random.key(0), len(TEXT.alphabet), hidden=4)
     assert len(set(lstm.write(params, TEXT, 9, "numpy"))) > 1
+
+
+@pytest.fixture(scope="module")
+def small_gpt2():
+    """A random model of `transformers`, and the same as the example has it."""
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 32, "vocab_size": 11}
+    config = transformers.GPT2Config(**sizes, initializer_range=0.4, bos_token_id=0, eos_token_id=3)
+    theirs = transformers.GPT2LMHeadModel(config).eval()
+    params = {name: x.numpy() for name, x in theirs.transformer.state_dict().items()}
+    return theirs, lines.GPT2(layers=2, heads=2, positions=32, end_token=3), params
+
+
+def test_one_step_serves_lines_of_any_length(small_gpt2, caplog):
+    theirs, model, params = small_gpt2
+    optimizer, random = bl.optim.SGD(0.0), np.random.default_rng(0)
+    step, state = lines.make_step(model, optimizer, 32, "cpu"), optimizer.init(params)
+    caplog.set_level("DEBUG", "backlit")
+    for lengths in [(2, 2), (33, 5), (7, 12)]:
+        tokens, labels = lines.batch_of([random.integers(11, size=n) for n in lengths])
+        params, state, loss = step(params, state, (tokens, labels))
+        logits = theirs(torch.tensor(tokens)).logits
+        expected = F.cross_entropy(logits.mT, torch.tensor(labels).long()).item()
+        assert float(loss) == pytest.approx(expected, rel=1e-5)
+    assert len([record for record in caplog.records if record.name == "backlit"]) == 1
+
+
+def test_the_sampling_loop_gives_the_tokens_of_generate(small_gpt2, target):
+    theirs, model, params = small_gpt2
+    generate = lambda prompt, **options: theirs.generate(
+        torch.tensor([prompt]), max_new_tokens=12, pad_token_id=3, **options
+    )[0, len(prompt) :].tolist()
+    end = generate([5])[-2]
+    sample, counts = lines.make_sampler(replace(model, end_token=end), 12, target, top_k=1), set()
+    for prompt in ([5], [1, 2, 4, 7], [9, 8], [*range(4, 11)] * 2):
+        drawn, count = sample(params, np.int32(prompt), 0)
+        assert np.asarray(drawn)[: int(count)].tolist() == generate(prompt, eos_token_id=end)
+        counts.add(int(count))
+    assert min(counts) < max(counts)
 
 
 def run_example(name, *arguments):
