@@ -30,7 +30,7 @@ def compiled(function, **settings):
     )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_cond_and_its_gradient(programs, dynamic):
     layer = torch.nn.Linear(3, 3)
 
