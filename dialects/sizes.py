@@ -150,14 +150,14 @@ class Size(_Extent):
 
     def __eq__(self, other: Any) -> Any:
         if not _is_extent(other):
-            return self.as_number("__eq__", other)
+            return NotImplemented if _is_asked_by_compiler() else self.as_number("__eq__", other)
         if isinstance(other, Size) and self.key == other.key:
             return True
         return False if _is_asked_by_compiler() else compare("==", self, other)
 
     def __ne__(self, other: Any) -> Any:
         if not _is_extent(other):
-            return self.as_number("__ne__", other)
+            return NotImplemented if _is_asked_by_compiler() else self.as_number("__ne__", other)
         if isinstance(other, Size) and self.key == other.key:
             return False
         return True if _is_asked_by_compiler() else compare("!=", self, other)
@@ -171,8 +171,8 @@ class Size(_Extent):
     def __index__(self) -> NoReturn:
         raise VaryingSizeError(
             f"a fixed number is needed, but {self} varies ({ranges_of([self])})",
-            "write bl.scan or bl.arange in place of `range`, and t ** 0.5 in place of "
-            "math.sqrt(t); or leave this axis out of dynamic_axes",
+            "write bl.scan or bl.arange in place of `range`, t ** 0.5 in place of math.sqrt(t), "
+            "and bl.asarray(table)[:t] to slice a NumPy array; or leave this axis fixed",
         )
 
     __int__ = __float__ = __index__

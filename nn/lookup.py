@@ -18,12 +18,12 @@ def embedding(
     rows = bl.take(weight, indices, axis=0, mode="strict")
     if padding_idx is None:
         return rows
-    if not -len(weight) <= padding_idx < len(weight):
+    if not -weight.shape[0] <= padding_idx < weight.shape[0]:
         raise bl.program_error(
-            f"padding_idx is {padding_idx}, but the weight has {len(weight)} rows",
+            f"padding_idx is {padding_idx}, but the weight has {weight.shape[0]} rows",
             hint="name one of its rows",
         )
-    padding = indices == padding_idx % len(weight)
+    padding = indices == padding_idx % weight.shape[0]
     return bl.where(padding[..., None], bl.stop_gradient(rows), rows)
 
 

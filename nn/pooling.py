@@ -7,7 +7,7 @@ from functools import reduce
 from operator import and_
 from typing import Any
 
-from ..dialects.sizes import bound
+from ..dialects.sizes import bound, varies
 from ..frontend import api as bl
 from ._precision import round_like, widen
 from .windows import Sizes, Window, check_image, each_axis, windows_of
@@ -137,6 +137,8 @@ def adaptive_average(x: bl.Tensor, counts: Sequence[int | None]) -> bl.Tensor:
 
 def _adaptive_along(x: bl.Tensor, axis: int, count: int) -> bl.Tensor:
     length = x.shape[axis]
+    if varies(length) or varies(count):
+        return _adaptive_by_gather(x, axis, count)
     lengths = [-(-(i + 1) * length // count) - i * length // count for i in range(count)]
     k = bl.reduce_axis(max(lengths, default=0))
 
@@ -148,6 +150,16 @@ def _adaptive_along(x: bl.Tensor, axis: int, count: int) -> bl.Tensor:
 
     totals = bl.compute((*x.shape[:axis], count, *x.shape[axis + 1 :]), total)
     return totals / _along(bl.asarray(lengths, x.dtype), axis, x.ndim)
+
+
+def _adaptive_by_gather(x: bl.Tensor, axis: int, count: int) -> bl.Tensor:
+    """Windows whose places vary are no affine reads. Each gathers enough taps for the longest."""
+    length, steps = x.shape[axis], bl.arange(count)
+    starts, ends = steps * length // count, -(-(steps + 1) * length // count)
+    places = starts[:, None] + bl.arange(-(-length // count) + 1)
+    inside = bl.reshape(places < ends[:, None], (*places.shape, *[1] * (x.ndim - axis - 1)))
+    totals = bl.where(inside, bl.take(x, places, axis, mode="clamp"), 0).sum(axis + 1)
+    return totals / _along(ends - starts, axis, x.ndim)
 
 
 # Maxima. A place is an element's row-major position in its image.

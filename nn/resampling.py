@@ -1,7 +1,8 @@
 """Interpolation of images, as separable resampling: one axis after another.
 
 Along an axis, each element of the result is a weighted sum of a few neighbouring elements, its
-*taps*. Their places and weights are tables, made while tracing.
+*taps*. Their places and weights are tables, made while tracing. Where a size varies between calls,
+the program computes them, by the same formulas.
 """
 
 import math
@@ -11,14 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..dialects.sizes import bound, exact_quotient, maximum, varies
 from ..frontend import api as bl
 from ._precision import round_like, widen
+from .pooling import adaptive_average
 
 _AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 """Of the modes that take `align_corners`, the number of spatial axes."""
 _MODES = ("nearest", "nearest-exact", "area", *_AXES)
 _MOST_UNROLLED = 4
 """So many taps are written out as elementwise work, which fuses. More are a reduction."""
+_FINEST_FACTOR = 1 << 10
+"""A float holds a size times a multiple of 1 over this without rounding."""
 
 
 class Taps(NamedTuple):
@@ -28,11 +33,16 @@ class Taps(NamedTuple):
     weights: Any
 
 
-def _cubic(distance: Any, a: float) -> Any:
+def _namespace(*extents: int) -> Any:
+    """NumPy for a table, and backlit for what depends on the call."""
+    return bl if any(map(varies, extents)) else np
+
+
+def _cubic(distance: Any, a: float, xp: Any = np) -> Any:
     """Keys's cubic convolution kernel."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+    return xp.where(distance < 1, near, xp.where(distance < 2, far, 0))
 
 
 FILTERS: dict[str, tuple[int, Callable[[Any], Any]]] = {
@@ -46,8 +56,8 @@ FILTERS: dict[str, tuple[int, Callable[[Any], Any]]] = {
 def _step(length: int, size: int, scale: float | None, align_corners: bool) -> float:
     """The distance in the input between neighbours in the result."""
     if align_corners:
-        return (length - 1) / (size - 1) if size > 1 else 0
-    return 1 / scale if scale else length / size
+        return (length - 1) / maximum(size - 1, 1) if bound(size) > 1 else 0
+    return length / size if scale is None else 1 / scale
 
 
 def _spans(starts: Any, ends: Any, weight_at: Callable[[Any], Any]) -> Taps:
@@ -70,32 +80,36 @@ def antialiased(mode: str, length: int, size: int, scale: float | None, corners:
 
 def interpolating(mode: str, length: int, size: int, scale: float | None, corners: bool) -> Taps:
     """Taps that would lie outside the image repeat its edge."""
-    steps, step = np.arange(size), _step(length, size, scale, corners)
     if mode == "area":
+        steps = np.arange(size)
         return _spans(steps * length // size, -(-(steps + 1) * length // size), np.ones_like)
+    xp = _namespace(length, size)
+    steps, step = xp.arange(size, dtype=xp.float64), _step(length, size, scale, corners)
     centers = steps * step if corners else (steps + 0.5) * step - 0.5
     if mode == "bicubic":
-        places = np.floor(centers)[:, None] + np.arange(-1, 3)
-        weights = _cubic(np.abs(places - centers[:, None]), -0.75)
+        places = xp.floor(centers)[:, None] + np.arange(-1, 3)
+        weights = _cubic(abs(places - centers[:, None]), -0.75, xp)
     else:
-        centers = np.clip(centers, 0, length - 1)
-        places = np.floor(centers)[:, None] + np.arange(2)
-        weights = 1 - np.abs(places - centers[:, None])
-    return Taps(np.clip(places, 0, length - 1).astype(int), weights)
+        centers = xp.clip(centers, 0, length - 1)
+        places = xp.floor(centers)[:, None] + np.arange(2)
+        weights = 1 - abs(places - centers[:, None])
+    return Taps(xp.clip(places, 0, length - 1).astype(int), weights)
 
 
 def _nearest(length: int, size: int, scale: float | None, exact: bool) -> Any:
     """In float32, whose rounding decides some ties in PyTorch."""
-    steps = np.arange(size, dtype=np.float32) + np.float32(exact / 2)
-    places = np.floor(steps * np.float32(_step(length, size, scale, False)))
-    return np.minimum(places.astype(int), length - 1)
+    xp = _namespace(length, size)
+    steps = xp.arange(size, dtype=np.float32) + np.float32(exact / 2)
+    places = xp.floor(steps * xp.asarray(_step(length, size, scale, False), np.float32))
+    return xp.minimum(places.astype(int), length - 1)
 
 
 def picked(x: Any, axis: int, places: Any) -> bl.Tensor:
     """`bl.take`, but a plain repetition stays one, which needs no table."""
-    times = len(places) // max(x.shape[axis], 1)
-    if np.array_equal(places, np.arange(x.shape[axis]).repeat(times)):
-        return bl.repeat(x, times, axis=axis)
+    if isinstance(places, np.ndarray):
+        times = len(places) // max(x.shape[axis], 1)
+        if np.array_equal(places, np.arange(x.shape[axis]).repeat(times)):
+            return bl.repeat(x, times, axis=axis)
     return bl.take(x, places.astype(np.int32), axis, mode="clamp")
 
 
@@ -106,7 +120,8 @@ def resampled(x: Any, axis: int, taps: Taps) -> bl.Tensor:
         shape = *places.shape, *[1] * (x.ndim - axis - 1)
         parts = bl.take(x, places.astype(np.int32), axis, mode="clamp")
         parts = parts * bl.asarray(weights.reshape(shape), x.dtype)
-        return parts if places.min() >= 0 else bl.where(places.reshape(shape) >= 0, parts, 0)
+        is_whole = not isinstance(places, np.ndarray) or places.min() >= 0
+        return parts if is_whole else bl.where(places.reshape(shape) >= 0, parts, 0)
 
     if taps.places.shape[1] > _MOST_UNROLLED:
         return bl.sum(terms(taps.places.T, taps.weights.T), axis=axis)
@@ -116,7 +131,10 @@ def resampled(x: Any, axis: int, taps: Taps) -> bl.Tensor:
 
 def _for_each_axis(name: str, value: Any, kind: type, x: bl.Tensor) -> list[Any]:
     values = list(value) if isinstance(value, Sequence) else [value] * (x.ndim - 2)
-    is_valid = all(isinstance(each, kind) and 0 < each < math.inf for each in values)
+    is_valid = all(
+        (isinstance(each, kind) and 0 < each < math.inf) or (kind is Integral and varies(each))
+        for each in values
+    )
     if len(values) != x.ndim - 2 or not is_valid:
         raise bl.program_error(
             f"interpolate got {name}={value!r} for an input of shape {x.shape}",
@@ -124,6 +142,18 @@ def _for_each_axis(name: str, value: Any, kind: type, x: bl.Tensor) -> list[Any]
             "or one for each axis after the batch and the channels",
         )
     return values
+
+
+def _scaled(length: int, factor: float) -> int:
+    if not varies(length):
+        return math.floor(length * factor)
+    times, parts = float(factor).as_integer_ratio()
+    if parts > _FINEST_FACTOR:
+        raise bl.program_error(
+            f"interpolate cannot scale the varying size {length} by {factor} exactly",
+            hint="pass size=, as in x.shape[2] * 3 // 10",
+        )
+    return length * times // parts
 
 
 def _check_options(x: bl.Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:
@@ -135,6 +165,8 @@ def _check_options(x: bl.Tensor, mode: str, align_corners: bool | None, antialia
         problem = f"got an input of shape {x.shape} in the mode {mode!r}", wanted
     elif align_corners is not None and mode not in _AXES:
         problem = f"got align_corners in the mode {mode!r}", f"it is for {', '.join(_AXES)}"
+    elif antialias and any(map(varies, x.shape[2:])):
+        problem = f"cannot antialias the varying shape {x.shape}", "fix these axes' sizes"
     elif antialias and mode not in FILTERS:
         problem = f"got antialias in the mode {mode!r}", "it is for bilinear and bicubic"
     if problem:
@@ -161,17 +193,25 @@ def interpolate(
     lengths, scales = x.shape[2:], [None] * (x.ndim - 2)
     if scale_factor is not None:
         factors = _for_each_axis("scale_factor", scale_factor, Real, x)
-        size = [math.floor(length * factor) for length, factor in zip(lengths, factors)]
+        size = [_scaled(length, factor) for length, factor in zip(lengths, factors)]
         scales = scales if recompute_scale_factor else factors
     sizes = _for_each_axis("size", size, Integral, x)
-    axes = list(zip(range(2, x.ndim), lengths, sizes, scales))
+    axes: list[tuple[Any, ...]] = list(zip(range(2, x.ndim), lengths, sizes, scales))
     if mode.startswith("nearest"):
-        for axis, *extents in axes:
-            x = picked(x, axis, _nearest(*extents, mode == "nearest-exact"))
+        for axis, length, count, scale in axes:
+            times = exact_quotient(count, length) if varies(length) else None
+            if isinstance(times, int) and times.bit_count() == 1 and scale in (None, times):
+                x = bl.repeat(x, times, axis=axis)  # a power of two, which nothing rounds
+            else:
+                x = picked(x, axis, _nearest(length, count, scale, mode == "nearest-exact"))
         return x
     y, taps_for = widen(x), antialiased if antialias else interpolating
     for axis, length, count, scale in in_cheapest_order(axes):
-        if count != length or (mode == "bicubic" and scale and not antialias):
+        if mode == "area" and (varies(length) or varies(count)):
+            y = adaptive_average(y, [count, *[None] * (y.ndim - axis - 1)])
+        elif count != length or (mode == "bicubic" and scale and not antialias):
+            if varies(count) and scale and mode != "bicubic":  # an axis that keeps its size stays
+                scale: Any = bl.where(bl.equal(count, length), 1.0, scale)
             y = resampled(y, axis, taps_for(mode, length, count, scale, bool(align_corners)))
     return round_like(y, x)
 
@@ -179,5 +219,5 @@ def interpolate(
 def in_cheapest_order(axes: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     """Of (axis, length, size, ...). The last one needs gathers: do it while the image is small."""
     *others, last = axes
-    shrinks = math.prod(size / length for _, length, size, *_ in others) < 1
+    shrinks = math.prod(bound(size) / bound(length) for _, length, size, *_ in others) < 1
     return [*others, last] if shrinks else [last, *others]

@@ -102,6 +102,14 @@ def sorting(t, x):
 
 
 @case(X)
+def control_flow(t, x):
+    y = bl.cond(t > 3, lambda x, t: x * t, lambda x, t: x[:, ::-1], x, t)
+    decayed = bl.fori_loop(0, t, lambda i, total: total / 2 + y[:, i], y[:, 0])
+    step = lambda carry: (carry[0] + 2, bl.sin(carry[1]))
+    return decayed, bl.while_loop(lambda carry: carry[0] < t, step, (0, y), max_steps=9)
+
+
+@case(X)
 def random_numbers(t, x):
     drawn = bl.random.normal(KEY, x.shape), bl.random.randint(KEY, (t, 2), 0, t)
     picked = bl.random.categorical(KEY, x, axis=1), bl.random.bernoulli(KEY, 1 / t, x.shape)
@@ -175,6 +183,27 @@ def convolutions(t, x, w):
 def pooling(t, x):
     ragged = bl.nn.avg_pool2d(x, 2, 2, 1, ceil_mode=True, count_include_pad=False)
     return bl.nn.max_pool2d(x, 3, 2, 1), bl.nn.max_pool2d(x, 2, ceil_mode=True), ragged
+
+
+@case(normal(4, 2, 6, 7), normal(2, 3, 3, 2))
+def transposed_convolutions(t, x, w):
+    line = bl.nn.conv1d(x[..., 0], w[..., 0].swapaxes(0, 1), padding=2, dilation=2)
+    return bl.nn.conv_transpose2d(x, w, stride=2, padding=1), line, bl.nn.group_norm(x, 2)
+
+
+@case(normal(4, 2, 6, 7))
+def resizing(t, x):
+    resize, doubled = bl.nn.interpolate, [{"scale_factor": 2}, {"scale_factor": 1.25}]
+    sizes = [*doubled, {"size": (5, t)}, {"size": (t + 2, 3)}]
+    modes = "nearest", "bilinear", "bicubic", "area"
+    corners = resize(x, (2 * t - 1, 4), mode="bilinear", align_corners=True)
+    pooled = bl.nn.adaptive_avg_pool2d(x, (5, 1)), bl.nn.adaptive_avg_pool2d(x, 1)
+    return corners, *pooled, [resize(x, mode=mode, **size) for mode in modes for size in sizes]
+
+
+@case(normal(6, 3), normal(2, 3, 5))
+def experts(t, x, w):
+    return bl.ragged_dot(x, w, bl.asarray([t // 3, t - t // 3])), bl.top_k(x, 2), bl.top_k(x.T, 1)
 
 
 @case(normal(6, 4, 3), np.int64([1, 0, 1, 1]))

@@ -221,6 +221,7 @@ NEED_ONE_NUMBER = [
     (lambda x: int(x.shape[0]), "t is from 1 to 20"),
     (lambda x: x[: min(x.shape[0], 4)], "in place of `min`"),
     (lambda x: x[: int(x.shape[0] / 2)], "// in place of /"),
+    (lambda x: ones(20)[: x.shape[0]], r"bl\.asarray\(table\)"),
     (lambda x: len(x), r"write x\.shape\[0\]"),
     (lambda x: sum(row for row in x), r"bl\.scan in place of `for`"),
     (lambda x: np.arange(x.shape[0]), r"bl\.arange"),

@@ -139,7 +139,7 @@ def test_layers_and_optimizers_use_the_public_api_alone():
     used = {(a, b) for a in graph if height(a) == top for b in graph[a] if height(b) < top}
     private = {(a, b) for a, b in used if b not in ("frontend", "frontend.api")}
     # Attention and convolution are the layers that are ops. Windows compute with sizes that vary.
-    windowed = ("nn.convolution", "nn.pooling", "nn.windows")
+    windowed = ("nn.convolution", "nn.pooling", "nn.resampling", "nn.windows")
     assert private == {
         *(("nn", each) for each in ("frontend.array", "frontend.array.attention")),
         *(("nn.convolution", each) for each in ("frontend.array", "frontend.array.convolution")),

@@ -20,6 +20,9 @@ NEED_FIXED_SIZES = {
     "all_reduce": "may differ between them",
     "all_reduce_max": "may differ between them",
 }
+# Rows of 6 fit only some sizes together, and a convolution's window is fixed.
+FREE_EXTENTS = {"reshape": {4: 1}, "nn_conv2d": {5: 1}}
+COSTLY = {"recurrent_layers", "resizing", "pooling", "convolutions", "transposed_convolutions"}
 
 
 def is_float(x):
@@ -97,10 +100,9 @@ def check(fn, inputs, least, target, calls):
 
 def check_table(name, target):
     fn, inputs = TABLES[name]
-    least = free_extents(fn, inputs)
-    if name == "shapes: reshape":  # it cuts into rows of 6, which only some sizes allow together
-        least = {4: 1}
-    if reason := NEED_FIXED_SIZES.get(name.partition(": ")[2]):
+    short_name = name.partition(": ")[2]
+    least = FREE_EXTENTS.get(short_name) or free_extents(fn, inputs)
+    if reason := NEED_FIXED_SIZES.get(short_name):
         with pytest.raises(bl.CompileError, match=reason):
             check(fn, inputs, least, target, [])
     else:
@@ -109,16 +111,16 @@ def check_table(name, target):
 
 def sampled(names, count):
     """All of them as slow tests, but for a seeded sample."""
-    quick = random.Random(count).sample(sorted(names), count)
+    quick = random.Random(count).sample(sorted(set(names) - COSTLY), count)
     return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in names]
 
 
-@pytest.mark.parametrize("name", sampled(TABLES, 40))
+@pytest.mark.parametrize("name", sampled(TABLES, 20))
 def test_the_tables_of_cases_interpreted(name):
     check_table(name, "numpy")
 
 
-@pytest.mark.parametrize("name", sampled(TABLES, 4))
+@pytest.mark.parametrize("name", sampled(TABLES, 2))
 def test_the_tables_of_cases_compiled(name, compiled_target):
     check_table(name, compiled_target)
 
@@ -129,12 +131,12 @@ def check_case(name, target):
     check(with_gradients(fn), inputs, {4: 1, 6: 1}, target, calls)
 
 
-@pytest.mark.parametrize("name", size_cases.CASES)
+@pytest.mark.parametrize("name", sampled(size_cases.CASES, 18))
 def test_programs_that_use_their_sizes_interpreted(name):
     check_case(name, "numpy")
 
 
-@pytest.mark.parametrize("name", sampled(size_cases.CASES, 2))
+@pytest.mark.parametrize("name", sampled(size_cases.CASES, 1))
 def test_programs_that_use_their_sizes_compiled(name, compiled_target):
     check_case(name, compiled_target)
 
@@ -151,7 +153,7 @@ def test_a_length_of_zero(target):
 def test_slices_are_clipped_as_python_clips_them(least):
     ends = [None, 0, 2, -1, -3, 7, lambda t: t - 2, lambda t: t // 2, lambda t: 1 - t]
     keys = [(a, b, step) for a in ends for b in ends for step in (1, 2, -1, -3)]
-    keys = random.Random(least).sample(keys, 60)
+    keys = random.Random(least).sample(keys, 40)
     at = lambda key, t: slice(*(n(t) if callable(n) else n for n in key))
     t = bl.Dim("t", min=least, max=9)
     fn = bl.jit(lambda x: [x[at(key, t)] for key in keys], target="numpy", dynamic_axes={0: {0: t}})

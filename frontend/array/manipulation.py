@@ -298,7 +298,7 @@ def pad(
         if any(pair):
             if not x.shape[axis]:
                 raise error(f"pad cannot extend the empty axis {axis} of {x.type} by {mode!r}")
-            x = _picked(x, axis, _extended(x.shape[axis], *pair, mode))
+            x = _picked(x, axis, _extended(x.shape[axis], pair[0], pair[1], mode))
     return x
 
 

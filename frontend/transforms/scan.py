@@ -58,7 +58,9 @@ def scan(
 def _length(sequences: Sequence[Tracer], xs: Any, length: Any) -> int:
     if varies(length):
         length = known_size(length)
-    if length is not None and (not isinstance(length, Integral | Size) or lowest(length) < 0):
+    if length is not None and (
+        not isinstance(length, Integral | Size) or lowest(as_extent(length)) < 0
+    ):
         raise error(f"scan's length is {length!r}", hint="give an integer or a size, 0 or more")
     source = "length is"
     for sequence, path in zip(sequences, tree.paths(xs)):
