@@ -1,6 +1,7 @@
 """Tests of the target `cuda` on the stand-in driver. `test_cuda_driver.py` runs them."""
 
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -80,6 +81,25 @@ def test_a_steady_step_is_one_copy_and_one_graph(batch_on_device):
         if number >= DEPTH:  # any wait was for a step long before this one
             assert driver.calls["cuGraphLaunch"] - driver.graphs_run == DEPTH
     np.testing.assert_allclose(loss, wanted, rtol=1e-4)
+
+
+def test_a_call_of_any_size_is_one_copy_and_one_graph():
+    def gradient(w, x):
+        return bl.grad(lambda w: bl.sum(bl.nn.softmax(x @ w) ** 2))(w), bl.cumulative_sum(x, axis=1)
+
+    axes = {1: {0: bl.Dim("b", max=4), 1: bl.Dim("t", max=90)}}
+    compiled, random = on_gpu(gradient, dynamic_axes=axes), np.random.default_rng(0)
+    w = random.standard_normal((24, 20), np.float32)
+    weights = put(w)
+    for number, shape in enumerate([(4, 90), (1, 1), (3, 17), (4, 90), (2, 64), (1, 89)]):
+        x = random.standard_normal((*shape, 24), np.float32)
+        with counting() as calls:
+            results = compiled(weights, x)
+        if number:
+            work = {name: n for name, n in calls.items() if re.search("Memcpy|Launch|Graph", name)}
+            assert work == {"cuMemcpyHtoDAsync": 1, "cuGraphLaunch": 1}
+        for got, want in zip(results, bl.jit(gradient, target="numpy")(w, x), strict=True):
+            np.testing.assert_allclose(got, want, atol=1e-4)
 
 
 def test_queued_steps_each_give_their_own_result():
