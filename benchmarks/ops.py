@@ -56,7 +56,7 @@ def stepper(case, function, args):
         outputs = [y for y in results if y.requires_grad]
         if not seeds:
             torch.manual_seed(0)
-            seeds.extend(map(torch.randn_like, outputs))
+            seeds.extend(torch.empty_like(y).copy_(torch.randn(y.shape)) for y in outputs)
         return [*results, *torch.autograd.grad(outputs, inputs, seeds)]
 
     return step

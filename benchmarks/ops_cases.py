@@ -134,7 +134,11 @@ def convolution(is_depthwise):
 def warp(draw):
     x = draw.image(0.5)
     grid = draw.like(torch.empty(len(x), *x.shape[2:], 2, dtype=x.dtype))
-    return (lambda x, grid: F.grid_sample(x, grid.tanh(), align_corners=False)), x, grid
+    return (
+        (lambda x, grid: F.grid_sample(x.float(), grid.float().tanh(), align_corners=False)),
+        x,
+        grid,
+    )
 
 
 def rotary(x):
