@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from ..dialects import shared, simd
@@ -113,7 +113,11 @@ class CPrinter(Printer):
         if op.mask is None or lanes_of(op.value) == 1:
             return super().print_store(op)
         pointer = self.pointer(op.buffer, self.position(op.index, op.offset))
-        self.line(f"{self.call('masked_store', op.value, pointer, self[op.value], self[op.mask])};")
+        operands = pointer, self[op.value], self[op.mask]
+        if (count := _leading_lanes(op.mask)) is None:
+            self.line(f"{self.call('masked_store', op.value, *operands)};")
+        else:
+            self.line(f"{self.call('store_first', op.value, *operands, str(count))};")
 
     def _indirect(self, op: shared.GatherOp | shared.ScatterOp) -> tuple[str, str, str]:
         mask = f"splat_i1x{lanes_of(op.offsets)}(1)" if op.mask is None else self[op.mask]
@@ -218,3 +222,16 @@ def _conversion(op: shared.ConvertOp, text: str) -> str:
     for step in steps + ([] if steps[-1:] == [target.name] else [target.name]):
         text = f"bl_convert({step}x{lanes}, {text})"
     return text
+
+
+def _leading_lanes(mask: SSAValue) -> int | None:
+    """n, if the mask is `iota < n` for a constant n, as at the end of a row."""
+    if not isinstance(test := mask.owner, shared.CompareOp) or test.predicate.data != "lt":
+        return None
+    lanes, limit = (each.owner for each in test.operands)
+    if not (isinstance(lanes, shared.IotaOp) and isinstance(limit, shared.SplatOp)):
+        return None
+    if not isinstance(constant := limit.input.owner, arith.ConstantOp):
+        return None
+    assert isinstance(constant.value, IntegerAttr)
+    return min(max(constant.value.value.data, 0), lanes_of(mask))

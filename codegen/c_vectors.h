@@ -203,7 +203,7 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
     return r; \
   }
 #define BL_MASKED_STORE(V, BITS, N) \
-  if (BITS >= 32) { \
+  if (BITS >= 32 && any_i1x##N(~m)) { /* on Zen it takes ten times as long as a plain store */ \
     __asm__("vpmaskmovd %1, %2, %0" : "+m"(*(V##_any *)p) : "x"(x), "x"(bl_convert(i##BITS##x##N, m))); \
     return; \
   }
@@ -211,6 +211,15 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
   __asm__ volatile("vgatherdps %1, (%2,%3,4), %0" : "+&x"(r), "+&x"(m) : "r"(p), "x"(at) : "memory"); \
   return r
 #endif
+
+/* Where there is no masked load, the whole vector can be read if it lies in the page of a lane that
+ * is wanted. The asm hides from the compiler that this may leave the array. */
+#define BL_PAGE 4096
+#define BL_LOAD_IN_PAGE(V, N) \
+  if (__builtin_expect((u64)p % BL_PAGE <= BL_PAGE - sizeof r && any_i1x##N(m), 1)) { \
+    __asm__("" : "+r"(p)); \
+    return select_##V(m, load_##V(p), r); \
+  }
 
 /* A store past the caches must be aligned, and other threads see it only after bl_drain. */
 #define BL_STREAM(V) \
@@ -241,12 +250,19 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
   BL_INLINE V masked_load_##V(const T *p, i1x##N m) { \
     V r = {0}; \
     BL_IF_X86_REGISTER(BYTES, BL_MASKED_LOAD(V, BITS, N), ); \
+    BL_IF_X86(BL_LOAD_IN_PAGE(V, N), ); \
     BL_EACH(N, if (m[lane]) r[lane] = p[lane]); \
     return r; \
   } \
   BL_INLINE void masked_store_##V(T *p, V x, i1x##N m) { \
     BL_IF_X86_REGISTER(BYTES, BL_MASKED_STORE(V, BITS, N), ); \
-    BL_EACH(N, if (m[lane]) p[lane] = x[lane]); \
+    if (!any_i1x##N(~m)) store_##V(p, x); \
+    else BL_EACH(N, if (m[lane]) p[lane] = x[lane]); \
+  } \
+  /* The same, where m is known to be the first `count` lanes. */ \
+  BL_INLINE void store_first_##V(T *p, V x, i1x##N m, int count) { \
+    BL_IF_AVX512(BL_IF_REGISTER_##BYTES(BL_MASKED_STORE(V, BITS, N), ), ); \
+    __builtin_memcpy(p, &x, count * sizeof(T)); \
   } \
   BL_INLINE V gather_##V(const T *p, i32x##N at, i1x##N m) { \
     V r = {0}; \

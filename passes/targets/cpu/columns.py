@@ -18,7 +18,7 @@ from ...nests import Cumulate, Dot, Folding, Form, Nest, Reduce, contiguous_axis
 from ...rounding import ceil_div
 from ..fields import Between
 from ..ordering import spread
-from ..row_passes import plan_passes
+from ..row_passes import RowPass, plan_passes
 from ..strategy import Choice, cut_axes
 from .base import CpuStrategy, Lanes
 from .loops import SUM_BLOCK, fold, task_loop
@@ -137,6 +137,9 @@ def _suits_vectors(nest: Nest, row: Sequence[Var]) -> bool:
 @dataclass(frozen=True)
 class _Column(Row):
     """A walk whose lanes are in different rows, so that they are never combined."""
+
+    def for_pass(self, each: RowPass) -> Row:
+        return self
 
     def walk(self, point: Point, foldings: Sequence[Folding], visit: Visit) -> list[SSAValue]:
         def terms(position: Index) -> list[SSAValue]:

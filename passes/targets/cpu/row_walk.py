@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
 from ....dialects.index import ZERO, Guard, Index, Var
-from ....dialects.sizes import bound, lowest
+from ....dialects.sizes import bound, lowest, varies
 from ...lowering.points import Point
-from ...nests import Folding, Node, Store, extent_of, volume
+from ...nests import Folding, Node, Store, ancestors, extent_of, volume
 from ...rounding import round_up
 from ..ordering import spread
 from ..row_passes import RowPass, reduction_of
@@ -18,6 +18,10 @@ from .loops import fold, share_of
 
 Visit = Callable[[Point, Index], Sequence[SSAValue]]
 """Gives the terms of some reductions at a point, whose position in the row it is told."""
+EXTREME_CHAINS = 4
+"""Accumulators for a maximum or a minimum, each step of which waits five cycles for the last."""
+LIGHT_PASS = 8
+"""Nodes of a pass whose time is that wait. A heavier one hides it."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,20 @@ class Row:
             results.append(code.combine_lanes(node.kind, node.dtype, parts[0]))
         return results
 
+    def for_pass(self, each: RowPass) -> Row:
+        """Extremes have no order to keep, so a light pass over a long row takes more in a step."""
+        length, unroll = self.axes[-1].extent if self.axes else 1, self.unroll * EXTREME_CHAINS
+        is_long = not varies(length) and length >= 4 * unroll * self.lanes
+        kinds = {node.kind for node in each.reductions}
+        if (
+            is_long
+            and kinds
+            and kinds <= {"max", "min"}
+            and len(ancestors(each.roots)) <= LIGHT_PASS
+        ):
+            return replace(self, unroll=unroll)
+        return self
+
     @property
     def padded(self) -> int:
         """The last axis in whole vectors."""
@@ -112,7 +130,10 @@ class Row:
 def run_passes(
     point: Point, row: Row, passes: Sequence[RowPass], kept: dict[Node, SSAValue]
 ) -> None:
-    """All the work on one row, or on one piece of it."""
+    """All the work on one row, or on one piece of it.
+
+    `kept` has the arrays on the stack: for values between passes, and for some sums across rows.
+    """
     code = point.code
     for each in passes:
         point.values([store.value.args[0] for store in each.row_partials])
@@ -130,11 +151,18 @@ def run_passes(
                 code.store(code.splat(inner.value(node), row.lanes), kept[node], position)
             inner.store(each.stores)
             for store in each.column_partials:
-                _accumulate(inner, store, inner.known[store.value.args[0]])
+                term = inner.known[store.value.args[0]]
+                if store in kept:
+                    total = code.load(kept[store], position, row.lanes)
+                    total = code.combine(reduction_of(store).kind, store.dtype, total, term)
+                    code.store(total, kept[store], position)
+                else:
+                    _accumulate(inner, store, term)
             return [inner.known[node.args[0]] for node in each.reductions]
 
         point.hoist(each.roots)
-        results = dict(zip(each.reductions, row.walk(point, each.reductions, visit), strict=True))
+        totals = row.for_pass(each).walk(point, each.reductions, visit)
+        results = dict(zip(each.reductions, totals, strict=True))
         for store in each.total_partials:
             _accumulate(point, store, results.pop(reduction_of(store)))
         point.known |= results.items()

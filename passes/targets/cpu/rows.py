@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
+from xdsl.ir import SSAValue
+
 from ....dialects.base import require
 from ....dialects.index import Index, Var
 from ....dialects.target import Target
@@ -17,7 +19,7 @@ from ...nests.form import LONG_ROW, MANY_ROWS
 from ...rounding import ceil_div
 from ..fields import Between, PowerOfTwo
 from ..ordering import by_stride, spread
-from ..row_passes import plan_passes
+from ..row_passes import plan_passes, reduction_of
 from ..splitting import is_terminal, split
 from ..strategy import Choice, cut_axes
 from .base import CpuStrategy, Lanes
@@ -35,6 +37,8 @@ ROWS_PER_TASK = 4
 """With fewer rows than this for each task, whole rows would load the tasks unevenly."""
 VECTORS_PER_PIECE = 8
 """The least that is worth a loop of its own."""
+SHORT_SUMS = 1024
+"""Elements of a row whose sums across rows may wait on the stack."""
 
 
 @dataclass(frozen=True)
@@ -125,14 +129,41 @@ class Rows(CpuStrategy):
                 )
             return
         assert share is not None
+        wide = [store for store in partials if store.axes.intersection(axes)]
+        held = wide if _has_slow_tail(row) else []
+        kept |= {store: code.local(row.size, store.dtype) for store in held}
+
+        def clear(point: Point, position: Index) -> list[SSAValue]:
+            for store in held:
+                nothing = code.identity(reduction_of(store).kind, store.dtype, row.lanes)
+                code.store(nothing, kept[store], position)
+            return clear_partials(point, [] if held else wide)
+
+        def write_back(point: Point, position: Index) -> list[SSAValue]:
+            for store in held:
+                total = code.load(kept[store], position, row.lanes)
+                code.store(
+                    total, point.memory[store.buffer], point.offset(store), point.guard(store)
+                )
+            return []
+
         with task_loop(code, share.extent, task, self.tasks) as number:
             own = start.at({share: number})
-            wide = [store for store in partials if store.axes.intersection(axes)]
             clear_partials(own, [store for store in partials if store not in wide])
             if wide:
-                row.walk(own, [], lambda point, _: clear_partials(point, wide))
+                row.walk(own, [], clear)
             with task_loop(code, extent_of(outer), number, share.extent) as position:
                 run_passes(own.at(spread(outer, position)), row, passes, kept)
+            if held:
+                row.walk(own, [], write_back)
+
+
+def _has_slow_tail(row: Row) -> bool:
+    """Whether sums across rows are better kept on the stack, in whole vectors.
+
+    A load of what a partial store has just written stalls, which a short row cannot hide.
+    """
+    return bool(row.axes and row.axes[-1].extent % row.lanes) and row.size <= SHORT_SUMS
 
 
 def _sums_across(nest: Nest, row: Sequence[Var]) -> bool:

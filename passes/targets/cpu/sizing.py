@@ -37,8 +37,8 @@ def widest_along(nodes: Iterable[Node], axis: Var) -> int:
         if axis not in node.axes:
             continue
         if isinstance(node, Check):
-            widest = max(widest, I64.bytes)
-        elif isinstance(node, Addressed):
+            continue  # it is as wide as its argument
+        if isinstance(node, Addressed):
             indices = (*node.access.indices, *(guard.index for guard in node.access.guards))
             if any(max(each.high, -each.low) >= WIDE_INDEX for each in indices):
                 widest = max(widest, I64.bytes)
