@@ -8,10 +8,12 @@ series of their derivatives. They compute in float64, since the terms cancel nea
 import math
 from typing import Any
 
+from ...dialects.types import F64, I32, I64
 from ..tensor import Tensor
 from ..transforms.differentiate import stop_gradient
+from .creation import astype
 from .elementwise import abs, erfc, exp, floor, isinf, isnan, log, log1p, pow, round, sqrt, where
-from .special import in_float64, polynomial
+from .special import bitcast, in_float64, polynomial
 
 _SHIFT = 10
 """From here on, the terms of `_BERNOULLI` give all the digits of a float64."""
@@ -19,10 +21,27 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 """B(2), B(4), ..."""
 _SINE = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11)]
 """sin(pi r) / r in powers of r^2, for |r| <= 1/2."""
+_ATANH = [2 / (2 * k + 1) for k in range(10)]
+"""2 atanh(r) / r in powers of r^2, for |r| <= 0.172."""
 
 
 def _sin_pi(r: Tensor) -> Tensor:
     return r * polynomial(r * r, _SINE)
+
+
+def _log(x: Tensor) -> Tensor:
+    """The logarithm of x >= 0 in vectors: a CPU's `log` of float64 takes one lane at a time.
+
+    x = 2^k m, with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh((m - 1) / (m + 1)).
+    """
+    is_small = x < 1
+    lifted = where(is_small, x * 2.0**64, x * 2.0**-64)  # away from both ends of the exponents
+    biased = bitcast(stop_gradient(lifted) * math.sqrt(2), I64) >> 52
+    m = lifted * bitcast((2 * 1023 - biased) << 52, F64)
+    k = astype(astype(biased, I32) - where(is_small, 1023 + 64, 1023 - 64), F64)
+    r = (m - 1) / (m + 1)
+    value = k * math.log(2) + r * polynomial(r * r, _ATANH)
+    return where(x == 0, -math.inf, where(isinf(x), x, value))
 
 
 def _rising(x: Tensor) -> tuple[Tensor, Any]:
@@ -41,10 +60,10 @@ def lgamma(x: Tensor) -> Tensor:
     is_small = y < _SHIFT
     z, factors = where(is_small, y + _SHIFT, y), _rising(where(is_small, y, 1))[0]
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
-    stirling = (z - 0.5) * (log(z) - 1) + polynomial(1 / (z * z), terms) / z
+    stirling = (z - 0.5) * (_log(z) - 1) + polynomial(1 / (z * z), terms) / z
     stirling += (math.log(2 * math.pi) - 1) / 2
     sine = abs(_sin_pi(where(is_negative, x - round(x), 0.5)))
-    rest = log(where(is_small, factors, 1) * where(is_negative, math.pi / sine, 1))
+    rest = _log(where(is_small, factors, 1) * where(is_negative, math.pi / sine, 1))
     value = where(is_negative, rest - stirling, stirling - rest)
     value -= where((x == 1) | (x == 2), stop_gradient(value), 0)  # exactly 0, with its slope
     return where(isinf(x), math.inf, value)
@@ -58,7 +77,7 @@ def digamma(x: Tensor) -> Tensor:
     is_small = y < _SHIFT
     z, (product, slope) = where(is_small, y + _SHIFT, y), _rising(where(is_small, y, 1))
     terms = [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)]
-    value = log(z) - 0.5 / z - polynomial(1 / (z * z), terms) / (z * z)
+    value = _log(z) - 0.5 / z - polynomial(1 / (z * z), terms) / (z * z)
     r = where(is_negative, x - round(x), 0.5)
     value -= where(is_small, slope / product, 0) + math.pi * _sin_pi(0.5 - abs(r)) / _sin_pi(r)
     return where(r == 0, math.nan, value)

@@ -41,11 +41,12 @@ def in_float64(fn: F) -> F:
 
 
 def polynomial(x: Tensor, coefficients: Sequence[Any]) -> Tensor:
-    """By Horner's rule. The constant coefficient comes first, and there are two or more."""
-    total = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = x * total + coefficient
-    return total
+    """By Estrin's scheme, whose steps do not wait for one another. The constant comes first."""
+    terms = list(coefficients)
+    while len(terms) > 1:
+        pairs = [low + x * high for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def _composed(name: str, doc: str) -> Unary:

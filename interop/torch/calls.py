@@ -192,10 +192,13 @@ def interpolate(
         return x
     if mode.endswith("linear") and result.is_floating_point() and not antialias:
         x = input.to(torch.promote_types(result.dtype, torch.float32))
-        for axis in reversed(range(len(sizes))):
-            x = _stretched(x, 2 + axis, sizes[axis], scales and scales[axis], bool(align_corners))
         layout = suggest_memory_format(input) if _is_ordinary(input) else torch.contiguous_format
-        return x.to(result.dtype, memory_format=layout, copy=True)
+        channels = 1 if layout == torch.contiguous_format else -1  # where they lie in memory
+        x, first = x.movedim(1, channels), 2 if channels == 1 else 1
+        for axis in reversed(range(len(sizes))):
+            scale = scales and scales[axis]
+            x = _stretched(x, first + axis, sizes[axis], scale, bool(align_corners))
+        return x.movedim(channels, 1).to(result.dtype, memory_format=layout, copy=True)
     return result
 
 
@@ -209,7 +212,7 @@ def _stretched(x: Tensor, axis: int, size: int, scale: Any, align_corners: bool)
         places = steps * ((length - 1) / (size - 1) if size > 1 else 0)
     else:
         places = ((steps + 0.5) * (1 / scale if scale else length / size) - 0.5).clamp(min=0)
-    below = places.long().clamp(max=length - 1)
+    below = places.int().clamp(max=length - 1)
     above = (below + 1).clamp(max=length - 1)
     share = (places - below).clamp(0, 1).view(-1, *[1] * (x.dim() - axis - 1))
     # Not a + (b - a) * share, which would turn an infinity into NaN.

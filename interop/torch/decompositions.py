@@ -1,5 +1,6 @@
 """The ops that PyTorch's graphs are brought down to: its core set, and those of `operators`."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,14 +22,15 @@ _FURTHER = """
     native_batch_norm native_batch_norm_backward native_layer_norm native_layer_norm_backward
     native_group_norm native_group_norm_backward _softmax _log_softmax gelu gelu_backward
     hardtanh leaky_relu elu linalg_vector_norm norm var_mean baddbmm addmv dot mv repeat
-    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d
-    upsample_nearest2d upsample_bilinear2d
+    upsample_nearest1d upsample_nearest2d upsample_bilinear2d
 """
 _TABLE: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
 _TABLE |= get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
 _TABLE |= LISTS | FORMULAS | {aten.index_put.default: index_put}
 for _whole in ("detach", "embedding_dense_backward", "nll_loss_forward", "select_scatter", "take"):
     _TABLE.pop(getattr(aten, _whole).default, None)
+for _whole in [op for op in _TABLE if re.match(r"aten\.(re\w+tion_pad|col2im)", str(op))]:
+    del _TABLE[_whole]
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -155,3 +157,17 @@ DECOMPOSITIONS = {
     op: _keeping_strides(op, each) if isinstance(op, torch._ops.OpOverload) else each
     for op, each in _TABLE.items()
 }
+_roll_by_indices = DECOMPOSITIONS[aten.roll.default]
+
+
+def _roll(x: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """Two slices for each axis, as in PyTorch's kernel, whose strides its fake kernel lacks."""
+    if not (dims and x.dim() and all(isinstance(n, int) and n for n in (*x.shape, *shifts))):
+        return _roll_by_indices(x, shifts, dims)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % x.shape[dim]
+        x = torch.cat([x.narrow(dim, cut, x.shape[dim] - cut), x.narrow(dim, 0, cut)], dim)
+    return x
+
+
+DECOMPOSITIONS[aten.roll.default] = _roll

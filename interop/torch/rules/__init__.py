@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     indexing,
     layers,
     movement,
+    padding,
     pointwise,
     reductions,
     resampling,

@@ -1,4 +1,4 @@
-"""The table's rules for antialiased resizing, adaptive max pooling and the gradient of padding."""
+"""The table's rules for antialiased resizing, adaptive max pooling and `fold`."""
 
 import math
 from collections.abc import Sequence
@@ -77,15 +77,24 @@ for _axes in (2, 3):
     rule(f"adaptive_max_pool{_axes}d_backward")(partial(_adaptive_max_pool_backward, _axes))
 
 
-@rule(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))
-def _replication_pad_backward(out: Tensor, grad: Any, x: Any, padding: Sequence[int]) -> Any:
-    """An element on the edge also collects the gradients of its copies."""
-    grad = widened(grad, out.dtype)
-    for axis, (low, high) in enumerate(zip(padding[::2], padding[1::2]), 1):
-        length, grad = x.shape[-axis], bl.moveaxis(grad, -axis, 0)
-        grad = bl.pad(grad, [(max(-low, 0), max(-high, 0))] + [(0, 0)] * (x.ndim - 1))
-        low, steps = max(low, 0), bl.arange(length)[(..., *[None] * (x.ndim - 1))]
-        before, after = bl.sum(grad[:low], axis=0), bl.sum(grad[low + length :], axis=0)
-        edges = bl.where(steps == 0, before, 0) + bl.where(steps == length - 1, after, 0)
-        grad = bl.moveaxis(grad[low : low + length] + edges, 0, -axis)
-    return grad
+@rule("col2im")
+def _fold(
+    out: Tensor, columns: Any, size: Any, window: Any, gaps: Any, pad: Any, stride: Any
+) -> Any:
+    """The transpose of reading each window. Autodiff makes it a sum for each pixel."""
+    columns, planes = widened(columns, out.dtype), math.prod(out.shape[:-2])
+    if not columns.size:
+        return bl.zeros(out.shape)
+    extents = zip(size, window, gaps, pad, stride)
+    counts = [(n + 2 * low - gap * (k - 1) - 1) // step + 1 for n, k, gap, low, step in extents]
+
+    def windows(image: Any) -> Any:
+        def element(plane: Any, *at: Any) -> Any:
+            i, j = (at[n] * gaps[n] + at[2 + n] * stride[n] - pad[n] for n in range(2))
+            is_inside = (i >= 0) & (i < size[0]) & (j >= 0) & (j < size[1])
+            return bl.where(is_inside, image[plane, i, j], 0)
+
+        return bl.compute((planes, *window, *counts), element)
+
+    _, pullback = bl.vjp(windows, bl.zeros((planes, *size), columns.dtype))
+    return bl.reshape(pullback(bl.reshape(columns, (planes, *window, *counts)))[0], out.shape)

@@ -10,7 +10,7 @@ from ....dialects.types import F64, I64
 from ....frontend import api as bl
 from ....frontend.tracing import Tracer, builder
 from ..tensors import is_dense
-from .table import Unsupported, converted, element, rule
+from .table import Unsupported, converted, element, in_memory_order, rule
 
 # Making tensors
 
@@ -137,7 +137,10 @@ def _split(out: Any, x: Any, sizes: Sequence[int], dim: int = 0) -> Any:
 @rule("cat")
 def _cat(out: torch.Tensor, parts: Sequence[Any], dim: int = 0) -> Any:
     parts = [bl.astype(x, element(out.dtype)) for x in parts if x.size]
-    return bl.concat(parts, dim) if parts else _empty(out)
+    if not parts:
+        return _empty(out)
+    parts, (places, *_) = zip(*(in_memory_order(x, out) for x in parts))
+    return bl.permute_dims(bl.concat(parts, places[dim]), places)
 
 
 @rule("constant_pad_nd")

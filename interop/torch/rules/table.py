@@ -14,6 +14,7 @@ from ....dialects.sizes import varies
 from ....dialects.types import BY_NUMPY_NAME, DType
 from ....frontend import api as bl
 from ....frontend.tracing import Tracer, builder
+from ..tensors import crossing_order
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -71,6 +72,16 @@ def converted(x: Any, dtype: DType) -> Any:
     if dtype.is_integer and x.element.is_float and dtype.numpy != bl.uint64:
         x = bl.astype(x, bl.int64)  # from here it wraps, where backlit would saturate
     return Tracer(builder().cast(x.value, dtype))
+
+
+def in_memory_order(x: Any, out: torch.Tensor) -> tuple[Any, list[int]]:
+    """`x` with its axes as those of `out` lie in memory, and the new place of each axis.
+
+    What a rule stores on the way is then channels-last if its result is, and is not transposed.
+    `bl.permute_dims(y, places)` goes back.
+    """
+    order = crossing_order(out)
+    return bl.permute_dims(x, order), [order.index(axis) for axis in range(x.ndim)]
 
 
 def widened(x: Any, dtype: torch.dtype) -> Any:
