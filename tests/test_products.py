@@ -101,6 +101,16 @@ def test_integers_sum_in_32_bits(dtype, k, in_pairs):
     assert ("simd.dot_pairs" in executable.ir("simd")) == in_pairs
 
 
+def test_a_transposed_left_operand_in_panels_for_rows_and_a_k_that_vary():
+    rows, length = bl.Dim("rows", max=400), bl.Dim("length", max=700)
+    axes = {0: {0: length, 1: rows}, 1: {0: length}}
+    fast = bl.jit(lambda a, b: a.T @ b, target="cpu", dynamic_axes=axes)
+    for m, k in [(1, 1), (47, 300), (56, 9), (400, 700)]:
+        a, b = whole(k, m), whole(k, 1100)
+        fast.compile(a, b).fill_arena()
+        np.testing.assert_array_equal(fast(a, b), a.T @ b)
+
+
 def test_narrow_integers_wrap():
     a, b = whole(20, 64, dtype=np.int8, most=127), whole(64, 40, dtype=np.int8, most=127)
     exactly(lambda xp, a, b: (a @ b, a[:2] @ b), a, b, strategy="thin")

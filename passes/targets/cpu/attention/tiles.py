@@ -11,6 +11,7 @@ from .....dialects import simd
 from .....dialects.index import ZERO, Index
 from .....dialects.types import dtype_of
 from ....lowering import Code
+from ..matmul.microkernel import hold
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Tiles:
             with code.loop(count, sums) as loop:
                 at = start + loop.index * width if run else right(loop.index)
                 vectors = [code.load(self.scratch, at + n, lanes) for n in range(0, width, lanes)]
-                vectors = [code.effect(simd.HoldOp, (x,), (x.type,))[0] for x in vectors]
+                vectors = [hold(code, x) for x in vectors]
                 olds, news = iter(loop.values), list[SSAValue]()
                 for place in lefts(first + loop.index):
                     scalar = code.load(self.scratch, place)

@@ -170,6 +170,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
     by_rows = ceil_div(matrices.height, best.rows) >= ceil_div(matrices.width, best.columns)
     if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target):
         best, by_rows = _Blocks(matrices.height // target.threads, panel, matrices), True
+    is_transposed = is_strided and stride_of(matrices, matrices.left, matrices.rows) == 1
     strip = tile_rows
     if packs_left or is_strided:
         strip = round_up(STRIP if packs_left else SHORT_STRIP, math.lcm(tile_rows, lanes))
@@ -186,7 +187,7 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
         terms=terms,
         packs_left=packs_left,
         packs_right=packs_right,
-        copies_left=is_strided and best.columns >= REREADS * panel,
+        copies_left=is_transposed and best.columns >= REREADS * panel,
         by_rows=by_rows,
     )
     return tiling, best.tasks

@@ -123,25 +123,18 @@ class _Step(NamedTuple):
         is_narrower = epilogue_lanes(self.matrices, lanes) < lanes
         if tiling.rounds > 1 or is_narrower or not _has_short_epilogue(self.matrices):
             tile = code.local(tiling.tile_rows * tiling.tile_vectors * lanes, self.matrices.dtype)
-        copy = None
-        if tiling.copies_left:
-            copy = code.local(tiling.tile_rows * tiling.depth, self.matrices.dtype)
         real, whole = self.matrices.real, self.panel // lanes
         rest = 0 if varies(real.width) else ceil_div(real.width % self.panel, lanes)
         with code.loop(self.rows.count, step=tiling.strip) as loop:
             first = loop.index
             height = code.minimum(tiling.strip, self.rows.count - first)
             strip = Span(self.rows.axes, self.rows.start + first, height)
-            left = (self._packed_left if tiling.packs_left else self._left_in_place)(strip)
+            readers = self._left(strip)
             with (
                 code.loop(height, step=tiling.tile_rows) as row,
                 code.loop(self.columns.count, step=self.panel) as column,
             ):
-                # A row past the end repeats the last one, and is not stored.
-                rows = [row.index + n for n in range(tiling.tile_rows)]
-                if real.height % tiling.tile_rows:
-                    rows[1:] = (code.minimum(each, height - 1) for each in rows[1:])
-                lefts = self._readers([partial(left, each) for each in rows], copy)
+                lefts = readers(row.index)
                 top = first + row.index
                 ahead = self._prefetches(later, first, row.index, column.index)
                 multiply = partial(self._multiply, lefts, tile, top, column.index, ahead)
@@ -213,6 +206,22 @@ class _Step(NamedTuple):
         indices |= spread(self.summed.axes, self.summed.start + k)
         return self.point.at(indices).value(self.matrices.rights[dot])
 
+    def _left(self, strip: Span) -> Callable[[Index], Readers]:
+        """Prepares a strip. The result gives the readers of the tile that starts at a row."""
+        tiling = self.tiling
+        if tiling.copies_left:
+            return self._left_in_panels(strip)
+        read = (self._packed_left if tiling.packs_left else self._left_in_place)(strip)
+
+        def readers(first: Index) -> Readers:
+            """A row past the end repeats the last one, and is not stored."""
+            rows = [first + n for n in range(tiling.tile_rows)]
+            if self.matrices.real.height % tiling.tile_rows:
+                rows[1:] = (self.code.minimum(each, strip.count - 1) for each in rows[1:])
+            return [partial(read, each) for each in rows]
+
+        return readers
+
     def _packed_left(self, strip: Span) -> Callable[[Index, Index], SSAValue]:
         """Packs a strip in the order that it has in memory, and gives a function that reads it."""
         code, tiling, left = self.code, self.tiling, self.matrices.left
@@ -234,31 +243,51 @@ class _Step(NamedTuple):
 
         return read
 
-    def _readers(self, rows: Readers, copy: SSAValue | None) -> list[Readers]:
-        """How the first tile across reads its rows; and with a `copy`, how the others do."""
-        if copy is None:
-            return [rows]
-        code, count = self.code, len(rows)
+    def _left_in_panels(self, strip: Span) -> Callable[[Index], Readers]:
+        """Copies a strip of a transposed operand into a panel for each tile, as BLIS packs A."""
+        code, tiling, rows, lanes = self.code, self.tiling, self.tiling.tile_rows, self.tiling.lanes
+        start, height = (
+            self.base + tiling.scratch_layout(self.matrices)[0],
+            self.matrices.real.height,
+        )
 
-        def first(row: int, k: Index) -> SSAValue:
-            code.store(value := rows[row](k), copy, k * count + row)
-            return value
+        def place(row: Index, k: Index) -> Index:
+            return start + row // rows * tiling.left_panel + k * rows
 
-        def later(row: int, k: Index) -> SSAValue:
-            return code.load(copy, k * count + row)
+        def copy(count: Index | int, is_masked: bool) -> None:
+            """A vector may be longer than a tile's rows. The next k overwrites the surplus."""
+            unroll = None if is_masked else ceil_div(tiling.strip, rows)
+            with (
+                code.loop(self.summed.count) as k,
+                code.loop(count, step=rows, unroll=unroll) as row,
+            ):
+                for at in range(0, rows, lanes):
+                    position = strip.start + row.index + at + code.lane(lanes)
+                    indices = spread(strip.axes, position)
+                    indices |= spread(self.summed.axes, self.summed.start + k.index)
+                    mask = code.below(position, height) if is_masked else None
+                    vector = self.point.at(indices, mask).value(self.matrices.left)
+                    code.store(vector, self.scratch, place(row.index, k.index) + at)
 
-        return [[partial(read, row) for row in range(count)] for read in (first, later)]
+        code.choose(
+            code.below(strip.start + tiling.strip + lanes - 1, height),
+            partial(copy, tiling.strip, False),
+            partial(copy, strip.count, True),
+        )
+        return lambda row: [
+            lambda k, n=n: code.load(self.scratch, place(row, k) + n) for n in range(rows)
+        ]
 
     def _multiply(
         self,
-        lefts: Sequence[Readers],
+        lefts: Readers,
         tile: SSAValue | None,
         row: Index,
         column: Index,
         ahead: Sequence[Prefetch],
         vectors: int,
     ) -> None:
-        """Each dot takes `vectors` vectors of the panel. `lefts` is from `_readers`.
+        """Each dot takes `vectors` vectors of the panel.
 
         The last step leaves the sums in `tile`, or if there is none, applies the epilogue itself.
         """
@@ -276,12 +305,12 @@ class _Step(NamedTuple):
             else:
                 deliver = partial(self._put, tile, ZERO, places)
             if tiling.terms >= matrices.length:
-                deliver(self._sum(lefts, rights, fetches, column, ZERO))
+                deliver(self._sum(lefts, rights, fetches, ZERO))
                 continue
             kept = self._partial_sums(row, column)
             depth = minimum(tiling.depth, maximum(matrices.real.length, 1))
             with code.loop(depth, step=tiling.terms) as run:
-                sums = self._sum(lefts, rights, fetches, column, run.index)
+                sums = self._sum(lefts, rights, fetches, run.index)
                 self._accumulate(sums, *kept, places, self.done + run.index, deliver)
 
     def _partial_sums(self, row: Index, column: Index) -> tuple[SSAValue, Index]:
@@ -295,10 +324,9 @@ class _Step(NamedTuple):
 
     def _sum(
         self,
-        lefts: Sequence[Readers],
+        lefts: Readers,
         rights: Readers,
         ahead: Sequence[Prefetch],
-        column: Index,
         first: Index,
     ) -> Sequence[SSAValue]:
         """A tile's sums of the `terms` products from `first`."""
@@ -309,10 +337,8 @@ class _Step(NamedTuple):
             replace(each, turn=each.turn * runs + first // tiling.terms, turns=each.turns * runs)
             for each in ahead
         ]
-        multiply = partial(multiply_tile, code, self.matrices.dtype, tiling.lanes, count)
-        engine = engine_of(self.matrices.dots[0])
-        ways = [partial(multiply, each, rights, ahead, first, engine) for each in lefts]
-        return code.choose(code.below(column, 1), *ways) if tiling.copies_left else ways[0]()
+        dtype, engine = self.matrices.dtype, engine_of(self.matrices.dots[0])
+        return multiply_tile(code, dtype, tiling.lanes, count, lefts, rights, ahead, first, engine)
 
     def _put(
         self, memory: SSAValue, start: Index, places: Sequence[int], sums: Sequence[SSAValue]

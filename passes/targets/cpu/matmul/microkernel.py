@@ -18,6 +18,11 @@ STRETCH = 32
 """Steps along K between two bursts of prefetches. Short bursts do not stall the loads."""
 
 
+def hold(code: Code, vector: SSAValue) -> SSAValue:
+    """Each row of a tile uses the vector. If each loaded it again, loads would be the limit."""
+    return code.effect(simd.HoldOp, (vector,), (vector.type,))[0]
+
+
 def multiply_tile(
     code: Code,
     dtype: DType,
@@ -35,6 +40,7 @@ def multiply_tile(
     def run(first: Index, count: Index, sums: Sequence[SSAValue]) -> list[SSAValue]:
         with code.loop(count, sums) as loop:
             vectors, olds = [right(first + loop.index) for right in rights], iter(loop.values)
+            vectors = [hold(code, vector) for vector in vectors]
             values: list[SSAValue] = []
             for left in lefts:
                 scalar = left(first + loop.index)

@@ -40,7 +40,7 @@ class Tiling:
     packs_right: bool
     """Whether the right operand is packed into panels as wide as a tile, or is so already."""
     copies_left: bool
-    """Whether the first tile across leaves a compact copy of its unpacked rows for the others."""
+    """Whether a transposed left operand is instead copied into panels as tall as a tile."""
     by_rows: bool
     """Whether a task's consecutive blocks have the same rows, or the same columns."""
 
@@ -60,10 +60,16 @@ class Tiling:
         """`extent` in an odd number of vectors, so that rows fall into different cache sets."""
         return (ceil_div(extent, self.lanes) | 1) * self.lanes
 
+    @property
+    def left_panel(self) -> int:
+        """The elements of one panel of `copies_left`, with room for its last vector."""
+        return self.padded(self.tile_rows * self.depth + self.lanes)
+
     def scratch_layout(self, matrices: Matrices) -> tuple[int, int, int]:
         """Where, in a thread's scratch, the panels, the left operand and the partial sums end."""
         columns = self.columns * len(matrices.rights)
         right = self.packs_right * columns * (self.padded(self.depth))
         left = self.packs_left * self.padded(self.strip) * self.padded(self.depth)
+        left = self.strip // self.tile_rows * self.left_panel if self.copies_left else left
         sums = self.rows * columns if self.depth < matrices.length else 0
         return right, right + left, right + left + sums

@@ -31,6 +31,7 @@ from ...matrices import Matrices
 from ...ordering import spread
 from ..engines import multiply_add
 from ..loops import SUM_BLOCK, task_loop
+from ..matmul.microkernel import hold
 from ..packing import Span
 from ..sizing import epilogue_lanes
 from .blocking import LONGEST_RUN, Blocking
@@ -108,10 +109,6 @@ class _Block:
         value = code.select(point.mask, point.value(node), self._zero())
         return code.splat(value, self.blocking.lanes)
 
-    def _held(self, vector: SSAValue) -> SSAValue:
-        """Each row of the tile uses it, and must not load it again."""
-        return self.code.effect(simd.HoldOp, (vector,), (vector.type,))[0]
-
     def _pack_rows(self) -> None:
         code, matrices, lanes = self.code, self.matrices, self.blocking.lanes
         length = extent_of(matrices.summed)
@@ -143,7 +140,7 @@ class _Block:
                 olds, news = iter(sums), list[SSAValue]()
                 for each in columns:
                     point = self._matrix_at(k + code.lane(lanes), each, mask)
-                    vector = self._held(self._vector(point, right))
+                    vector = hold(code, self._vector(point, right))
                     news += [multiply_add(code, left, vector, next(olds)) for left in lefts]
                 return news
 
@@ -244,7 +241,7 @@ class _Block:
         def vector(k: Index, at: Index) -> SSAValue:
             at += code.lane(lanes)
             mask = None if is_whole else code.below(at, self.columns.count)
-            return self._held(self._vector(self._matrix_at(k, at, mask), right))
+            return hold(code, self._vector(self._matrix_at(k, at, mask), right))
 
         with code.loop(self.height, step=blocking.tile_rows) as row:
             rows, zeros = self._tile_rows(row.index), [self._zero()] * len(offsets)
