@@ -103,7 +103,9 @@ def main():
                 start = clock()
                 function(*arguments)
                 best[at] = min(best[at], clock() - start)
-        print(f"{name:34}{best[0] * 1e3:9.2f}{best[1] * 1e3:9.2f}{best[1] / best[0]:7.2f}", flush=True)
+        print(
+            f"{name:34}{best[0] * 1e3:9.2f}{best[1] * 1e3:9.2f}{best[1] / best[0]:7.2f}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -124,8 +124,13 @@ class CPrinter(Printer):
         return self.pointer(op.buffer, self[op.index]), self[op.offsets], mask
 
     def print_gather(self, op: shared.GatherOp) -> None:
-        operands = self._indirect(op)
-        if element_of(op.offsets) is I32:
+        operands, (element, lanes) = self._indirect(op), register_of(op.result.type)
+        has_instruction = element.bytes == 4 and element_of(op.offsets) is I32
+        if op.mask is None and not has_instruction:
+            # Written as a loop, the lanes would pass through memory, and stall the vector's load.
+            loads = [f"({operands[0]})[{operands[1]}[{lane}]]" for lane in range(lanes)]
+            self.define(op.result, self.pack(op.result.type, loads))
+        elif element_of(op.offsets) is I32:
             self.define(op.result, self.call("gather", op.result, *operands))
         else:
             vector = self.type_name(op.result.type)

@@ -96,7 +96,7 @@ def test_threads_share_one_long_row():
     n = 70_001
     lopsided = np.where(np.isin(np.arange(n), np.arange(256) * n // 256), -1, np.arange(n) % 977)
     text = bl.jit(bl.argsort, target="cpu").compile(np.zeros(n, np.int32)).ir("kern")
-    text, edits = re.subn(r"parts = \d+, tasks = \d+", "parts = 3, tasks = 3", text)
+    text, edits = re.subn(r"splits = .*tasks = \d+", "splits = 2, parts = 3, tasks = 3", text)
     run = bl.compile(text, target="cpu")
     assert edits == 1
     for x in (keys((n,), "int32"), np.zeros(n), np.arange(n)[::-1], lopsided):

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ...dialects.sizes import bound, surely
 from ...dialects.ten import ArgsortOp
 from ...dialects.types import I32, I64
@@ -9,6 +11,7 @@ from ..eager import staged
 from ..locations import error
 from ..tensor import ArrayLike, Tensor
 from ..tracing import Tracer, builder, operand
+from ..transforms.scan import scan
 from .creation import astype, zeros
 from .elementwise import equal, isnan, where
 from .indexing import take, take_along_axis
@@ -17,8 +20,8 @@ from .promotion import operands, shape_of
 from .reductions import any as any_of
 from .sizes import axis_of, integer
 
-FEW_ENTRIES = 128
-"""A vector compares with so many entries of a table in the time of a binary search's gathers."""
+FEW_ENTRIES = 24
+"""Comparing a value with so many entries of a table takes the time of a binary search."""
 
 
 @staged
@@ -85,12 +88,16 @@ def places(table: Tensor, values: Tensor, side: str) -> Tensor:
     if bound(length) <= FEW_ENTRIES:
         entries = table if table.ndim == 1 else expand_dims(table, -2)
         return astype(passes(entries, expand_dims(values, -1)), dtype).sum(axis=-1, dtype=dtype)
+
+    def advance(count: Tensor, step: Tensor) -> tuple[Tensor, None]:
+        pick = take if table.ndim == 1 else take_along_axis
+        entry = pick(table, count + (step - 1), -1, mode="clamp")
+        return where(passes(entry, values), count + step, count), None
+
+    # A step for all values at once overlaps their loads. In one value's search each load waits.
+    steps = 1 << np.arange(bound(length).bit_length(), dtype=dtype.numpy)[::-1]
+    count, _ = scan(advance, zeros(values.shape, dtype), steps)
     # Past its end the table repeats its last entry, so a value that passes that counts too many.
-    count = zeros(values.shape, dtype)
-    for bit in reversed(range(bound(length).bit_length())):
-        at = count + ((1 << bit) - 1)
-        entry = (take if table.ndim == 1 else take_along_axis)(table, at, -1, mode="clamp")
-        count = where(passes(entry, values), count + (1 << bit), count)
     return where(count < length, count, length)
 
 

@@ -218,6 +218,29 @@ def contract(p):
     p.add(f"contract {spec}", raw(lambda x, y: ten.ContractOp(spec, x, y, dtype)), x, y)
 
 
+@move(1)
+def argsort(p):
+    x = p.pick(rank=1)
+    axis, descending = p.rng.randrange(p[x].ndim), p.chance(0.5)
+    length = p[x].shape[axis]
+    count = p.rng.choice([length, p.rng.randint(0, length), min(length, 2)])
+    order = p.add("argsort", raw(lambda x: ten.ArgsortOp(x, axis, descending, count)), x)
+    if length and p.chance(0.7):
+        p.add("sorted", lambda x, at: bl.take_along_axis(x, at, axis, mode="clamp"), x, order)
+
+
+@move(1)
+def ragged_dot(p):
+    x = p.pick("iuf" if p.chance(0.15) else "f", rank=2)
+    (*batch, m, k), groups, n = p[x].shape, p.rng.randint(1, 5), p.extent()
+    if math.prod([*batch, max(m, groups), max(k, 1), n]) > 16 * p.most:
+        raise Rejected
+    outer, rng = p.chance(0.4), np.random.default_rng(p.rng.getrandbits(32))
+    y = p.like([*batch, m, n] if outer else [*batch, groups, k, n], p[x].dtype)
+    sizes = p.input(rng.integers(-1, 2 * m // groups + 2, [*batch, groups]))
+    p.add("ragged_dot", raw(lambda *xs: ten.RaggedDotOp(*xs, outer=outer)), x, y, sizes)
+
+
 def addresses(p, x):
     """Indices into `x` that do not fail, and the rest of a gather's or a scatter's operands."""
     shape, mode = p[x].shape, p.rng.choice(["wrap", "wrap", "strict", "clamp", "drop"])

@@ -6,7 +6,8 @@ a vector of keys at a time, those that come before. Many go through an LSD radix
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from xdsl.dialects.arith import ShRUIOp
@@ -15,10 +16,12 @@ from xdsl.ir import SSAValue
 from .....dialects.index import ZERO, Index
 from .....dialects.types import BOOL, I64, DType, dtype_of
 from ....lowering import Code
-from ....rounding import ceil_div
 
 COUNTED_VECTORS = 12
 """Up to so many vectors of keys, comparing all pairs is faster than the radix sort's passes."""
+DIGIT_BITS = 8
+BUCKETS = 1 << DIGIT_BITS
+"""Of one pass. They are few enough for the lines that are being filled to stay in L1."""
 
 Pair = tuple[SSAValue, SSAValue]
 
@@ -34,6 +37,8 @@ class Pairs(NamedTuple):
     start: Index
     room: int
     lanes: int
+    is_flipped: bool = False
+    """Whether side 1 lies before side 0."""
 
     @property
     def dtype(self) -> DType:
@@ -41,7 +46,7 @@ class Pairs(NamedTuple):
         return dtype_of(self.memory)
 
     def _place(self, side: Index | int, at: Index) -> Index:
-        return self.start + side * (2 * self.room) + at
+        return self.start + side * ((-2 if self.is_flipped else 2) * self.room) + at
 
     def key(self, side: Index | int, at: Index, lanes: int = 1) -> SSAValue:
         return self.code.load(self.memory, self._place(side, at), lanes)
@@ -56,7 +61,7 @@ class Pairs(NamedTuple):
         self.code.store(pair[0], self.memory, self._place(side, at))
         self.code.store(pair[1], self.memory, self._place(side, at) + self.room)
 
-    def sort(self, count: Index, digit_bits: int) -> Index:
+    def sort(self, count: Index) -> Index:
         """Sorts the first `count` pairs of side 0 by their keys. Gives the side they end on."""
         code = self.code
 
@@ -65,7 +70,7 @@ class Pairs(NamedTuple):
             return [code.constant(1, I64)]
 
         is_few = code.below(count, COUNTED_VECTORS * self.lanes + 1)
-        (side,) = code.choose(is_few, few, lambda: self._sort_by_radix(count, digit_bits))
+        (side,) = code.choose(is_few, few, lambda: self._sort_by_radix(count))
         return code.variable(side, 2)
 
     def sort_by_counting(self, count: Index) -> None:
@@ -94,42 +99,75 @@ class Pairs(NamedTuple):
                 at = code.variable(code.load(ranks, each.index), self.room)
                 self.put(1, at, self.get(0, first + each.index))
 
-    def _sort_by_radix(self, count: Index, bits: int) -> Sequence[SSAValue]:
-        """One counting sort for each digit of key - least key, unless it is 0 in all the keys.
+    @contextmanager
+    def buckets(self, count: Index) -> Iterator[tuple[Pairs, Index, Index]]:
+        """Splits the pairs by their highest digit (MSD), so that the other passes stay in a cache.
+
+        It is a loop over the buckets, which gives each one's pairs, first rank and count.
+        """
+        code, dtype = self.code, self.dtype
+        least, spread = self._range(count)
+        below = code.apply(
+            "sub",
+            dtype,
+            code.constant(dtype.bits - DIGIT_BITS, dtype),
+            code.apply("clz", dtype, spread),
+        )
+        shift = code.apply("max", dtype, below, code.constant(0, dtype))
+        ends = self._pass(ZERO, count, least, shift)
+        with code.loop(BUCKETS, [code.constant(0, dtype)]) as loop:
+            start, end = loop.values[0], code.load(ends, loop.index)
+            first = code.variable(start, self.room)
+            size = code.variable(code.apply("sub", dtype, end, start), self.room)
+            with code.when(code.below(0, size)):
+                other_side = self._place(1, first)
+                yield self._replace(start=other_side, is_flipped=not self.is_flipped), first, size
+            loop.values = [end]
+
+    def _sort_by_radix(self, count: Index) -> Sequence[SSAValue]:
+        """One pass for each digit of key - least key, unless that digit is 0 in all the keys.
 
         So small integers take one pass whatever their type, and 16-bit floats two.
         """
         code, dtype = self.code, self.dtype
         least, spread = self._range(count)
-        starts, mask = code.local(1 << bits, dtype), code.constant((1 << bits) - 1, dtype)
-        zero, one = code.constant(0, dtype), code.constant(1, dtype)
-        with code.loop(ceil_div(dtype.bits, bits), [code.constant(0, I64)]) as turn:
-            shift, side = code.index(turn.index * bits, dtype), code.variable(turn.values[0], 2)
-            digit = lambda x: code.apply("and", dtype, code.op(ShRUIOp, x, shift), mask)
-            bucket = lambda key: code.variable(
-                digit(code.apply("sub", dtype, key, least)), 1 << bits
-            )
-
-            def take_place(key: SSAValue) -> SSAValue:
-                place = code.load(starts, at := bucket(key))
-                code.store(code.apply("add", dtype, place, one), starts, at)
-                return place
-
-            with code.when(code.compare("ne", digit(spread), zero), turn.values) as needed:
-                with code.loop(1 << bits, step=self.lanes) as loop:
-                    code.store(code.splat(zero, self.lanes), starts, loop.index)
-                with code.loop(count, unroll=2) as loop:
-                    take_place(self.key(side, loop.index))
-                with code.loop(1 << bits, [zero], unroll=4) as loop:
-                    size = code.load(starts, loop.index)
-                    code.store(loop.values[0], starts, loop.index)
-                    loop.values = [code.apply("add", dtype, loop.values[0], size)]
-                with code.loop(count) as loop:
-                    pair = self.get(side, loop.index)
-                    self.put(1 - side, code.variable(take_place(pair[0]), self.room), pair)
+        with code.loop(dtype.bits, [code.constant(0, I64)], step=DIGIT_BITS) as turn:
+            shift, side = code.index(turn.index, dtype), code.variable(turn.values[0], 2)
+            differs = code.compare("ne", self._digit(spread, shift), code.constant(0, dtype))
+            with code.when(differs, turn.values) as needed:
+                self._pass(side, count, least, shift)
                 needed.values = [code.index(1 - side, I64)]
             turn.values = needed.values
         return turn.values
+
+    def _digit(self, x: SSAValue, shift: SSAValue) -> SSAValue:
+        code, dtype = self.code, self.dtype
+        mask = code.constant(BUCKETS - 1, dtype)
+        return code.apply("and", dtype, code.op(ShRUIOp, x, shift), mask)
+
+    def _pass(self, side: Index, count: Index, least: SSAValue, shift: SSAValue) -> SSAValue:
+        """A counting sort by one digit, to the other side. Gives where each digit's pairs end."""
+        code, dtype = self.code, self.dtype
+        places, zero = code.local(BUCKETS, dtype), code.constant(0, dtype)
+
+        def take_place(key: SSAValue) -> SSAValue:
+            digit = self._digit(code.apply("sub", dtype, key, least), shift)
+            place = code.load(places, at := code.variable(digit, BUCKETS))
+            code.store(code.apply("add", dtype, place, code.constant(1, dtype)), places, at)
+            return place
+
+        with code.loop(BUCKETS, step=self.lanes) as loop:
+            code.store(code.splat(zero, self.lanes), places, loop.index)
+        with code.loop(count, unroll=2) as loop:
+            take_place(self.key(side, loop.index))
+        with code.loop(BUCKETS, [zero], unroll=4) as loop:
+            size = code.load(places, loop.index)
+            code.store(loop.values[0], places, loop.index)
+            loop.values = [code.apply("add", dtype, loop.values[0], size)]
+        with code.loop(count) as loop:
+            pair = self.get(side, loop.index)
+            self.put(1 - side, code.variable(take_place(pair[0]), self.room), pair)
+        return places
 
     def _range(self, count: Index) -> tuple[SSAValue, SSAValue]:
         """The least key, and the bits that are set in any key's distance from it."""

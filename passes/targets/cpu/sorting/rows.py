@@ -24,7 +24,8 @@ class Row(NamedTuple):
     """At which the batch is bound."""
     sort: Sort
     pairs: Pairs
-    digit_bits: int
+    splits: int
+    """Times that the pairs are first split into buckets by their highest digit."""
 
     def sort_whole(self) -> None:
         code, pairs = self.point.code, self.pairs
@@ -76,7 +77,7 @@ class Row(NamedTuple):
     def _keep_best(self, count: Index) -> list[SSAValue]:
         """Gives the new count, and the largest key that is still a candidate."""
         code, pairs, dtype = self.point.code, self.pairs, self.pairs.dtype
-        side = pairs.sort(count, self.digit_bits)
+        side = pairs.sort(count)
         with code.loop(self.sort.count) as loop:
             pairs.put(0, loop.index, pairs.get(side, loop.index))
         worst = pairs.key(0, code.maximum(self.sort.count - 1, 0))
@@ -145,7 +146,12 @@ class Row(NamedTuple):
 
     def _sort_and_store(self, count: Index, first_rank: Index) -> None:
         code, sort = self.point.code, self.sort
-        side = self.pairs.sort(count, self.digit_bits)
+        if self.splits:
+            with self.pairs.buckets(count) as (pairs, first, size):
+                bucket = self._replace(pairs=pairs, splits=self.splits - 1)
+                bucket._sort_and_store(size, first_rank + first)
+            return
+        side = self.pairs.sort(count)
         with code.loop(code.minimum(count, sort.count - first_rank)) as loop:
             position = code.convert(self.pairs.position(side, loop.index), I64)
             axes, known = sort.found(first_rank + loop.index, position)

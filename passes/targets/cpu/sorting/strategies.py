@@ -26,9 +26,8 @@ from ..sizing import most_tasks
 from .pairs import Pairs
 from .rows import Row
 
-NARROW_DIGIT, WIDE_DIGIT = 8, 11
-LONG_ROW = 1 << 13
-"""From so many keys on, the pass that wide digits save pays for their 2,048 buckets."""
+CACHED_KEYS = 1 << 15
+"""More keys than this, with their positions and on both sides, do not fit into L2."""
 TASK_KEYS = 1 << 12
 """Keys whose sort is worth waking a thread for."""
 PART_KEYS = 1 << 14
@@ -47,8 +46,8 @@ class _Sorting(CpuStrategy):
 
     lanes: Annotated[int, PowerOfTwo(2, 64)]
     """Keys in a vector."""
-    digit_bits: Annotated[int, Between(6, 12)]
-    """Bits of a key that one pass of the radix sort takes."""
+    splits: Annotated[int, Between(0, 3)]
+    """Passes by the highest digit (MSD) that first cut the keys into ever smaller buckets."""
 
     def _most_pairs(self, sort: Sort) -> int:
         raise NotImplementedError
@@ -87,12 +86,13 @@ class _Sorting(CpuStrategy):
             slot = row if bound(rows) <= slots else code.identifier(simd.WorkerOp, slots)
             pairs = Pairs(code, start.memory[sort.nest.scratch], slot * 4 * room, room, self.lanes)
             point = start.at(spread(sort.batch, row))
-            yield Row(point, sort, pairs, self.digit_bits), number % parts
+            yield Row(point, sort, pairs, self.splits), number % parts
 
 
 def _common_fields(sort: Sort, pairs: int, target: Target) -> tuple[int, int]:
     lanes = target.vector_bytes // sort.key.dtype.bytes
-    return lanes, WIDE_DIGIT if pairs >= LONG_ROW else NARROW_DIGIT
+    # Two splits leave few enough keys for counting, which spares wide keys their other six passes.
+    return lanes, (2 if sort.key.dtype.bytes == 8 else 1) if pairs > CACHED_KEYS else 0
 
 
 def _tasks(sort: Sort, keys: int, target: Target) -> int:
