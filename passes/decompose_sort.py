@@ -1,5 +1,6 @@
 """The pass `decompose-sort`, and the bitonic sorting network that it writes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,15 +11,18 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import ten
-from ..dialects.sizes import bound
+from ..dialects.sizes import bound, varies
 from ..dialects.target import target_of
-from ..dialects.types import I32, I64, count_of, dtype_of, shape_of, tensor
+from ..dialects.types import I32, I64, count_of, dtype_of, layout_of, shape_of, tensor
 from .editing import erase_dead, replace
+from .rounding import ceil_div
 
 SHORT_ROW = 1 << 10
 """Up to this length, comparing all pairs in shared memory moves far less than the network does."""
 FEW_PAIRS = 1 << 30
 """So many comparisons take a GPU about as long as the network's hundred launches."""
+LEAST_SHRINK = 4
+"""A round of a top-k must shorten the row by this factor, or the network is used."""
 
 Precedes = Callable[[Sequence[SSAValue], Sequence[SSAValue]], SSAValue]
 """From the keys of two elements, whether the first must come before the second."""
@@ -26,9 +30,9 @@ Precedes = Callable[[Sequence[SSAValue], Sequence[SSAValue]], SSAValue]
 
 @dataclass(frozen=True)
 class DecomposeSort(ModulePass):
-    """Expands a sort of long rows into a bitonic network, where the target is a GPU.
+    """For a GPU, expands a sort of long rows into a bitonic network, and a top-k into short ones.
 
-    With `all`, it does so for every sort and every target.
+    With `all`, every sort becomes a network, for any target.
     """
 
     name = "decompose-sort"
@@ -39,23 +43,51 @@ class DecomposeSort(ModulePass):
         if not self.all and not (target and target.is_cuda):
             return
         for sort in [each for each in op.walk() if isinstance(each, ten.ArgsortOp)]:
-            length = bound(sort.length)
-            if self.all or (length > SHORT_ROW and length * count_of(sort.input) > FEW_PAIRS):
-                replace(sort, [_decomposed(ten.Builder(sort), sort)])
+            if self.all or _is_long(sort.length, count_of(sort.input)):
+                b, order = ten.Builder(sort), with_last(len(shape_of(sort.input)), sort.axis.data)
+                rows, descending = b.permute(sort.input, order), sort.descending is not None
+                first = (_by_network if self.all else _first)(b, rows, sort.count, descending)
+                replace(sort, [b.permute(first, order)])
 
 
-def _decomposed(b: ten.Builder, op: ten.ArgsortOp) -> SSAValue:
+def _is_long(length: int, keys: int) -> bool:
+    return bound(length) > SHORT_ROW and bound(length) * keys > FEW_PAIRS
+
+
+def _first(b: ten.Builder, x: SSAValue, count: int, descending: bool) -> SSAValue:
+    """The first `count` positions of each row. A few are picked in rounds, as in a tournament.
+
+    Each chunk of the row passes on its own best, in order, so ties still go to the earlier key.
+    """
+    (*batch, length), dtype = layout_of(x)
+    last = len(batch)
+    if not _is_long(length, count_of(x)):
+        return b.value(ten.ArgsortOp(x, last, descending, count))
+    if varies(count) or count * LEAST_SHRINK > SHORT_ROW:
+        return _by_network(b, x, count, descending)
+    chunks = ceil_div(length, SHORT_ROW)
+    worst = dtype.lowest if descending else math.nan if dtype.is_float else dtype.highest
+    padded = b.pad(x, [0] * (last + 1), [0] * last + [chunks * SHORT_ROW - length], value=worst)
+    parts = b.reshape(padded, [*batch, chunks, SHORT_ROW])
+    best = b.value(ten.ArgsortOp(parts, last + 1, descending, count))
+    starts = b.mul(b.iota(shape_of(best), last, I64), SHORT_ROW)
+    keys, positions = (
+        b.reshape(each, [*batch, chunks * count])
+        for each in (take(b, parts, best), b.add(best, starts))
+    )
+    return take(b, positions, _first(b, keys, count, descending))
+
+
+def _by_network(b: ten.Builder, x: SSAValue, count: int, descending: bool) -> SSAValue:
     def precedes(first: Sequence[SSAValue], second: Sequence[SSAValue]) -> SSAValue:
-        (x,), (y,) = (second, first) if op.descending else (first, second)
-        if not dtype_of(x).is_float:
-            return b.apply("lt", x, y)
-        is_nan_after = b.apply("and", b.apply("eq", x, x), b.apply("ne", y, y))
-        return b.apply("or", b.apply("lt", x, y), is_nan_after)
+        (u,), (v,) = (second, first) if descending else (first, second)
+        if not dtype_of(u).is_float:
+            return b.apply("lt", u, v)
+        is_nan_after = b.apply("and", b.apply("eq", u, u), b.apply("ne", v, v))
+        return b.apply("or", b.apply("lt", u, v), is_nan_after)
 
-    shape = shape_of(op.result)
-    order = with_last(len(shape), op.axis.data)
-    positions = b.permute(network(b, [b.permute(op.input, order)], precedes), order)
-    return b.cast(b.slice(positions, [0] * len(shape), shape), I64)
+    shape = (*shape_of(x)[:-1], count)
+    return b.cast(b.slice(network(b, [x], precedes), [0] * len(shape), shape), I64)
 
 
 def with_last(rank: int, axis: int) -> list[int]:

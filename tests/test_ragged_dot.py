@@ -138,3 +138,23 @@ def test_one_program_takes_any_number_of_rows(target):
         for sizes in routings(m, 3):
             for actual, wanted in zip(run(x, w, dy, sizes), reference(x, w, dy, sizes)):
                 np.testing.assert_allclose(actual, wanted, 1e-5, 1e-4)
+
+
+@pytest.mark.slow
+def test_layers_of_experts_in_a_scan_and_under_a_budget(compiled_target):
+    def layer(x, weights):
+        router, up = weights
+        scores, chosen = bl.top_k(x @ router, 1)
+        order = bl.argsort(chosen[:, 0])
+        sizes = bl.zeros(3, bl.int32).at[chosen[:, 0]].add(1)
+        return x + scores * bl.tanh(bl.ragged_dot(x[order], up, sizes))[bl.argsort(order)], None
+
+    step = bl.grad(lambda weights, x: bl.mean(bl.scan(layer, x, weights)[0] ** 2))
+    arrays = (normal(8, 6, 3) / 3, normal(8, 3, 6, 6, seed=1) / 3), normal(60, 6, seed=2)
+    expected = bl.jit(step, target="numpy")(*arrays)
+    free = bl.jit(step, target=compiled_target).compile(*arrays).stats
+    budget = free.arena_bytes - 4 * 60 * 6 * 8
+    tight = bl.jit(step, target=compiled_target, memory_budget=budget).compile(*arrays)
+    assert tight.stats.arena_bytes <= budget
+    for actual, wanted in zip(tight(*arrays), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-9, 1e-12)

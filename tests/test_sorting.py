@@ -111,6 +111,22 @@ def test_a_gpu_sorts_long_rows_by_a_network(cuda_target, monkeypatch):
     assert "ten.argsort" not in executable.ir("ten")
 
 
+def test_a_gpu_selects_from_long_rows_in_rounds(cuda_target, monkeypatch):
+    """The padding must lose even to a row that has only the worst key."""
+    monkeypatch.setattr(decompose_sort, "SHORT_ROW", 8)
+    monkeypatch.setattr(decompose_sort, "FEW_PAIRS", 0)
+    x = keys((4, 41), "float32", seed=6)
+    x[0], x[1] = np.nan, -np.inf
+    text = check(cuda_target, (x, 1, False, 2), (x, 1, True, 2)).ir("ten")
+    assert text.count("ten.argsort") == 6 and "ten.scan" not in text
+
+    function = lambda x: (bl.top_k(x, 2)[1], bl.argsort(x, descending=True))
+    run = bl.jit(function, target=cuda_target, dynamic_axes={0: {1: bl.Dim("t", min=2, max=41)}})
+    for part in (x[:, :2], x[:, :17], x):
+        order = order_of(part, descending=True)
+        assert [each.tolist() for each in run(part)] == [order[:, :2].tolist(), order.tolist()]
+
+
 def test_the_gradient_follows_each_value(target):
     x, scale = np.float32([[3, 1, 3, 2], [0, 5, -0.0, 4]]), np.float32([1, 10, 100])
     loss = lambda x: bl.sum(bl.top_k(x, 3)[0] * scale)

@@ -108,7 +108,7 @@ class Grouped(NamedTuple):
         flow = Dataflow()
         flow.location = op.location
         dot = flow.add(Dot(left, right, (summed,), op.flops, op.tf32))
-        results = dict[Node, Node].fromkeys(nest.of_type(Result), dot)
+        results: dict[Node, Node] = dict.fromkeys(nest.of_type(Result), dot)
         copies = flow.copy(ancestors(nest.stores, results), {}, given=results)
         stores = tuple(cast(Store, copies[store]) for store in nest.stores)
         batch = tuple(axis for axis in nest.axes if axis not in op.roles)

@@ -54,7 +54,7 @@ Composite.READERS[kern.ArgsortOp] = lambda op, args: Argsort(args[0], op.axes.da
 
 
 class Sort(NamedTuple):
-    """For each point of `batch`, the first `count` positions of `length` keys, in their order."""
+    """For each point of `batch`, the first `ranks` positions of `length` keys, in their order."""
 
     nest: Nest
     batch: tuple[Var, ...]
@@ -77,7 +77,7 @@ class Sort(NamedTuple):
         return self.j.extent
 
     @property
-    def count(self) -> int:
+    def ranks(self) -> int:
         return self.r.extent if self.r else 1
 
     def found(

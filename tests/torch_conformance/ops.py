@@ -30,9 +30,18 @@ from .workers import each_in_a_process
 VERDICTS = ("compiled", "fallen back", "wrong", "crashed")
 BATCH = 24
 """Samples that are compiled as one function, since a compile has a large fixed cost."""
+OPEN_TIES = ("topk", "kthvalue", "msort")
+"""PyTorch does not say which of several equal elements these pick."""
 
 # The samples of random ops set the seed, which Dynamo cannot trace. `observe` sets it for them.
 op_tests.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+
+def without_ties(x):
+    """Distinct integers in the shape of `x`, or as many neighbouring bfloat16s."""
+    ranks = torch.randperm(x.numel()).view(x.shape)
+    distinct = (ranks + 0x2000).short().view(x.dtype) if x.dtype == torch.bfloat16 else ranks
+    return distinct.to(x.dtype).requires_grad_(x.requires_grad)
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,10 @@ class Entry:
             )
             samples = info.sample_inputs("cpu", dtype, with_gradients and dtype.is_floating_point)
             has_values = "empty" not in info.name and not info.name.startswith("resize")
-            return [Call(info.op, (x.input, *x.args), x.kwargs, has_values) for x in samples]
+            given = (
+                without_ties if info.name in OPEN_TIES and dtype != torch.float32 else lambda x: x
+            )
+            return [Call(info.op, (given(x.input), *x.args), x.kwargs, has_values) for x in samples]
         calls = []
         for training in [True, False] if info.train_and_eval_differ else [True]:
             for sample in info.module_inputs_func(info, "cpu", dtype, True, training=training):

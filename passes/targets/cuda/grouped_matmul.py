@@ -118,12 +118,12 @@ class GroupedMatmul(Matmul):
         """The epilogue of a tile of the rows that no group takes."""
         code, columns = point.code, grouped.nest.axes[-2]
         assert isinstance(code, Threads)
+        zero = code.constant(0, grouped.dot.dtype)
         with code.loop(self.rows * self.columns, step=BLOCK, unroll=1) as loop:
             cell = loop.index + code.thread
             row, column = top + cell // self.columns, left + cell % self.columns
             inside = code.both(
                 code.below(row, grouped.m.extent), code.below(column, columns.extent)
             )
-            known = {grouped.dot: code.constant(0, grouped.dot.dtype)}
             place = {grouped.m: row, columns: column, grouped.g: ZERO}
-            point.at(place, inside, known).store(grouped.nest.stores)
+            point.at(place, inside, {grouped.dot: zero}).store(grouped.nest.stores)

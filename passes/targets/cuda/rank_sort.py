@@ -80,6 +80,6 @@ class RankSort(CudaStrategy):
                 loop.values = [code.apply("add", counter, loop.values[0], one)]
             step.values = loop.values
         rank = code.variable(step.values[0], volume([sort.j]) + 1)
-        with code.when(code.both(point.mask, code.below(rank, sort.count))):
+        with code.when(code.both(point.mask, code.below(rank, sort.ranks))):
             axes, known = sort.found(rank, code.index(own, I64))
             row.at(axes, known=known).store(nest.stores)

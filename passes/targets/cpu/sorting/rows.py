@@ -78,13 +78,13 @@ class Row(NamedTuple):
         """Gives the new count, and the largest key that is still a candidate."""
         code, pairs, dtype = self.point.code, self.pairs, self.pairs.dtype
         side = pairs.sort(count)
-        with code.loop(self.sort.count) as loop:
+        with code.loop(self.sort.ranks) as loop:
             pairs.put(0, loop.index, pairs.get(side, loop.index))
-        worst = pairs.key(0, code.maximum(self.sort.count - 1, 0))
+        worst = pairs.key(0, code.maximum(self.sort.ranks - 1, 0))
         # A later key that ties with the worst loses. Below the least integer there is no limit.
         worst = code.apply("max", dtype, worst, code.constant(dtype.lowest + 1, dtype))
         limit = code.apply("sub", dtype, worst, code.constant(1, dtype))
-        return [code.index(self.sort.count, I64), limit]
+        return [code.index(self.sort.ranks, I64), limit]
 
     def _vector(self, first: Index) -> Pair:
         """Keys and their positions. A lane past the end of the row has the largest key."""
@@ -152,7 +152,7 @@ class Row(NamedTuple):
                 bucket._sort_and_store(size, first_rank + first)
             return
         side = self.pairs.sort(count)
-        with code.loop(code.minimum(count, sort.count - first_rank)) as loop:
+        with code.loop(code.minimum(count, sort.ranks - first_rank)) as loop:
             position = code.convert(self.pairs.position(side, loop.index), I64)
             axes, known = sort.found(first_rank + loop.index, position)
             self.point.at(axes, known=known).store(sort.nest.stores)

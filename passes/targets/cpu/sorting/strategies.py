@@ -119,7 +119,7 @@ class Selection(_Sorting):
         if not isinstance(nest.composite, Argsort):
             return None
         sort = Sort.of(nest)
-        capacity = bound(sort.count) + max(bound(sort.count), SPARE_CANDIDATES)
+        capacity = bound(sort.ranks) + max(bound(sort.ranks), SPARE_CANDIDATES)
         if 2 * capacity > bound(sort.length):
             return None
         keys = volume(sort.batch) * (2 * capacity + bound(sort.length) // SCAN_SPEEDUP)
@@ -130,7 +130,7 @@ class Selection(_Sorting):
         return self.capacity + self.lanes
 
     def verify(self, nest: Nest, target: Target) -> None:
-        require(self.capacity > bound(Sort.of(nest).count), "capacity must be more than k")
+        require(self.capacity > bound(Sort.of(nest).ranks), "capacity must be more than k")
         super().verify(nest, target)
 
     def lower(self, code: Code, start: Point, nest: Nest, task: Index) -> None:
