@@ -65,7 +65,10 @@ class LowerConvolutions(ModulePass):
             from .problem import Problem
             from .winograd import by_winograd, choose_tiles
 
-            target, may_transform = target_of(op) or Target(), self.winograd and not budget_of(op)
+            target, may_transform = (
+                target_of(op) or Target(),
+                self.winograd and budget_of(op) is None,
+            )
             for conv in [each for each in block.ops if isinstance(each, ten.ConvOp)]:
                 problem = Problem.of(conv, target)
                 tiles = choose_tiles(problem) if may_transform and not conv.direct else {}
