@@ -21,6 +21,10 @@ NARROW = {"output": 64, "input": 64, "weight": 32}
 """Up to so many channels in the lanes, a GEMM uses a packed window too few times. Tuned."""
 MAX_STENCIL_TERMS = 1200
 """A stencil sums in registers alone. A longer sum would lose accuracy."""
+MAX_GRADIENT_TAPS = 16
+"""Along a row. A GEMM does better with more."""
+DEEP = 32
+"""From so many output channels on, col2im's matmul beats a stencil for each phase. Tuned."""
 MAX_PHASES = 4
 """Up to this stride, a stencil's input gradient gets a kernel for each phase of the last axis."""
 MAX_UNROLLED = 9
@@ -77,9 +81,14 @@ def _pointwise(p: Problem) -> Named:
 
 
 def _has_thin_patches(p: Problem) -> bool:
-    """Whether windows of few channels lie side by side, as in a vision transformer's stem."""
+    """Whether windows of few channels are cheap to copy, as in a vision transformer's stem."""
     are_apart = all(axis.stride >= axis.k.extent for axis in p.axes)
-    return are_apart and p.extents["c"] < THIN <= p.extents["o"] and not p.target.is_cuda
+    are_small = p.count(["c", *p.taps]) <= p.count("o") and not p.channels_last
+    return (
+        (are_apart or are_small)
+        and p.extents["c"] < THIN <= p.extents["o"]
+        and not p.target.is_cuda
+    )
 
 
 def _has_few_pixels(p: Problem) -> bool:
@@ -111,7 +120,11 @@ def _is_stencil(p: Problem) -> bool:
     if p.is_depthwise:
         return True
     summed, lanes = (p.extents[name] for name in ("oc" if p.gives == "input" else "co"))
-    if not p.is_tuned or p.count(p.taps) == 1 or lanes < THIN // 2:
+    if not p.is_tuned or p.count(p.taps) == 1 or lanes == 1:
+        return False
+    if p.gives == "weight" and p.axes[-1].k.extent > MAX_GRADIENT_TAPS:
+        return False
+    if p.gives == "input" and any(axis.stride > 1 for axis in p.axes) and summed >= DEEP:
         return False
     is_short = p.gives == "weight" or summed * p.count(p.taps) <= MAX_STENCIL_TERMS
     return is_short and (summed < THIN or lanes <= NARROW[p.gives])

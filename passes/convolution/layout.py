@@ -6,6 +6,7 @@ permute is rewritten to work on the tensor beneath it, and gives a permute in tu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,9 +44,22 @@ def _picked(values: Sequence[int], order: Order) -> list[int]:
 
 
 def run_channels_last(block: Block) -> None:
+    convolutions = [op for op in block.ops if isinstance(op, ten.ConvOp)]
+    if len(convolutions) == 1 and _does_without(convolutions[0]):
+        return
     sinking = _Sinking()
     for op in list(block.ops):
         sinking.visit(op)
+
+
+def _does_without(op: ten.ConvOp) -> bool:
+    """Whether a lone convolution runs well as it lies, and would only pay for two transposes."""
+    _, (outputs, channels, *taps), y = op.shapes
+    if op.gives.data != "output" or isinstance(op.lhs.owner, ten.PermuteOp) or not taps:
+        return False
+    if op.groups.data == outputs and channels == 1:
+        return op.stride.data[-1] == 1 and bound(y[-1]) >= SHORT_SPLIT
+    return math.prod(taps) == 1 or (channels == 1 and math.prod(taps) <= outputs // op.groups.data)
 
 
 class _Sinking:

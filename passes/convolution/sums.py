@@ -85,7 +85,9 @@ def padded(p: Problem, sum: Sum) -> Named:
 def clipped(p: Problem, sum: Sum) -> Named:
     """Leaves out the terms in the padding, which makes a stencil."""
     term = lambda s, x, y, inside: s.select(inside, _product(s, x, y), 0)
-    return p.compute(sum.axes, [*sum.reads, p.inside(sum.guards)], term, sum.over)
+    # Where the lanes run along a row, its ends are zeros that a masked load gives for nothing.
+    guards = sum.guards[:-1] if p.gives == "output" and not p.channels_last else sum.guards
+    return p.compute(sum.axes, [*sum.reads, p.inside(guards)], term, sum.over)
 
 
 def repaired(p: Problem, result: Named) -> Named:

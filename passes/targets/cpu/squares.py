@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
 from ....dialects.base import require
-from ....dialects.index import Guard, Index, Var, magnitude
+from ....dialects.index import ZERO, Guard, Index, Var, magnitude
 from ....dialects.target import Target
 from ...lowering import Code
 from ...lowering.points import Point
@@ -16,6 +17,7 @@ from ...rounding import ceil_div
 from ..ordering import spread
 from ..strategy import Choice
 from .base import CpuStrategy, Lanes
+from .lookahead import fetch_run, large
 from .loops import task_loop
 from .packing import Packer, Span
 from .sizing import lanes_for, tasks_for, vector_order
@@ -76,10 +78,15 @@ class Squares(CpuStrategy):
         held = {
             load: code.local(side * side, load.dtype) for load in _crossing_loads(nest, down, along)
         }
+
+        def corner(unit: Index) -> dict[Var, Index]:
+            top, left = unit // blocks[1] % blocks[0] * side, unit % blocks[1] * side
+            return spread(outer, unit // (blocks[0] * blocks[1])) | {down: top, along: left}
+
         start.hoist(nest.stores)
         with task_loop(code, extent_of(outer) * blocks[0] * blocks[1], task, self.tasks) as unit:
             point = start.at(spread(outer, unit // (blocks[0] * blocks[1])))
-            top, left = unit // blocks[1] % blocks[0] * side, unit % blocks[1] * side
+            top, left = corner(unit)[down], corner(unit)[along]
             rows = Span([down], top, code.minimum(side, down.extent - top))
             columns = Span([along], left, code.minimum(side, along.extent - left))
             for load, memory in held.items():
@@ -93,14 +100,33 @@ class Squares(CpuStrategy):
             with code.loop(rows.count) as row:
                 point = point.at({down: top + row.index})
                 point.hoist(nest.stores)
-                with code.loop(columns.count, step=lanes) as column:
-                    position = left + column.index + code.lane(lanes)
-                    mask = code.holds(
-                        [Guard(0, position, along.extent)] if along.extent % lanes else []
-                    )
-                    at = row.index * side + column.index
+                self._prefetch(start, nest, held, corner(unit + 1), row.index)
+
+                def vector(column: Index, is_masked: bool) -> None:
+                    position = left + column + code.lane(lanes)
+                    mask = code.holds([Guard(0, position, along.extent)] if is_masked else [])
+                    at = row.index * side + column
                     known: dict[Node, SSAValue] = {x: code.load(held[x], at, lanes) for x in held}
                     point.at({along: position}, mask, known).store(nest.stores)
+
+                # A masked store is slow on some CPUs, so only the end of a row gets one.
+                whole = Index.of(columns.count) // lanes
+                with code.loop(whole) as column:
+                    vector(column.index * lanes, False)
+                if along.extent % lanes:
+                    with code.when(code.below(whole * lanes, columns.count)):
+                        vector(whole * lanes, True)
+
+    def _prefetch(
+        self, start: Point, nest: Nest, held: Container[Load], at: dict[Var, Index], line: Index
+    ) -> None:
+        """One line of the square `at`, as each tensor has it in memory."""
+        down, along = nest.axes[-2:]
+        for access in large(nest.nodes):
+            across, run = (along, down) if access in held else (down, along)
+            if access.offset.stride(run) == 1 and across in access.axes:
+                first = access.offset.substitute(at | {across: at[across] + line})
+                fetch_run(start, access, first, min(self.side, volume([run])), ZERO, 1)
 
 
 def _crossing_loads(nest: Nest, down: Var, along: Var) -> list[Load]:

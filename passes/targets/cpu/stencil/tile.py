@@ -126,10 +126,10 @@ class Tile:
         start = point.code.identity(reduction.kind, reduction.dtype, self.lanes)
         return [start] * (count * self.vectors * self.ways)
 
-    def at_vector(self, point: Point, first: Index, vector: int) -> Point:
+    def at_vector(self, point: Point, first: Index, vector: int, is_masked: bool = True) -> Point:
         """The lanes of one vector of the tile that starts at the channel `first`."""
         channel = first + vector * self.lanes + point.code.lane(self.lanes)
-        mask = point.code.holds([Guard(0, channel, self.lane.extent)])
+        mask = point.code.holds([Guard(0, channel, self.lane.extent)] if is_masked else [])
         return point.at({self.lane: channel}, mask)
 
     def added(
@@ -151,11 +151,11 @@ class Tile:
             itertools.product(range(tiled.count), range(taps.count)), key=order
         ):
             here = point.at({tiled.axis: tiled.start + place, taps.axis: taps.start + tap})
-            open = [guard.substitute(here.indices) for guard in conditions]
-            if any(guard.never for guard in open):
-                continue
             for vector in range(self.vectors):
                 inner = self.at_vector(here, first, vector)
+                open = [guard.substitute(inner.indices) for guard in conditions]
+                if any(guard.never for guard in open):
+                    continue
                 for load in term.loads:
                     own = (g for g in load.access.guards if g not in known and g not in term.guards)
                     guards = [*open, *(guard.substitute(inner.indices) for guard in own)]

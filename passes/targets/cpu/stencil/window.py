@@ -94,10 +94,13 @@ def roles_of(nest: Nest, term: Term) -> Roles | None:
     kept.remove(lane)
     for load in term.loads:
         pairs = [(a, b) for a in kept for b in over if _slide_together(load, a, b)]
-        if not pairs:
+        others = [each for each in term.loads if each is not load]
+        is_broadcast = (
+            term.factors and lane not in load.axes and any(lane in x.axes for x in others)
+        )
+        if not (pairs or is_broadcast):
             continue
         pairs.sort(key=lambda pair: (_step(load, pair[0]), _step(load, pair[1])))
-        others = [each for each in term.loads if each is not load]
         free = [a for a in kept if _step(load, a) and not any(a in each.axes for each in others)]
         for tiled, tap in pairs:
             if tiled in free and _step(load, tap):
@@ -108,14 +111,10 @@ def roles_of(nest: Nest, term: Term) -> Roles | None:
 
 
 def _suits_lanes(nest: Nest, term: Term, axis: Var) -> bool:
-    guards = [*term.guards, *(guard for load in term.loads for guard in load.access.guards)]
-    return (
-        not varies(axis.extent)
-        and all(store.offset.stride(axis) == 1 for store in nest.stores)
-        and all(load.offset.stride(axis) in (0, 1) for load in term.loads)
-        and not any(axis in guard.index.variables for guard in guards)
-        and not any(_slide_together(x, axis, b) for x in term.loads for b in term.reduction.over)
-    )
+    """The channels, or where a tensor has those first, the pixels of a row."""
+    is_contiguous = all(store.offset.stride(axis) == 1 for store in nest.stores)
+    are_plain = all(load.offset.stride(axis) in (0, 1) for load in term.loads)
+    return is_contiguous and are_plain and not varies(axis.extent)
 
 
 def _step(load: Load, axis: Var) -> int:
