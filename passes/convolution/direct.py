@@ -143,7 +143,7 @@ def _stencil(p: Problem) -> Named:
     shape = [*whole[:place], major.extent, 1, *whole[place + 1 :]]
     for phase in range(axis.stride):
         sum = sum_of(p, names, (major, major.index * axis.stride + phase))
-        if any(guard.never for guard in sum.guards) or not all(k.extent > 0 for k in sum.over):
+        if any(guard.never for guard in sum.guards):
             phases.append(p.b.full(shape, 0, p.dtype.accumulator))
         else:
             phases.append(p.b.reshape(clipped(p, sum).value, shape))
@@ -155,16 +155,13 @@ def _stencil(p: Problem) -> Named:
 def _col2im(p: Problem, is_turned: bool = False) -> Named:
     """One matmul gives the term of each tap and position, and each pixel adds up its own.
 
-    If `is_turned`, the terms are made in the weight's own order, and then transposed.
+    If `is_turned`, the terms are in the weight's own order, and are read by gathers.
     """
     image = [axis.i.name for axis in p.axes]
     names = ["n", *p.groups, "c", *p.taps, *image]
     if p.channels_last:
-        names = ["n", *image, *p.groups, *p.taps, "c"]
-    made = [*p.groups, "c", *p.taps, *_pixels(p)] if is_turned else names
-    terms = p.contracted(p.tensors["output"], p.tensors["weight"], made)
-    if is_turned:
-        terms = p.stored(p.arranged(terms, names, apart=True))
+        names = ["n", *image, *p.groups, *(["c", *p.taps] if is_turned else [*p.taps, "c"])]
+    terms = p.contracted(p.tensors["output"], p.tensors["weight"], names)
     (at, (_, *over), guards), variables = windows_of(p), p.variables
     axes = [variables[name] for name in p.names("input")]
     value, access = terms.read(

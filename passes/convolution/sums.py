@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from ...dialects import ten
 from ...dialects.index import Guard, Index, Var
+from ...dialects.sizes import maximum
 from ...dialects.types import dtype_of
 from ..rounding import ceil_div
 from .problem import Axis, Named, Problem, Read
@@ -34,7 +35,7 @@ def windows_over(axis: Axis, pixel: Index) -> Windows:
     shifted, stride = pixel + axis.low, axis.stride
     if axis.dilation == 1 and stride > 1:
         phase = shifted % stride
-        step = Var(axis.k.name, ceil_div(axis.k.extent - phase.low, stride))
+        step = Var(axis.k.name, maximum(ceil_div(axis.k.extent - phase.low, stride), 1))
         k, i = step.index * stride + phase, shifted // stride - step.index
         guard = Guard(0, k, axis.k.extent)
     else:

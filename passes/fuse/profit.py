@@ -17,7 +17,7 @@ from ..nests.form import LONG_ROW, MANY_ROWS
 
 SHORT_ROW = 10
 """A shorter row fills too little of a vector to be worth summing across many rows. Tuned."""
-TALL = 256
+TALL = 128
 """A column of more rows does not stay in L1, since it takes a cache line for each."""
 DOUBT = {"cpu": 1.25, "cuda": 4}
 """A merge may take this many times the cycles of its parts: the model is no finer than that, and a

@@ -80,7 +80,8 @@ class Loops:
                     code.store(value, results, at * tile.lanes)
                 return []
 
-            by_block(point, tile.term, tiled, self.size, number, taps, block)
+            across = taps if self.tap in self.nest.axes else whole(self.rows[-1])
+            by_block(point, tile.term, tiled, self.size, number, across, block)
             # A masked store is slow on some CPUs, so only the last vector gets one.
             finish = partial(self._finish, point, results, number * self.size, channel.index)
             is_whole = code.below(channel.index + self.width, lane.extent + 1)

@@ -34,10 +34,6 @@ class Span(NamedTuple):
     start: Index
     count: int
 
-    @property
-    def values(self) -> list[Index]:
-        return [self.start + n for n in range(self.count)]
-
 
 Body = Callable[[Span, Sequence[Guard]], Sequence[SSAValue]]
 """Builds one block, given the guards that are known to hold all over it."""
@@ -57,7 +53,9 @@ def by_block(
     guards = [*(g for g in guards if g.index.is_linear), Guard(0, axis.index, axis.extent)]
 
     def corners(start: Index) -> list[Guard]:
-        ends = itertools.product((start, start + size - 1), (other.values[0], other.values[-1]))
+        ends = itertools.product(
+            (start, start + size - 1), (other.start, other.start + other.count - 1)
+        )
         return [g.substitute({axis: a, other.axis: b}) for a, b in ends for g in guards]
 
     anywhere = Span(axis, number * size, size)
