@@ -412,7 +412,14 @@ class _Step(NamedTuple):
         is_masked = may_overhang and matrices.real.width % lanes
         mask = code.holds([Guard(0, position, matrices.real.width)] if is_masked else [])
         known = dict[Node, SSAValue](zip(matrices.dots, sums, strict=True))
-        row.at(spread(matrices.columns, position), mask, known).store(matrices.nest.stores)
+        at, stores = spread(matrices.columns, position), matrices.nest.stores
+        # A masked store is slow on some CPUs, so only the end of a row gets one.
+        is_whole = code.below(self.columns.start + column + lanes, matrices.real.width + 1)
+        code.choose(
+            is_whole if mask is not None else None,
+            lambda: row.at(at, None, known).store(stores),
+            lambda: row.at(at, mask, known).store(stores),
+        )
 
 
 def _has_short_epilogue(matrices: Matrices) -> bool:
