@@ -50,10 +50,7 @@ def gpt(options):
     nn, optimizer = Layers(bl, bl.scan, bl.checkpoint), bl.optim.AdamW(**workloads.ADAMW)
 
     def train(params, state, batch):
-        length = batch[0].shape[1]
-        model = replace(workload, length=length)
-        loss = lambda p: model.loss(nn, p | {"positions": p["positions"][:length]}, *batch)
-        value, grads = bl.value_and_grad(loss)(params)
+        value, grads = bl.value_and_grad(lambda p: workload.loss(nn, p, *batch))(params)
         return *optimizer.update(params, grads, state), value
 
     def stepper(function):
@@ -77,9 +74,10 @@ def gpt(options):
         print(f"gpt at {length}: {ours * 1e3:.0f} ms, {ours / theirs:.2f} of the static program's")
     ours, theirs = arena(batch), static_arena(batch)
     print(f"arena: {ours:.0f} MiB, {ours / theirs:.2f} of the static program's at the bound")
-    step, fitted = stepper(jit(dynamic_axes=axes, memory_budget=f"{int(ours / 2)}MiB"))
+    budget = f"{int(0.6 * ours)}MiB"
+    step, fitted = stepper(jit(dynamic_axes=axes, memory_budget=budget))
     (seconds,) = medians([lambda: step(batch)], 1)
-    print(f"under a budget of {int(ours / 2)} MiB: {fitted(batch):.0f} MiB, {seconds * 1e3:.0f} ms")
+    print(f"under a budget of {budget}: {fitted(batch):.0f} MiB, {seconds * 1e3:.0f} ms")
 
 
 def sample(options):
