@@ -522,3 +522,14 @@ def test_graph_breaks_under_a_budget_warn_once(function, budget, count):
         for size in (2, 3):
             fast(random(size))
     assert sum("each graph apart" in str(each.message) for each in caught) == count
+
+
+def test_a_weight_at_an_odd_address_is_read_in_place(monkeypatch):
+    """As `from_pretrained` maps them from a file."""
+    weight = torch.frombuffer(bytearray(4 * 40 * 24 + 3), dtype=torch.float32, offset=3)
+    weight = weight.view(40, 24).copy_(torch.randn(40, 24))
+    lent, addresses = segment.lent, []
+    note = lambda *args: addresses.append((leaf := lent(*args)).buffer.address) or leaf
+    monkeypatch.setattr(segment, "lent", note)
+    agree(lambda x: (x @ weight.T).tanh() @ weight + weight[3], random(9, 24), target="cpu")
+    assert weight.data_ptr() in addresses

@@ -59,8 +59,10 @@ def traced_function(module: GraphModule) -> tuple[Function, bool]:
     if not codes or trace is None:  # the back end was called by hand
         return Function(type(module).__name__), False
     # PyTorch and decorators wrap a layer in a function whose name would tell nothing.
-    is_wrapper = lambda x: x.co_name == "wrapper" or x.co_filename.endswith("external_utils.py")
-    named = next((code for code in codes if not is_wrapper(code)), codes[0])
+    named = codes[0]
+    if named.co_name == "wrapper" or named.co_filename.endswith("external_utils.py"):
+        layers = (x for x in reversed(codes) if x.co_name == "forward")  # the outermost is last
+        named = next(layers, codes[min(1, len(codes) - 1)])
     if _is_split_by_ddp(module):  # its parts come one after another, and each is a first compile
         return Function(named.co_qualname), bool(trace.frame_compile_id)
     if not trace.frame_compile_id or trace.frame_id not in _functions:

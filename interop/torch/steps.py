@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from ...dialects.sizes import Values, evaluated
+from ...dialects.sizes import Values, dims_in, evaluated
 from .bounds import Bounds
 from .nodes import (
     ADDRESSING,
@@ -214,7 +214,7 @@ class Steps:
                 inside.update(each for each in node.all_input_nodes if each in views)
         nodes = [node for node in self.calls if node in inside]
         read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
-        dims = [dim for dim, _ in self.bounds.dims.values()]
+        dims = dims_in(self.bounds.sizes.values())
         return Segment(nodes, list(read), outputs, returned, dims)
 
     def lacking(self) -> list[str]:

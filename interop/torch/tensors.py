@@ -13,7 +13,7 @@ import torch
 from ...dialects.types import BY_NUMPY_NAME
 from ...runtime.array import Array
 from ...runtime.cpu.memory import prefer_huge_pages
-from ...runtime.device import ALIGNMENT, DLPACK_CUDA, Buffer, Device
+from ...runtime.device import DLPACK_CUDA, Buffer, Device
 from ...runtime.operands import Leaf, as_leaf
 from ...runtime.plan import Spec
 from .nodes import axis_order
@@ -46,7 +46,8 @@ def lent(tensor: torch.Tensor, order: list[int], device: Device) -> Leaf:
     if device.name == "cpu" and tensor.is_cpu and not tensor.is_neg():
         # DLPack takes ten times as long, which counts for the many tensors of an optimizer.
         x = tensor if order == sorted(order) else tensor.detach().permute(order)
-        if x.is_contiguous() and (address := x.data_ptr()) and not address % ALIGNMENT:
+        # A CPU's kernels read at any address. Weights that are mapped from a file lie at odd ones.
+        if x.is_contiguous() and (address := x.data_ptr()):
             return Array(Spec(x.shape, _NUMPY_TYPES[x.dtype]), Buffer(device, address, x))
     return as_leaf(tensor.detach().resolve_neg().permute(order), device)
 
