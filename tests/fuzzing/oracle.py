@@ -68,7 +68,7 @@ class Noisy:
             return 0  # either of two zeros
         if kind == "mul":
             return 4 * np.abs(y.astype(F64))
-        if kind == "add" or isinstance(op, ten.ContractOp | ten.RaggedDotOp):
+        if kind == "add" or isinstance(op, ten.ContractOp | ten.ConvOp | ten.RaggedDotOp):
             sizes = [np.abs(each) if kind_of(each) == "f" else each for each in inputs]
             is_running = isinstance(op, ten.CumulateOp | ten.ScatterOp)
             growth = max(each.size for each in inputs) ** 0.25 if is_running else 1
