@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from staging import staged_module
+from staging import assert_trees_close, run_module, staged_module
 
 import backlit as bl
 
@@ -213,6 +213,56 @@ def test_only_the_ends_of_a_chain_transpose():
     for got, wanted in zip(executable(*given), bl.jit(gradient, target="numpy")(*given)):
         np.testing.assert_allclose(got, wanted, atol=1e-4 * np.abs(wanted).max())
     assert len(re.findall(r"ten.permute .* -> tensor<2x", executable.ir("ten"))) == 2
+
+
+def shuffled(y):
+    return bl.reshape(bl.permute_dims(bl.reshape(y, (2, 3, 4, 6, 6)), (0, 2, 1, 3, 4)), y.shape)
+
+
+BETWEEN = [
+    shuffled,
+    lambda y: bl.nn.group_norm(y, 3),
+    lambda y: bl.nn.interpolate(y, size=(9, 7), mode="bilinear"),
+    lambda y: bl.nn.interpolate(y, scale_factor=2),
+    lambda y: bl.pad(bl.flip(y, axis=2), [(0, 0), (0, 0), (1, 0), (0, 2)])[:, :, ::2],
+    lambda y: bl.nn.softmax(y, axis=1) * bl.mean(y, axis=(2, 3), keepdims=True),
+    lambda y: bl.reshape(bl.nn.layer_norm(bl.reshape(y, (2, 12, 36)).mT).mT, (2, 12, 4, 9)),
+    lambda y: bl.permute_dims(y, (0, 1, 3, 2)) + y + bl.argmax(y, axis=1, keepdims=True),
+    lambda y: bl.reshape(y, (2, 6, 12, 6)).reshape(2, 12, 1, 36) + y[:1].reshape(1, 12, 1, 36),
+    lambda y: bl.reshape(bl.permute_dims(y.reshape(2, 3, 2, 2, 6, 6), (0, 1, 4, 2, 5, 3)), y.shape),
+    lambda y: bl.cumulative_sum(y, axis=3) + bl.nn.avg_pool2d(y, 3, 1, 1),
+]
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_layouts_and_methods_change_no_value(between):
+    def loss(x, w):
+        return bl.sum(bl.nn.conv2d(between(bl.nn.conv2d(x, w, padding=1)), w, None, 2, 1) ** 2)
+
+    given, both = (normal(2, 12, 6, 6), normal(12, 12, 3, 3)), bl.value_and_grad(loss, (0, 1))
+    passes = "autodiff,simplify,choose-layouts,lower-convolutions"
+    found, wanted = (
+        run_module(staged_module(both, *given, passes=each), *given)
+        for each in (passes, "autodiff")
+    )
+    assert_trees_close(found, wanted, 1e-10)
+
+
+def test_a_lone_convolution_runs_along_its_rows(target):
+    given = [
+        np.float32(small_integers(*s))
+        for s in ((2, 5, 9, 14), (5, 1, 7, 7), (2, 1, 99), (20, 1, 10))
+    ]
+    for x, w, options in ((*given[:2], (1, 3, 1, 5)), (*given[2:], (5, 2))):
+        convolve = lambda x, w, options=options: layer(bl.nn, x)(x, w, None, *options)
+        executable = bl.jit(convolve, target=target).compile(x, w)
+        wanted = layer(F, x)(torch.tensor(x), torch.tensor(w), None, *options)
+        assert executable(x, w).tolist() == wanted.tolist()
+        assert (
+            target != "cpu"
+            or "ten.permute" not in executable.ir("ten")
+            and "stencil" in executable.ir("kern")
+        )
 
 
 def test_a_convolution_takes_sizes_that_vary():

@@ -10,10 +10,10 @@ from functools import reduce
 from xdsl.ir import SSAValue
 
 from ...dialects.index import Guard, Index, Var
-from ...dialects.sizes import bound
+from ...dialects.sizes import bound, varies
 from ..rounding import ceil_div
 from .problem import Named, Problem
-from .sums import clipped, padded, repaired, sum_of, windows_of
+from .sums import Sum, clipped, padded, repaired, sum_of, windows_of
 
 THIN = 8
 """Fewer channels than this do not fill a vector, so packing them for a GEMM is slow."""
@@ -25,6 +25,8 @@ MAX_GRADIENT_TAPS = 16
 """Along a row. A GEMM does better with more."""
 DEEP = 32
 """From so many output channels on, col2im's matmul beats a stencil for each phase. Tuned."""
+SHALLOW = 32
+"""Terms of a sum, below which a GEMM spends its time on its tiles' ends."""
 MAX_PHASES = 4
 """Up to this stride, a stencil's input gradient gets a kernel for each phase of the last axis."""
 MAX_UNROLLED = 9
@@ -38,6 +40,8 @@ def directly(p: Problem, repairs: bool = True) -> Named:
         return Named(p.b.full(p.shape(names), 0, p.dtype), names)
     if all(axis.is_pointwise for axis in p.axes):
         return _pointwise(p)
+    if p.gives == "output" and not p.channels_last and _is_shallow(p):
+        return _along_rows(p)
     if p.gives != "input" and _has_thin_patches(p):
         return _im2col(p)
     if _is_stencil(p):
@@ -83,12 +87,26 @@ def _pointwise(p: Problem) -> Named:
 def _has_thin_patches(p: Problem) -> bool:
     """Whether windows of few channels are cheap to copy, as in a vision transformer's stem."""
     are_apart = all(axis.stride >= axis.k.extent for axis in p.axes)
-    are_small = p.count(["c", *p.taps]) <= p.count("o") and not p.channels_last
+    return are_apart and p.extents["c"] < THIN <= p.extents["o"] and not p.target.is_cuda
+
+
+def _is_shallow(p: Problem) -> bool:
+    """Whether each output has so few terms that writing it is the work, as in an audio stem."""
+    is_fixed = not varies(math.prod(p.shape(_pixels(p)[1:])))
     return (
-        (are_apart or are_small)
-        and p.extents["c"] < THIN <= p.extents["o"]
+        1 < p.count(["c", *p.taps]) <= min(p.count("o"), SHALLOW)
+        and is_fixed
         and not p.target.is_cuda
     )
+
+
+def _along_rows(p: Problem) -> Named:
+    """Channels-first: a copy of the image for each tap, and then vectors along its rows."""
+    (at, over, guards), variables = windows_of(p), p.variables
+    names = ["n", *p.groups, "c", *p.taps, *_pixels(p)[1:]]
+    copies = p.compute([variables[name] for name in names], [p.tensors["input"].read(at, guards)])
+    reads = [p.stored(copies).read(at), p.tensors["weight"].read(at)]
+    return clipped(p, Sum([variables[name] for name in p.names("output")], over, reads, []))
 
 
 def _has_few_pixels(p: Problem) -> bool:

@@ -16,14 +16,16 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import ten
 from ...dialects.index_syntax import Access
 from ...dialects.sizes import bound
-from ...dialects.types import dtype_of, shape_of, tensor
+from ...dialects.types import count_of, dtype_of, shape_of, tensor
 from ..editing import replace
 from .problem import stored, transposes
 
 FEW_CHANNELS = 4
 """With fewer channels, vectors do better along the rows of the image."""
-SHORT_SPLIT = 8
-"""A reshape that cuts the innermost axis into shorter pieces would leave lanes idle."""
+SHORT_ROW = 8
+"""A shorter row would leave lanes idle."""
+SMALL_PART = 16
+"""A tensor this many times smaller than its readers costs nothing to store."""
 
 Order = Sequence[int]
 
@@ -58,7 +60,7 @@ def _does_without(op: ten.ConvOp) -> bool:
     if op.gives.data != "output" or isinstance(op.lhs.owner, ten.PermuteOp) or not taps:
         return False
     if op.groups.data == outputs and channels == 1:
-        return op.stride.data[-1] == 1 and bound(y[-1]) >= SHORT_SPLIT
+        return op.stride.data[-1] == 1 and bound(y[-1]) >= SHORT_ROW
     return math.prod(taps) == 1 or (channels == 1 and math.prod(taps) <= outputs // op.groups.data)
 
 
@@ -105,6 +107,8 @@ class _Sinking:
 
     def _in_order(self, b: ten.Builder, x: SSAValue, order: Order) -> SSAValue:
         """At the start of a chain, a tensor is transposed once for all of its readers."""
+        if isinstance(x.owner, ten.BroadcastOp) and x not in self.laid:
+            x = _for_each_channel(b, x.owner, order)
         value = self._permuted(b, x, order)
         is_free = isinstance(x.owner, ten.BroadcastOp | ten.ConstantOp | ten.IotaOp)
         if is_free or not isinstance(op := value.owner, ten.PermuteOp):
@@ -142,6 +146,10 @@ class _Sinking:
                 return _broadcast(b, op, first)
             case ten.ReshapeOp():
                 return _reshape(b, op, first)
+            case ten.GatherOp() if op.input in self.laid and not op.batch_axes:
+                return _gather(b, op, first) if order[-1] in op.other_axes else None
+            case ten.ScatterOp() if op.updates in self.laid and not op.batch_axes:
+                return self._scatter(b, op, self.laid[op.updates])
             case ten.ComputeOp():
                 return self._compute(b, op, first)
             case _:
@@ -161,6 +169,18 @@ class _Sinking:
         type = tensor(_picked(shape_of(op.result), order), dtype_of(op.result))
         return Laid(b.value(op.changed(operands, type, channels_last=UnitAttr())), order)
 
+    def _scatter(self, b: ten.Builder, op: ten.ScatterOp, laid: Laid) -> Laid | None:
+        """Of whole pixels, as in the gradient of an interpolation."""
+        count, rest = len(shape_of(op.indices[0])), op.other_axes
+        if laid.order[-1] < count:
+            return None
+        channel = rest[laid.order[-1] - count]
+        order = sorted(range(len(shape_of(op.input))), key=lambda axis: axis == channel)
+        moved = [*range(count), *(count + rest.index(axis) for axis in order if axis in rest)]
+        x, updates = self._in_order(b, op.input, order), self._in_order(b, op.updates, moved)
+        where = op.indices, [*map(order.index, op.axes.data)], (), op.mode.data
+        return Laid(b.value(ten.ScatterOp(op.kind.data, x, updates, *where)), order)
+
     def _compute(self, b: ten.Builder, op: ten.ComputeOp, first: Laid) -> Laid:
         """As in pooling. The result's axis that runs along the channels goes last."""
         reads: list[tuple[SSAValue, Access]] = []
@@ -177,6 +197,26 @@ class _Sinking:
         body = op.body.clone().detach_block(0)
         new = ten.ComputeOp([axes[n] for n in order], reads, body, op.combiner, op.over.data)
         return Laid(b.value(new), order)
+
+
+def _for_each_channel(b: ten.Builder, op: ten.BroadcastOp, order: Order) -> SSAValue:
+    """A group's statistic, stored once for each of its channels, so that lanes may cross groups."""
+    shape, axes = shape_of(op.result), op.axes.data
+    if len(order) < 3 or order[-2] not in axes:
+        return op.result
+    wider = sorted({*axes, order[-1]})
+    if SMALL_PART * bound(math.prod(_picked(shape, wider))) > count_of(op.result):
+        return op.result
+    repeated = b.broadcast(op.input, _picked(shape, wider), [*map(wider.index, axes)])
+    return b.broadcast(stored(b, repeated), shape, wider)
+
+
+def _gather(b: ten.Builder, op: ten.GatherOp, laid: Laid) -> Laid:
+    """Of whole pixels, as in interpolation."""
+    count, rest = len(shape_of(op.indices[0])), op.other_axes
+    axes = [laid.order.index(axis) for axis in op.axes.data]
+    order = [*range(count), *(count + rest.index(axis) for axis in laid.order if axis in rest)]
+    return Laid(b.value(ten.GatherOp(laid.tensor, op.indices, axes, (), op.mode.data)), order)
 
 
 def _reduce(b: ten.Builder, op: ten.ReduceOp, laid: Laid) -> Laid:
@@ -219,12 +259,14 @@ def _reshape(b: ten.Builder, op: ten.ReshapeOp, laid: Laid) -> Laid | None:
             else:
                 made.append(new.pop(0))
                 want *= after[made[-1]]
-        start = long.index(joined[0])
-        is_cut_short = joined[-1] == long[-1] and made[1:] and after[made[-1]] % SHORT_SPLIT
-        if long[start : start + len(joined)] != joined or is_cut_short:
+        start = min(map(long.index, joined))
+        if sorted(long[start : start + len(joined)]) != joined:
             return None
+        long[start : start + len(joined)] = joined  # as a channel shuffle needs
         parts[joined[0]] = made
     order = [axis for first in long for axis in parts.get(first, ())]
     for axis in (each for each, extent in enumerate(after) if extent == 1):
         order.insert(min(axis, max(len(order) - 1, 0)), axis)
-    return Laid(b.reshape(laid.tensor, _picked(after, order)), order)
+    ones = [axis for axis in laid.order if before[axis] == 1]
+    x = b.permute(laid.tensor, [laid.order.index(axis) for axis in (*ones, *long)])
+    return Laid(b.reshape(x, _picked(after, order)), order)

@@ -40,6 +40,8 @@ class Scales:
             return None
         if not self.target.is_cuda and _walks_tall_columns(merged):
             return "its columns are too long to stay in the cache between passes"
+        if not self.target.is_cuda and _spoils_stencil(merged, first, second):
+            return "a stencil takes only elementwise work on its own axes"
         whole, a, b = map(self._estimate, (merged, first, second))
         if whole is None or a is None or b is None or whole.cycles <= a.cycles + b.cycles:
             return None
@@ -57,6 +59,16 @@ class Scales:
             has_form = not isinstance(form, str)
             self._estimates[nest] = estimate(nest, form, self.target) if has_form else None
         return self._estimates[nest]
+
+
+def _spoils_stencil(merged: Nest, *parts: Nest) -> bool:
+    """Its register tile needs whole rows of pixels, and the one sum that a convolution has."""
+    for nest in parts:
+        if len(nest.foldings) == 1 and nest.foldings[0].flops:
+            is_windowed = any(volume(load.axes) > load.buffer.count for load in nest.loads)
+            if is_windowed and (len(merged.axes) > len(nest.axes) or len(merged.foldings) > 1):
+                return True
+    return False
 
 
 def _walks_tall_columns(nest: Nest) -> bool:
