@@ -72,6 +72,7 @@ def prepare(case):
     """Compiles a case. Gives its function, and what is known of it so far."""
     function, args, label = case.make()
     fast, record = compiled(function), {"name": case.name, "label": label, "note": ""}
+    record["has_gradients"] = case.has_gradients
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -80,8 +81,12 @@ def prepare(case):
         return None, record | {"note": f"fails: {' '.join(str(error).split())[:200]}"}
     if any("backlit cannot" in str(each.message) for each in caught):
         record["note"] = "falls back"
-    if not case.is_random:
+    if case.is_determined:
         record["distance"] = distance(ours, stepper(case, function, args)())
+        if not record["distance"] < case.tolerance and args[0].is_floating_point():
+            # Some of eager's kernels add in 16 bits.
+            wide = [x.float() if x.is_floating_point() else x for x in args]
+            record["distance"] = distance(ours, stepper(case, function, wide)())
         if not record["distance"] < case.tolerance:
             record["note"] = f"differs by {record['distance']:.1e}"
     return (function, fast), record
@@ -145,6 +150,11 @@ def summarize(records, shown):
         f"{len(cliffs)} take over {NOTICEABLE * 1e3} ms and over {CLIFF} times eager's time, and "
         f"{sum(bool(x['note']) for x in records)} fail, differ or fall back."
     )
+    if fixed := {x["has_gradients"]: x["backlit"] for x in timed if x["name"].startswith("call.")}:
+        work = lambda x: x["backlit"] - fixed.get(x["has_gradients"], 0)
+        left = sum(work(x) > max(NOTICEABLE, CLIFF * x["eager"]) for x in cliffs)
+        costs = " and ".join(f"{fixed[key] * 1e3:.2f}" for key in sorted(fixed))
+        print(f"Less the {costs} ms of an empty call, forward and with gradients, {left} do.")
 
 
 def main():

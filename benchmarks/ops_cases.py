@@ -230,7 +230,7 @@ FAMILIES = {
     "scatter_max": with_index(lambda x, axis, i: x.scatter_reduce(axis, i, x * 2, "amax")),
     "masked_fill": on(matrix, lambda x: x.masked_fill(x < 0, -1e4).softmax(-1)),
     "topk": on(partial(matrix, widths=WIDTHS[1:]), torch.topk, k=[1, 2, 8]),
-    "sort": on(matrix, torch.sort, dim=[1]),
+    "sort": on(matrix, partial(torch.sort, stable=True), dim=[1]),
     # Images
     "nearest": on(partial(image, share=0.25), F.interpolate, scale_factor=[2, 2, 1.5]),
     "bilinear": on(
@@ -272,7 +272,7 @@ CLIFFS = {
     ),
     "one_row": (_fixed(_one_row, (1, 768), (768, 3072), (3072,), (3072, 768), (768,)),),
     "top_50": (_fixed(partial(torch.topk, k=50), (8, 50257)),),
-    "sort": (_fixed(torch.sort, (1_000_000,)),),
+    "sort": (_fixed(partial(torch.sort, stable=True), (1_000_000,)),),
     "isin": (_integers(torch.isin, 10**6, (100_000,), (20_000,)),),
     "int8_matmul": (_integers(torch.mm, 100, (512, 512), (512, 512), dtype=torch.int8),),
     "depthwise_7": (
@@ -297,8 +297,10 @@ class Case:
     has_gradients: bool = False
 
     @property
-    def is_random(self):
-        return self.name.startswith("dropout")
+    def is_determined(self):
+        """Not so with random numbers, nor with the order of ties, of which 16 bits have many."""
+        has_ties = self.name.startswith("topk") and self.dtype != torch.float32
+        return not (has_ties or self.name.startswith("dropout"))
 
     @property
     def tolerance(self):
@@ -320,5 +322,7 @@ def cases(seed):
         for number in range(VARIANTS):
             dtype = narrow[1] if number == narrow[0] else torch.float32
             yield Case(f"{name}.{number}", seed, family, dtype, bool(number % 2))
+    for number, name in enumerate(["call.0", "call.1"]):  # the fixed cost, with no work
+        yield Case(name, seed, _fixed(torch.add, (8,), (8,)), has_gradients=bool(number))
     for name, settings in CLIFFS.items():
         yield Case(f"cliff.{name}", seed, *settings)

@@ -89,7 +89,7 @@ def received(result: Array, like: torch.Tensor, *, copy: bool) -> torch.Tensor:
     """A result with the shape and the strides of `like`; with `copy`, in PyTorch's memory."""
     if not like.numel():
         return empty_as(like)
-    if like.is_cpu and result.buffer.device.name == "cpu" and is_dense(like) and not copy:
+    if like.device.type == result.buffer.device.name == "cpu" and is_dense(like) and not copy:
         memory: Any = (ctypes.c_char * result.nbytes).from_address(result.buffer.address)
         memory.owner = result  # and the tensor keeps `memory` alive
         return torch.frombuffer(memory, dtype=like.dtype).as_strided_(like.shape, like.stride())

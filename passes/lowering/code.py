@@ -72,9 +72,11 @@ class Code(Indices):
         if offsets is None:
             at, offset = self.address(base)
             return self.effect(shared.LoadOp, (buffer, at, *masks), types, offset=offset)[0]
-        if mask is None and offsets == -self.lane(lanes):
-            forward = self.load_stored(buffer, base - (lanes - 1), lanes)
-            return self.shuffle(forward, forward, range(lanes - 1, -1, -1))
+        if (mask is None or not self.narrow) and offsets == -self.lane(lanes):
+            backwards = range(lanes - 1, -1, -1)
+            masks = (self.shuffle(each, each, backwards) for each in masks)
+            forward = self.load_stored(buffer, base - (lanes - 1), lanes, *masks)
+            return self.shuffle(forward, forward, backwards)
         operands = (buffer, self.index(base), self.index(offsets), *masks)
         return self.effect(shared.GatherOp, operands, types)[0]
 

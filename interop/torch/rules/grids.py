@@ -1,21 +1,29 @@
 """The table's rules for `grid_sample`, in any number of dimensions.
 
-Each spatial axis gives a point a few taps, along an array axis of their own. One gather reads all
-their combinations, so the gradient is one scatter.
+Each spatial axis gives a point a few taps, along an array axis of their own. The result is a
+weighted sum of gathers at all their combinations, so the gradient scatters.
 """
 
+import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ....frontend import api as bl
+from ....frontend.tracing import Tracer, builder
+from ....passes.convolution.problem import stored
 from .table import rule, widened
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _SHARPNESS = -0.75
 """The parameter of Keys's cubic kernel, as PyTorch sets it."""
+_MANY_CHANNELS = 8
+_MOST_UNROLLED = 8
+"""So many taps are written out as elementwise work. More are a reduction."""
 
 
 def _padded(place: Any, length: int, padding: int, align_corners: bool) -> Any:
@@ -50,27 +58,46 @@ def _taps(coordinate: Any, length: int, mode: int, padding: int, corners: bool) 
     return _padded(below + steps, length, padding, corners), weights
 
 
-def _sample(x: Any, grid: Any, *options: Any) -> Any:
-    (batch, channels, *image), points = x.shape, grid.shape[1:-1]
-    axes, count = len(image), math.prod(points)
-    grid = bl.reshape(grid, (batch, count, axes))
-    index, weight, is_inside = bl.arange(batch, dtype=bl.int32)[:, None], 1, True
+def _sample(image: Sequence[int], pixels: Any, grid: Any, *options: Any) -> Any:
+    """`pixels` and the result are as from `_as_pixels`."""
+    batch, axes = grid.shape[0], len(image)
+    grid = bl.reshape(grid, (batch, math.prod(grid.shape[1:-1]), axes))
+    index, weight, is_inside = 0, 1, True
     for axis, length in enumerate(image):
         own = (slice(None), *[None] * axis)  # its taps go in front of the earlier axes' taps
         places, weights = (each[own] for each in _taps(grid[..., -1 - axis], length, *options))
         is_inside = (places >= 0) & (places < length) & is_inside
         index, weight = index * length + bl.astype(places, bl.int32), weights * weight
-    pixels = bl.reshape(bl.moveaxis(x, 1, -1), (batch * math.prod(image), channels))
-    values = bl.take(pixels, bl.where(is_inside, index, -1), 0, mode="drop")
-    total = bl.sum(values * weight[..., None], axis=tuple(range(axes)))
-    return bl.reshape(bl.moveaxis(total, -1, 1), (batch, channels, *points))
+
+    def term(at: tuple[int, ...]) -> Any:
+        values = pixels.at[bl.arange(batch, dtype=bl.int32)[:, None], index[at]].get(mode="clamp")
+        return bl.where(is_inside[at][..., None], values, 0) * weight[at][..., None]
+
+    taps = list(itertools.product(*map(range, index.shape[:axes])))
+    if len(taps) > _MOST_UNROLLED:
+        return bl.sum(term(()), axis=tuple(range(axes)))
+    return functools.reduce(bl.add, map(term, taps))
+
+
+def _as_pixels(x: Any) -> Any:
+    """(batch, positions, channels)"""
+    return bl.moveaxis(bl.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))), 1, -1)
+
+
+def _stored(pixels: Any) -> Any:
+    """Where the channels fill a vector, a transposed copy pays: each tap is then a plain load."""
+    if pixels.shape[-1] < _MANY_CHANNELS:
+        return pixels
+    return Tracer(stored(builder(), pixels.value))
 
 
 @rule("grid_sampler_2d", "grid_sampler_3d")
 def _grid_sample(out: Tensor, x: Any, grid: Any, *options: Any) -> Any:
     if not out.numel():
         return bl.zeros(out.shape)
-    return _sample(widened(x, out.dtype), widened(grid, out.dtype), *options)
+    pixels, grid = _stored(_as_pixels(widened(x, out.dtype))), widened(grid, out.dtype)
+    result = _stored(_sample(x.shape[2:], pixels, grid, *options))
+    return bl.reshape(bl.moveaxis(result, -1, 1), out.shape)
 
 
 @rule("grid_sampler_2d_backward", "grid_sampler_3d_backward")
@@ -78,4 +105,6 @@ def _grid_sample_backward(out: Any, grad: Any, x: Any, grid: Any, *options: Any)
     if not grad.size:
         return bl.zeros_like(x), bl.zeros_like(grid)
     grad, x, grid = (widened(each, out[1].dtype) for each in (grad, x, grid))
-    return bl.vjp(lambda x, grid: _sample(x, grid, *options[:3]), x, grid)[1](grad)
+    sample = lambda pixels, grid: _sample(x.shape[2:], pixels, grid, *options[:3])
+    d_pixels, d_grid = bl.vjp(sample, _stored(_as_pixels(x)), grid)[1](_stored(_as_pixels(grad)))
+    return bl.reshape(bl.moveaxis(d_pixels, -1, 1), x.shape), d_grid

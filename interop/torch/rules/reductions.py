@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ....dialects.sizes import bound
 from ....frontend import api as bl
 from .table import Rule, element, rule, widened
 
@@ -20,6 +21,9 @@ def _axes(x: Any, dim: Any) -> Any:
 def _reduction(names: str, function: Callable[..., Any], converts: bool = False) -> None:
     @rule(*names.split())
     def reduce(out: Tensor, x: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+        if function is bl.sum and x.dtype == bl.bool and bound(x.size) < 1 << 31:
+            # A count in 64 bits would leave half as many lanes to all that is fused with it.
+            return bl.sum(x, _axes(x, dim), bl.int32, keepdim)
         x = widened(x, out.dtype) if converts else x
         return function(x, axis=_axes(x, dim), keepdims=keepdim)
 

@@ -14,7 +14,7 @@ from ....dialects.target import Target
 from ...costs.nests import MIN_SHARE_ROWS
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import Dot, Form, Nest, Store, extent_of, volume
+from ...nests import Apply, Check, Dot, Form, Nest, Store, extent_of, volume
 from ...nests.form import LONG_ROW, MANY_ROWS
 from ...rounding import ceil_div
 from ..fields import Between, PowerOfTwo
@@ -37,6 +37,8 @@ ROWS_PER_TASK = 4
 """With fewer rows than this for each task, whole rows would load the tasks unevenly."""
 VECTORS_PER_PIECE = 8
 """The least that is worth a loop of its own."""
+LIGHT_WORK = 3
+"""Instructions beside a gather that do not pay for vectors."""
 SHORT_SUMS = 1024
 """Elements of a row whose sums across rows may wait on the stack."""
 
@@ -86,6 +88,8 @@ class Rows(CpuStrategy):
         share, row = nest.share, vector_order(row, nest, target)
         outer = by_stride((a for a in nest.axes if a not in row and a != share), nest.stores)
         lanes = lanes_for(nest, row[-1], target) if row else 1
+        if row and lanes < target.lanes and _only_gathers(nest, row[-1]):
+            lanes = 1
         tasks, pieces = tasks_for(nest, lanes, target), 1
         has_few_rows = volume(outer) < ROWS_PER_TASK * tasks
         if share is not None and _sums_across(nest, row):
@@ -156,6 +160,13 @@ class Rows(CpuStrategy):
                 run_passes(own.at(spread(outer, position)), row, passes, kept)
             if held:
                 row.walk(own, [], write_back)
+
+
+def _only_gathers(nest: Nest, axis: Var) -> bool:
+    """Whether it moves elements by an index for each. Half a vector of them is slower than none."""
+    if nest.foldings or not any(axis in check.axes for check in nest.of_type(Check)):
+        return False
+    return sum(x.op.COST for x in nest.of_type(Apply) if axis in x.axes) <= LIGHT_WORK
 
 
 def _has_slow_tail(row: Row) -> bool:
