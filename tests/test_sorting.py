@@ -62,7 +62,7 @@ def check(target, *cases):
     return executable
 
 
-QUICK = ("uint32", "int64", bl.bfloat16, "float64")
+QUICK = ("uint64", bl.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +101,12 @@ def test_threads_share_one_long_row():
     assert edits == 1
     for x in (keys((n,), "int32"), np.zeros(n), np.arange(n)[::-1], lopsided):
         np.testing.assert_array_equal(run(x.astype(np.int32)), np.argsort(x, stable=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_half_of_a_long_row(dtype):
+    check("cpu", (keys((70_001,), dtype), 0, True, 35_000))
 
 
 def test_a_gpu_sorts_long_rows_by_a_network(cuda_target, monkeypatch):
@@ -176,3 +182,11 @@ def test_one_program_sorts_every_size(target):
         expected += np.searchsorted(np.sort(x[0]), x), np.isin(x, x[0])
         for actual, wanted in zip(run(x), expected, strict=True):
             np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+def test_k_may_vary(target):
+    lower_half = lambda x: bl.top_k(x, (x.shape[1] + 1) // 2, largest=False)[1]
+    run = bl.jit(lower_half, target=target, dynamic_axes={0: {1: bl.Dim("t", max=300)}})
+    for length in (1, 2, 131, 300):
+        x = keys((2, length), "int16")
+        np.testing.assert_array_equal(run(x), order_of(x)[:, : (length + 1) // 2])

@@ -15,6 +15,7 @@ def test_sorts_and_searches():
             *tied.sort(stable=True, descending=True),
             tied.argsort(dim=0, stable=True),
             *x.kthvalue(4),
+            *x.kthvalue(9),
             *x.median(1),
             *x.nanmedian(1, keepdim=True),
             x.nanmedian(),

@@ -18,7 +18,7 @@ from .indexing import take, take_along_axis
 from .manipulation import expand_dims
 from .promotion import operands, shape_of
 from .reductions import any as any_of
-from .sizes import axis_of, integer
+from .sizes import axis_of, extent
 
 FEW_ENTRIES = 24
 """Comparing a value with so many entries of a table takes the time of a binary search."""
@@ -50,7 +50,7 @@ def top_k(x: ArrayLike, k: int, axis: int = -1, *, largest: bool = True) -> tupl
     Of equal elements the first comes first, and NaN counts as largest.
     """
     x = operand(x)
-    axis, k = axis_of("top_k", x, axis), integer("top_k", k)
+    axis, k = axis_of("top_k", x, axis), extent("top_k", k)
     if not (surely(k >= 0) and surely(k <= x.shape[axis])):
         hint = f"pass a k from 0 to {x.shape[axis]}"
         raise error(f"top_k got k = {k} for axis {axis} of {x.type}", hint=hint)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from ....dialects.sizes import surely, varies
 from ....dialects.types import F64
 from ....frontend import api as bl
 from ....frontend.array.sorting import places
@@ -41,8 +42,12 @@ def _topk(
 
 @rule("kthvalue")
 def _kthvalue(out: Any, x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    smallest = bl.top_k(_rows(x), k, dim, largest=False)
-    return _shaped(out, [bl.take(each, k - 1, dim) for each in smallest])
+    """It is selected from the nearer end."""
+    x = _rows(x)
+    from_top = not varies(x.shape[dim]) and surely(2 * k > x.shape[dim] + 1)
+    count = x.shape[dim] + 1 - k if from_top else k
+    nearest = bl.top_k(x, count, dim, largest=from_top)
+    return _shaped(out, [bl.take(each, count - 1, dim) for each in nearest])
 
 
 def _median(name: str, skips_nans: bool) -> None:
@@ -53,8 +58,11 @@ def _median(name: str, skips_nans: bool) -> None:
         x = _rows(x)
         numbers = bl.sum(~bl.isnan(x), axis=dim, keepdims=True)
         middle = bl.maximum(numbers - 1, 0) // 2
-        rank = middle if skips_nans else bl.where(numbers < x.shape[dim], numbers, middle)
-        order = bl.take_along_axis(bl.argsort(x, dim), rank, dim, mode="clamp")
+        _, lower_half = bl.top_k(x, (x.shape[dim] + 1) // 2, dim, largest=False)
+        order = bl.take_along_axis(lower_half, middle, dim, mode="clamp")
+        if not skips_nans and x.element.is_float:
+            first_nan = bl.argmax(x, axis=dim, keepdims=True)
+            order = bl.where(numbers < x.shape[dim], first_nan, order)
         return _shaped(out, _picked(x, order, dim))
 
     @rule(f"{name}.default")

@@ -149,7 +149,8 @@ class Row(NamedTuple):
         if self.splits:
             with self.pairs.buckets(count) as (pairs, first, size):
                 bucket = self._replace(pairs=pairs, splits=self.splits - 1)
-                bucket._sort_and_store(size, first_rank + first)
+                with code.when(code.below(first_rank + first, sort.ranks)):
+                    bucket._sort_and_store(size, first_rank + first)
             return
         side = self.pairs.sort(count)
         with code.loop(code.minimum(count, sort.ranks - first_rank)) as loop:
