@@ -32,6 +32,7 @@ from ..runtime.executable import Executable
 from ..runtime.saving import load, save
 from ..runtime.world import world
 from . import tree
+from .abstract import ShapeDtypeStruct
 from .array import random
 from .array.collectives import all_reduce, broadcast_from_first
 from .array.compute import compute
@@ -156,6 +157,7 @@ from .array.reductions import (
     sum,
     var,
 )
+from .array.sharding import shard, unshard
 from .array.sorting import argsort, isin, searchsorted, sort, top_k
 from .array.special import (
     acos,

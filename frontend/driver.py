@@ -18,8 +18,10 @@ from ..dialects import ten
 from ..dialects.budget import parse_size, set_budget
 from ..dialects.diagnostics import BudgetError, CompileError, Error
 from ..dialects.parsing import SourceText, parse, verify
+from ..dialects.sizes import bound
 from ..dialects.target import Target, target_of
 from ..dialects.ten.collectives import RANKS
+from ..dialects.ten.shares import ShareOp
 from ..passes.flops import Flops, count_flops
 from ..passes.levels import LAST_LEVEL, LEVELS, is_scheduled, level_of
 from ..passes.stages import lower
@@ -27,7 +29,7 @@ from ..runtime import cache
 from ..runtime.device import Binary, Build, Device
 from ..runtime.executable import Convention, Executable, Stats
 from ..runtime.module_key import module_key
-from ..runtime.plan import Copy, Kernel, Launch, Plan
+from ..runtime.plan import Copy, Kernel, Launch, Plan, Send
 from ..runtime.programs import Compiled, Interpreted
 from ..runtime.targets import choose_target, open_device
 from ..runtime.world import world
@@ -129,7 +131,7 @@ def compile_module(
         function = ten.public_functions(lowered)[0]
         program, flops = Interpreted(function), count_flops(function.body.block)
         figures = 0, 0, 0
-        copies = 0
+        copies = donated = sent = 0
     else:
         kind, key = _prepare(module, device, budget)
         entry = cache.get(key)
@@ -141,7 +143,11 @@ def compile_module(
         program = Compiled(device, plan, binary)
         figures = len(plan.kernels), plan.most(Launch), plan.arena_bytes
         copies = plan.most(Copy)
-    stats = Stats(*figures, *flops, time.perf_counter() - started, copies)
+        donated = sum(plan.results[at].nbytes for at in plan.aliases)
+        sends = (step.nbytes * times for step, times in plan.weighted() if isinstance(step, Send))
+        sent = bound(sum(sends)) * (plan.ranks - 1)
+    held = (sum(spec.nbytes for spec in specs) for specs in (program.arguments, program.results))
+    stats = Stats(*figures, *flops, time.perf_counter() - started, copies, *held, donated, sent)
     if is_cached:
         _LOGGER.debug("found %s for %s in the cache: %s", name, target, reason)
     else:
@@ -212,8 +218,15 @@ def _attach_settings(module: ModuleOp, device: Device, budget: int | None) -> Ta
 
 def _attach_ranks(module: ModuleOp) -> None:
     """Only a program that exchanges anything asks for the world, which a launcher may not have."""
-    if any(isinstance(op, ten.AllReduceOp) for op in module.walk()):
-        module.attributes[RANKS] = IntegerAttr(world().size, i64)
+    if ops := [op for op in module.walk() if isinstance(op, ten.AllReduceOp | ShareOp)]:
+        # Shares may be for a job that is only being planned. A call then checks the number.
+        ranks = next((op.ranks.data for op in ops if isinstance(op, ShareOp)), world().size)
+        if ranks == 1 < world().size:
+            problem = f"these shares were made for one rank, but the job has {world().size}"
+            raise CompileError(
+                ops[0], problem, hint="make them with bl.shard or bl.load in the job"
+            )
+        module.attributes[RANKS] = IntegerAttr(ranks, i64)
     elif module.attributes.get(RANKS) == IntegerAttr(1, i64) and (ranks := world().size) > 1:
         raise CompileError(
             module,

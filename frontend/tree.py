@@ -6,6 +6,7 @@ from typing import Any
 import optree
 
 from ..runtime.operands import spell_path
+from ..runtime.sharded import is_sharded
 from .locations import error
 
 __all__ = ["leaves", "map", "paths", "unflatten"]
@@ -39,6 +40,12 @@ def _children(node: Any) -> dict[Any, Any]:
 def _difference(like: Any, tree: Any, where: str) -> str | None:
     if optree.tree_is_leaf(like):
         return None
+    if is_sharded(like) != is_sharded(tree):
+        found, wanted = ("sharded", "whole") if is_sharded(tree) else ("whole", "sharded")
+        return f"{where} is {found}, but its counterpart is {wanted}"
+    if is_sharded(like) and (like.shape, like.ranks) != (tree.shape, tree.ranks):
+        found, wanted = (f"{list(x.shape)} among {x.ranks} ranks" for x in (tree, like))
+        return f"{where} is a share of {found}, not of {wanted}"
     if type(like) is not type(tree) and not (isinstance(like, dict) and isinstance(tree, dict)):
         return f"{where} has type {type(tree).__name__}, not {type(like).__name__}"
     expected, found = _children(like), _children(tree)

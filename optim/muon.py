@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from ..frontend import api as bl
+from ..frontend.array.sharding import shares_in
 from .base import Optimizer, State
 from .options import check_decay_rate, check_non_negative, check_switch, is_zero, refusal
 
@@ -16,6 +17,14 @@ _SHAPE_FACTORS: dict[str | None, Callable[[int, int], float]] = {
 }
 _MOST_STEPS = 99
 """As in PyTorch."""
+
+
+def _refuse_shares(params: Any) -> None:
+    if any(share is not None for share in shares_in(params, "params")):
+        raise bl.program_error(
+            "Muon multiplies whole matrices, but these parameters are sharded",
+            hint="keep its parameters whole, and pass their gradients through bl.all_reduce",
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class Muon(Optimizer):
 
     def init(self, params: Any) -> State:
         """The state before the first step."""
+        _refuse_shares(params)
         for path, param in zip(bl.tree.paths(params), bl.tree.leaves(params)):
             if len(shape := getattr(param, "shape", ())) != 2:
                 raise bl.program_error(
@@ -55,6 +65,12 @@ class Muon(Optimizer):
                     hint="give the other parameters to another optimizer, such as AdamW",
                 )
         return super().init(params)
+
+    def _columns(
+        self, params: Any, weights: list[bl.Tensor], grads: Any, state: State
+    ) -> tuple[list[str], list[list[Any]]]:
+        _refuse_shares(params)
+        return super()._columns(params, weights, grads, state)
 
     def _moments(self) -> tuple[str, ...]:
         return ("velocity",)

@@ -157,10 +157,11 @@ class LAMB(_TwoMoments):
             return super()._apply(fn, *columns)
         return list(zip(*map(fn, *columns)))
 
-    def _rule(
+    def _step(
         self, factors: Sequence[bl.Tensor], decays: bool, w: Any, g: Any, *moments: Any
     ) -> tuple[bl.Tensor, ...]:
-        lr, *corrections = factors
+        """u, and the new moments."""
+        corrections = factors[1:3] if self.bias_correction else ()
         if not is_zero(self.grad_scale - 1):
             g = g * self.grad_scale
         if self.clip_value is not None:
@@ -169,6 +170,19 @@ class LAMB(_TwoMoments):
         u = self._direction(corrections, m, v)
         if decays and not is_zero(self.weight_decay):
             u = u + self.weight_decay * w
-        r1 = bl.clip(bl.sqrt(bl.sum(w * w)), self.lower_bound, self.upper_bound)
-        r2 = bl.sqrt(bl.sum(u * u))
+        return u, m, v
+
+    def _normed(
+        self, factors: Sequence[bl.Tensor], decays: bool, w: Any, g: Any, *moments: Any
+    ) -> tuple[bl.Tensor, ...]:
+        return w, self._step(factors, decays, w, g, *moments)[0]
+
+    def _rule(
+        self, factors: Sequence[bl.Tensor], decays: bool, w: Any, g: Any, *moments: Any
+    ) -> tuple[bl.Tensor, ...]:
+        lr, squares = factors[0], factors[3 if self.bias_correction else 1 :]
+        u, m, v = self._step(factors, decays, w, g, *moments)
+        r1 = bl.sqrt(squares[0] if squares else bl.sum(w * w))
+        r1 = bl.clip(r1, self.lower_bound, self.upper_bound)
+        r2 = bl.sqrt(squares[1] if squares else bl.sum(u * u))
         return w - lr * bl.where((r1 == 0) | (r2 == 0), 1, r1 / r2) * u, m, v

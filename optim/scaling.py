@@ -7,7 +7,8 @@ from numbers import Real
 from typing import Any
 
 from ..frontend import api as bl
-from .base import Optimizer, State, working_type
+from ..frontend.array.sharding import real_elements, shares_in, sums_over_ranks
+from .base import Optimizer, State, sum_of_squares, working_type
 from .options import check_option
 
 
@@ -16,20 +17,30 @@ def _widen(x: Any) -> bl.Tensor:
 
 
 def _norm(tree: Any, element: Callable[[Any], bl.Tensor]) -> bl.Tensor:
-    leaves = bl.tree.leaves(tree)
-    if not leaves:
-        return bl.zeros(())
+    pairs = list(zip(bl.tree.leaves(tree), shares_in(tree, "tree"), strict=True))
+    whole = [leaf for leaf, share in pairs if share is None]
+    totals = [_total(whole, [None] * len(whole), element)] if whole else []
+    if shares := [share for _, share in pairs if share is not None]:
+        own = _total([x.part for x in shares], [*map(real_elements, shares)], element)
+        totals += sums_over_ranks([own], shares[0].ranks)
+    return bl.sqrt(reduce(bl.add, totals)) if totals else bl.zeros(())
+
+
+def _total(leaves: list[Any], masks: list[Any], element: Callable[[Any], bl.Tensor]) -> bl.Tensor:
+    """The sum of the squares of the elements, where the masks are true or None."""
+    sums = bl.foreach(lambda x, mask: sum_of_squares(element(x), mask), leaves, masks)
     # The sums of leaves of one kind already lie side by side, so stacking those is free.
     kinds: dict[Any, list[bl.Tensor]] = {}
-    for leaf, total in zip(leaves, bl.foreach(lambda x: bl.sum(bl.square(element(x))), leaves)):
+    for leaf, total in zip(leaves, sums):
         kinds.setdefault((bl.result_type(leaf), getattr(leaf, "ndim", 0) == 0), []).append(total)
-    return bl.sqrt(reduce(bl.add, (bl.sum(bl.stack(totals)) for totals in kinds.values())))
+    return reduce(bl.add, (bl.sum(bl.stack(totals)) for totals in kinds.values()))
 
 
 def global_norm(tree: Any) -> bl.Tensor:
     """The Euclidean norm of all of the leaves together, in float32 or wider.
 
     The squares are summed in float64, where those of narrower floats cannot overflow or vanish.
+    That of a sharded tree spans the ranks.
     """
     types = map(working_type, bl.tree.leaves(tree))
     return bl.astype(_exact_norm(tree), bl.result_type(bl.float32, *types))

@@ -25,7 +25,7 @@ from xdsl.passes import ModulePass
 
 from ..dialects.diagnostics import CompileError
 from ..dialects.ten import AllReduceOp, Builder, ExchangeOp
-from ..dialects.ten.collectives import RANKS
+from ..dialects.ten.collectives import MOST_RANKS, RANKS
 from ..dialects.types import BOOL, BY_NAME, U8, DType, count_of, dtype_of, shape_of
 from .editing import replace
 from .rounding import ceil_div
@@ -49,7 +49,7 @@ class BucketExchanges(ModulePass):
         stated = op.attributes.get(RANKS)
         ranks = stated.value.data if isinstance(stated, IntegerAttr) else 1
         ranks = ranks if self.ranks is None else self.ranks
-        if not 1 <= ranks <= 1 << 20:
+        if not 1 <= ranks <= MOST_RANKS:
             raise CompileError(op, f"a job has from 1 to 2^20 ranks, not {ranks}")
         blocks: dict[Block, list[AllReduceOp]] = {}
         for each in list(op.walk()):
@@ -138,7 +138,7 @@ def _exchange(
         rows = b.value(ExchangeOp(sent, ranks, True, contents))
         # The parts have had time to arrive when the next bucket is sent.
         b = before(min(following.ready, needed) if following else needed)
-        own = b.cast(_combine(b, "mean" if is_scaled else kind, rows, dtype), wire)
+        own = b.cast(combine_rows(b, "mean" if is_scaled else kind, rows, dtype), wire)
         gathered = b.value(ExchangeOp(own, ranks, False, contents))
         b = before(needed)
         rows = b.reshape(gathered, [1, part * ranks])
@@ -149,7 +149,7 @@ def _exchange(
         b.location, stop = op.location, start + count_of(op.input)
         own = b.slice(rows, [0, start], [shape_of(rows)[0], stop])
         if is_whole:
-            own = _combine(b, kind, own, dtype)
+            own = combine_rows(b, kind, own, dtype)
         elif is_scaled:
             own = b.mul(b.cast(own, dtype.accumulator), ranks)
         results.append(b.reshape(b.cast(own, dtype), shape_of(op.input)))
@@ -157,7 +157,7 @@ def _exchange(
     return results
 
 
-def _combine(b: Builder, kind: str, rows: SSAValue, dtype: DType) -> SSAValue:
+def combine_rows(b: Builder, kind: str, rows: SSAValue, dtype: DType) -> SSAValue:
     """Combines the rows, one from each rank, into one."""
     ranks, count = shape_of(rows)
     row = lambda rank: b.reshape(b.slice(rows, [rank, 0], [rank + 1, count]), [count])

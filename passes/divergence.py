@@ -37,7 +37,9 @@ def _spread(block: Block, divergent: set[SSAValue]) -> None:
     for op in block.ops:
         if isinstance(op, HasRegionFlow):
             _spread_through(op, divergent)
-        elif isinstance(op, ten.SizeOp) or not (divergent.isdisjoint(op.operands) or _unites(op)):
+        elif isinstance(op, ten.SizeOp | ten.ReduceScatterOp) or not (
+            divergent.isdisjoint(op.operands) or _unites(op)
+        ):
             divergent.update(op.results)
 
 
@@ -58,4 +60,5 @@ def _diverges(op: HasRegionFlow, divergent: set[SSAValue]) -> bool:
 
 
 def _unites(op: Operation) -> bool:
-    return isinstance(op, ten.AllReduceOp) or (isinstance(op, ten.ExchangeOp) and not op.scatter)
+    is_gather = isinstance(op, ten.ExchangeOp) and not op.scatter
+    return is_gather or isinstance(op, ten.AllReduceOp | ten.AllGatherOp)

@@ -33,6 +33,7 @@ _TENSOR_PASSES = [
     "lower-convolutions",
     "optimize-loops",
     "pad-products",
+    "expand-shares",
     "bucket-exchanges",
     "remat",
 ]
@@ -79,6 +80,7 @@ PASSES: dict[str, Callable[[], type[ModulePass]]] = {
     "lower-convolutions": _lazy(".convolution", "LowerConvolutions"),
     "optimize-loops": _lazy(".loops", "OptimizeLoops"),
     "pad-products": _lazy(".pad_products", "PadProducts"),
+    "expand-shares": _lazy(".expand_shares", "ExpandShares"),
     "bucket-exchanges": _lazy(".bucket_exchanges", "BucketExchanges"),
     "remat": _lazy(".remat", "Remat"),
     "fuse": _lazy(".fuse", "Fuse"),

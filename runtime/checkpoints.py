@@ -16,6 +16,7 @@ import numpy as np
 
 from ..dialects.diagnostics import Error
 from .plan import numpy_dtype
+from .shared_files import read_shares
 
 T = TypeVar("T")
 
@@ -34,8 +35,10 @@ def read_checkpoint(
     """The tensors, each converted as soon as it is read, and the metadata of a single file."""
     if not is_index(path):
         with _opened(path, path) as file:
-            keys = file.keys()
-            return {key: convert(file.get_tensor(key)) for key in keys}, file.metadata() or {}
+            keys, metadata = file.keys(), file.metadata() or {}
+            found: dict[str, Any] = read_shares(path, metadata, convert)
+            found |= {key: convert(file.get_tensor(key)) for key in keys if key not in found}
+            return found, metadata
     shard_of, tensors = _read_index(path), dict[str, T]()
     wanted: dict[str, list[str]] = {}
     for key, shard in shard_of.items():

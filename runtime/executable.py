@@ -38,6 +38,19 @@ class Stats:
     compile_seconds: float
     copies: int = 0
     """Copies between buffers in one call."""
+    argument_bytes: int = 0
+    """Of all arguments, with sizes that vary at their bounds."""
+    result_bytes: int = 0
+    """Of all results, likewise."""
+    donated_bytes: int = 0
+    """The part of `result_bytes` that lies in the memory of donated arguments."""
+    sent_bytes: int = 0
+    """What this rank sends to the others in one call, at the most."""
+
+    @property
+    def total_bytes(self) -> int:
+        """All that a call holds at once: arguments, working memory and results."""
+        return self.argument_bytes + self.arena_bytes + self.result_bytes - self.donated_bytes
 
 
 class Convention:

@@ -19,19 +19,27 @@ from .array import Array
 from .checkpoints import read_checkpoint
 from .operands import as_leaf, spell_path
 from .partial_files import replacing
+from .sharded import Sharded, is_sharded
+from .shared_files import write_together
 from .targets import choose_target, host_device, open_device
+from .world import world
 
 _FORMAT, _VERSION = "backlit", 1
 _PLAIN = (type(None), bool, int, float, str)
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Writes a tree of arrays, numbers and strings. The file is replaced whole, or not at all."""
+    """Writes a tree of arrays, numbers and strings. The file is replaced whole, or not at all.
+
+    If the tree is sharded, all ranks must call this, and each writes its shares into the one file.
+    """
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    tensors: dict[str, np.ndarray[Any, Any]] = {}
+    tensors: dict[str, Any] = {}
     metadata = {_FORMAT: json.dumps({"version": _VERSION, "tree": _describe(tree, (), tensors)})}
+    if any(map(is_sharded, tensors.values())):
+        return write_together(os.fspath(path), tensors, metadata)
     try:
         with replacing(path) as partial:
             save_file(tensors, partial, metadata)
@@ -59,13 +67,20 @@ def _describe(node: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
         kind = "list" if isinstance(node, list) else "tuple"
         return {"kind": kind, "values": below(enumerate(node))}
     try:
-        leaf = as_leaf(node, host_device())
+        leaf = as_leaf(node.part if is_sharded(node) else node, host_device())
     except TypeError as error:
         raise TypeError(f"cannot save {where()}: {error}") from None
     name = ".".join(map(str, path)) or "array"
     while name in tensors or name == "__metadata__":
         name += "'"
-    tensors[name] = np.asarray(leaf, order="C")
+    if is_sharded(node):
+        node.check(where())
+        if node.ranks != world().size:
+            problem = f"it is sharded among {node.ranks} ranks, but the job has {world().size}"
+            raise Error(f"cannot save {where()}: {problem}")
+        tensors[name] = Sharded(leaf, node.shape, node.ranks)
+    else:
+        tensors[name] = np.asarray(leaf, order="C")
     return {"kind": "array", "name": name}
 
 
@@ -77,7 +92,8 @@ def load(path: str | os.PathLike[str], target: str | None = None) -> Any:
     """The tree that `save` wrote, with its arrays in the target's memory.
 
     A safetensors file from elsewhere gives a dict of its arrays, and so does an index of shards,
-    such as `model.safetensors.index.json`.
+    such as `model.safetensors.index.json`. What was saved sharded is loaded sharded among the
+    ranks of this job, however many they are.
     """
     name, device = os.fspath(path), open_device(choose_target(target))
     arrays, metadata = read_checkpoint(name, lambda x: Array.from_numpy(as_leaf(x, device), device))

@@ -65,10 +65,15 @@ class Job:
             self._someone_finished = True
             raise Error(
                 f"rank {signatures.index(_FINISHED)} has exited, while rank {self.world.rank} "
-                "calls all_reduce again; every rank must make the same calls"
+                "starts another exchange; every rank must make the same calls"
             )
         if len(set(signatures)) > 1:
             raise Error(_difference(self.communicator.allgather(list(contents))))
+
+    def share(self, value: Any) -> list[Any]:
+        """Each rank's `value`, once all have one."""
+        self.finish([self.communicator.Ibarrier()])
+        return self.communicator.allgather(value)
 
     def _gather(self, signature: int) -> list[int]:
         mine, everyone = np.array([signature], np.uint64), np.empty(self.world.size, np.uint64)
@@ -120,5 +125,6 @@ def _difference(exchanges: list[list[str]]) -> str:
     ours, theirs = next((a, b) for a, b in pairs if a != b)
     return (
         f"ranks 0 and {rank} run different programs or shapes: where rank 0 exchanges {ours}, "
-        f"rank {rank} exchanges {theirs}; every rank must make the same all_reduce calls"
+        f"rank {rank} exchanges {theirs}; every rank must make the same calls of all_reduce, "
+        "unshard and save, and plan a sharded step alike: with the same budget, shapes and threads"
     )

@@ -13,11 +13,11 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 # The top-level names, by the module that defines them.
 SECTIONS = {
-    "Compiling": "jit sizes driver executable diagnostics locations",
+    "Compiling": "jit abstract sizes driver executable diagnostics locations",
     "Arrays and files": "array tensor placement saving",
     "Transformations": "differentiate custom_vjp checkpoint scan control_flow compute positions "
     "foreach",
-    "Several processes": "world collectives",
+    "Several processes": "world collectives sharding",
     "Making arrays, and element types": "creation type_queries",
     "Elementwise functions": "elementwise special",
     "Shapes and indexing": "manipulation indexing",

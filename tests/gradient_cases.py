@@ -65,6 +65,13 @@ case("reverse", lambda x: bl.flip(x, axis=1), lambda x: x.flip(1), (2, 3))
 case("concat", lambda *xs: bl.concat(xs, axis=1), lambda *xs: torch.cat(xs, 1), (2, 3), (2, 2))
 case("barrier", lambda x: emit(lambda v: ten.BarrierOp([v], 0), x), torch.clone, (7,))
 case("all_reduce", lambda x: emit(lambda v: ten.AllReduceOp(v, "mean"), x), torch.clone, (7,))
+case("all_gather", lambda x: bl.unshard(bl.shard(x)), torch.clone, (7,))
+case(
+    "reduce_scatter",
+    lambda x: emit(lambda v: ten.ReduceScatterOp(v, "mean", 1), x),
+    torch.clone,
+    (7,),
+)
 case("all_reduce_max", lambda x: emit(lambda v: ten.AllReduceOp(v, "max"), x), torch.clone, (7,))
 for name, fn in {
     "slice": lambda x: x[1:, 1::3],

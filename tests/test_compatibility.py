@@ -133,6 +133,12 @@ def test_a_stored_convolution_keeps_its_meaning():
     assert results == [[8, 8], [8, 8, 16, 16, 24], [-2, 1.5]]
 
 
+def test_stored_shares_keep_their_meaning():
+    x = np.full((2, 3), 1 / 3, np.float32)
+    whole, mean = bl.compile(DATA / "shares" / "ops.mlir", target="numpy")(x)
+    assert whole.tolist() == mean.tolist() == x.tolist()
+
+
 def test_stored_ir_in_the_generic_syntax_is_the_same_program():
     custom, generic = (parse((FIRST / name).read_text()) for name in ("ops.mlir", "generic.mlir"))
     assert generic.is_structurally_equivalent(custom)

@@ -46,6 +46,8 @@ NEEDS = {
             ten.ForeachOp,
             ten.FoldOp,
             ten.ExchangeOp,
+            ten.AllGatherOp,
+            ten.ReduceScatterOp,
         },
     ),
     "interpreter rule": (lambda op: op in RULES, {*NO_RESULT, *GRAD, ten.FoldOp}),

@@ -18,6 +18,8 @@ HEADROOM = 3
 NEED_FIXED_SIZES = {
     "cut": "a fixed number is needed",  # `unstack` has a result for each slice
     "all_reduce": "may differ between them",
+    "all_gather": "may differ between them",
+    "reduce_scatter": "may differ between them",
     "all_reduce_max": "may differ between them",
 }
 # Rows of 6 fit only some sizes together, and a convolution's window is fixed.

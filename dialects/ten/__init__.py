@@ -94,6 +94,7 @@ from .ragged import RaggedDotOp
 from .reductions import COMBINERS, ContractOp, CumulateOp, ReduceOp, identity
 from .regions import YieldOp
 from .scan import ScanOp
+from .shares import AllGatherOp, ReduceScatterOp
 from .sorting import ArgsortOp
 
 Ten = Dialect(
@@ -131,6 +132,8 @@ Ten = Dialect(
         UndefinedOp,
         YieldOp,
         AllReduceOp,
+        AllGatherOp,
+        ReduceScatterOp,
         ExchangeOp,
     ],
     [Int, Ints, Real, Word, Text, Axes, AccessAttr, Matrices],

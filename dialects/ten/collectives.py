@@ -29,6 +29,7 @@ from ..types import BOOL, count_of, dtype_of, is_static, layout_of, shape_of, te
 RANKS = "host.ranks"
 """A module's attribute: the number of ranks that it is compiled for. It is 1 if absent."""
 
+MOST_RANKS = 1 << 20
 REDUCTIONS = ("sum", "mean", "max", "min")
 WIRES = ("f16", "bf16", "f32")
 
@@ -93,7 +94,8 @@ class ExchangeOp(Op, HasCost):
     """Moves bytes among ranks. Row `r` of the result is the input of rank `r`.
 
     With `scatter` the input has a row for each rank too, and row `r` of the result is the row
-    that rank `r` holds for this rank. All ranks must agree on `contents`.
+    that rank `r` holds for this rank. All ranks must agree on `contents`. `remat` may run a
+    `repeatable` one again, so all ranks must also make the same plan.
 
         %all = ten.exchange %x among 4 of "mean of f32[8]" : tensor<8xf32> -> tensor<4x8xf32>
     """
@@ -102,15 +104,23 @@ class ExchangeOp(Op, HasCost):
     input = operand_def(TensorType)
     ranks = prop_def(Int)
     scatter = opt_prop_def(UnitAttr)
+    repeatable = opt_prop_def(UnitAttr)
     contents = prop_def(Text)
     result = result_def(TensorType)
     traits = traits_def(Collective())
-    SYNTAX = "$input among $ranks{ $scatter} of $contents"
+    SYNTAX = "$input among $ranks{ $scatter}{ $repeatable} of $contents"
 
-    def __init__(self, input: SSAValue, ranks: int, scatter: bool, contents: str) -> None:
+    def __init__(
+        self, input: SSAValue, ranks: int, scatter: bool, contents: str, repeatable: bool = False
+    ) -> None:
         type = self.infer(input, ranks, scatter)
         self.setup(
-            [input], [type], ranks=Int(ranks), scatter=flag(scatter), contents=Text(contents)
+            [input],
+            [type],
+            ranks=Int(ranks),
+            scatter=flag(scatter),
+            repeatable=flag(repeatable),
+            contents=Text(contents),
         )
 
     @staticmethod

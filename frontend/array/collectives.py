@@ -9,6 +9,7 @@ import optree
 from ...dialects.ten import AllReduceOp
 from ...dialects.ten.collectives import REDUCTIONS, WIRES
 from ...dialects.types import dtype_of
+from ...runtime.sharded import is_sharded
 from ..dtypes import element_type
 from ..eager import staged
 from ..locations import error
@@ -24,10 +25,14 @@ def all_reduce(tree: Any, op: str = "mean", wire_dtype: Any = None) -> Any:
     """
     if op not in REDUCTIONS:
         raise error(f"all_reduce has no op {op!r}", hint=f"choose from {', '.join(REDUCTIONS)}")
+    return _over_ranks(tree, op, wire_name(wire_dtype))
+
+
+def wire_name(wire_dtype: Any) -> str | None:
     wire = None if wire_dtype is None else element_type(wire_dtype).name
     if wire is not None and wire not in WIRES:
         raise error(f"{wire} is no wire type", hint="choose float16, bfloat16 or float32")
-    return _over_ranks(tree, op, wire)
+    return wire
 
 
 @staged
@@ -38,8 +43,13 @@ def broadcast_from_first(tree: Any) -> Any:
 
 def _over_ranks(tree: Any, kind: str, wire: str | None) -> Any:
     def combine(leaf: Any) -> Tracer:
+        if is_sharded(leaf):
+            raise error(
+                "this tree is sharded, so the ranks hold different parts of it",
+                hint="leave this call out: the gradient of bl.unshard is the mean over the ranks",
+            )
         value = value_of(leaf)
         op = AllReduceOp(value, kind, wire if dtype_of(value).is_float else None)
         return Tracer(builder().value(op))
 
-    return optree.tree_map(combine, tree)
+    return optree.tree_map(combine, tree, is_leaf=is_sharded)

@@ -24,6 +24,7 @@ from ...runtime.programs import INTACT
 from ...runtime.sizes import Signature
 from ...runtime.targets import choose_target, open_device
 from .. import tracing
+from ..abstract import ShapeDtypeStruct, placeholder
 from ..driver import compile_module, without_collection
 from ..locations import location
 from .dynamic_axes import Axes, DynamicAxes, by_argument
@@ -91,8 +92,11 @@ class Jitted(Generic[P, R]):
         return executable.run(leaves)
 
     def compile(self, /, *args: P.args, **kwargs: P.kwargs) -> Executable:
-        """The executable for arguments like these. It is not run, and nothing is donated."""
-        executable, leaves = self._look_up(args, kwargs)
+        """The executable for arguments like these. It is not run, and nothing is donated.
+
+        A `ShapeDtypeStruct` may stand for any array.
+        """
+        executable, leaves = self._look_up(args, kwargs, is_planning=True)
         executable.program.signature.at(leaves, executable.convention.name)
         return executable
 
@@ -112,9 +116,13 @@ class Jitted(Generic[P, R]):
         results = executable.run(arguments)
         return list(results) if isinstance(results, tuple) else [results]
 
-    def _look_up(self, args: Any, kwargs: Any) -> tuple[Executable, list[Leaf]]:
+    def _look_up(
+        self, args: Any, kwargs: Any, is_planning: bool = False
+    ) -> tuple[Executable, list[Leaf]]:
         dynamic, statics = self._parameters.split(args, kwargs)
         leaves, structure = optree.tree_flatten(dynamic)
+        if is_planning:
+            leaves = [placeholder(leaf) for leaf in leaves]
         kinds = _kinds(leaves)
         if self._dynamic is not None:
             kinds = self._dynamic.declared(structure, kinds)
@@ -146,6 +154,8 @@ class Jitted(Generic[P, R]):
         except TypeError as failure:
             name = self._parameters.leaf_name(structure, len(leaves))
             hint = "pass trees of arrays and numbers, and list any other argument in static_argnums"
+            if isinstance(values[len(leaves)], ShapeDtypeStruct):
+                hint = "it has no elements to run on: pass it to .compile"
             raise ArgumentError(location(), f"argument {name}: {failure}", hint=hint) from None
         return leaves
 

@@ -78,6 +78,18 @@ def all_reduce_pullback(b: Backward, op: ten.AllReduceOp, dy: SSAValue) -> Cotan
     return (b.select(is_tied, *b.shares(total, ties)),)
 
 
+@pullback(ten.AllGatherOp)
+def all_gather_pullback(b: Backward, op: ten.AllGatherOp, dy: SSAValue) -> Cotangents:
+    """y = all_gather(x)  =>  dx = this rank's share of mean(dy): the loss is the ranks' mean"""
+    return (b.value(ten.ReduceScatterOp(dy, "mean", op.ranks.data, op.wire_name)),)
+
+
+@pullback(ten.ReduceScatterOp)
+def reduce_scatter_pullback(b: Backward, op: ten.ReduceScatterOp, dy: SSAValue) -> Cotangents:
+    """y = this rank's share of x  =>  dx = all_gather(dy)"""
+    return (b.value(ten.AllGatherOp(dy, shape_of(op.input), op.ranks.data, op.wire_name)),)
+
+
 def product_of_others(b: Backward, x: SSAValue, axes: Sequence[int]) -> SSAValue:
     """For each element, the product along `axes` of all but itself: those before, times after."""
     shape = shape_of(x)

@@ -84,7 +84,7 @@ class Tasks:
             several = [op for op in task.ops if len(op.results) > 1 and is_heavy(op)]
             siblings = [y for op in several for x in op.results for y in self._homes(x)]
             task = self._task(list(dict.fromkeys([value, *siblings]))) if siblings else task
-            can_repeat = all(map(is_pure, task.ops)) and self._ties.isdisjoint(task.ops)
+            can_repeat = all(map(_is_repeatable, task.ops)) and self._ties.isdisjoint(task.ops)
             self._recipes[value] = task if can_repeat else None
         return self._recipes[value]
 
@@ -161,12 +161,23 @@ class Tasks:
             freed, taken, read = (
                 sum(self.size[x] for x in values) for values in (dying, step.outputs, step.inputs)
             )
+            if any(_is_in_flight(x) for x in step.inputs):
+                continue
             if (taken < freed or NEXT_TO_NOTHING * taken < read) and all(map(is_pure, step.ops)):
                 overwritten = [*dying, *(donor[x] for x in step.outputs if x in donor)]
                 earlier = [writer[x] for x in step.inputs if x in writer]
                 earlier += (each for x in overwritten for each in readers[x] if each is not step)
                 rank[step] = min(rank[step], (max(rank[each][0] for each in earlier), at))
         self.steps.sort(key=rank.__getitem__)
+
+
+def _is_repeatable(op: Operation) -> bool:
+    return is_pure(op) or (isinstance(op, ten.ExchangeOp) and op.repeatable is not None)
+
+
+def _is_in_flight(value: SSAValue) -> bool:
+    """Whether `value` comes from a scatter, whose sum stands where it has had time to arrive."""
+    return isinstance(value.owner, ten.ExchangeOp) and value.owner.scatter is not None
 
 
 def _takes_extremum(op: object) -> bool:

@@ -10,7 +10,12 @@ from xdsl.ir import Block, Operation
 from ...dialects import ten
 from ...dialects.diagnostics import StepLimitError, failure_at, too_many_steps
 from ...dialects.types import I64, dtype_of, layout_of, shape_of
-from .collectives import evaluate_all_reduce, evaluate_exchange
+from .collectives import (
+    evaluate_all_gather,
+    evaluate_all_reduce,
+    evaluate_exchange,
+    evaluate_reduce_scatter,
+)
 from .convolution import evaluate_conv, evaluate_transform
 from .foreach import evaluate_foreach
 from .numerics import Array, combined, contract, reduce, rounded, summing_type, widened
@@ -25,6 +30,8 @@ RULES: dict[type[Operation], Rule] = {
     ten.TransformOp: evaluate_transform,
     ten.ForeachOp: evaluate_foreach,
     ten.AllReduceOp: evaluate_all_reduce,
+    ten.AllGatherOp: evaluate_all_gather,
+    ten.ReduceScatterOp: evaluate_reduce_scatter,
     ten.ExchangeOp: evaluate_exchange,
 }
 

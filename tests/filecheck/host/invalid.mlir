@@ -163,3 +163,19 @@ func.func @f(%x: tensor<4xf32>) {
   %y = ten.exchange %x among 3 scatter of "x" : tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<3x3xf32>) {
+  // expected-error @+1 {{a share of the result is tensor<2x3xf32>}}
+  %y = ten.all_gather %x among 4 : tensor<3x3xf32> -> tensor<8x3xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<f32>) {
+  // expected-error @+1 {{a scalar has no shares}}
+  %y = ten.reduce_scatter mean %x among 4 : tensor<f32> -> tensor<f32>
+  return
+}
