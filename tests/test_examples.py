@@ -143,8 +143,9 @@ def run_example(name, *arguments):
     return float(output.split("held-out loss:")[1].split()[0])
 
 
-def test_a_resumed_run_has_the_same_bits(tmp_path):
-    options = "lamb.py", "--steps=8", "--width=8", "--length=16", "--checkpoint"
+@pytest.mark.parametrize("flags", [(), pytest.param(["--shard"], marks=pytest.mark.slow)])
+def test_a_resumed_run_has_the_same_bits(tmp_path, flags):
+    options = "lamb.py", *flags, "--steps=8", "--width=8", "--length=16", "--checkpoint"
     run_example(*options, tmp_path / "whole")
     run_example(*options, tmp_path / "resumed", "--stop-after=3")
     assert bl.load(tmp_path / "resumed")["steps"] == 3
