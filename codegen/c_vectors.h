@@ -70,6 +70,12 @@ BL_INLINE void bl_fail(const u64 *table, u32 code) {
 #define BL_IF_REGISTER_256 BL_NO
 #define BL_IF_REGISTER_512 BL_NO
 #define BL_IF_X86_REGISTER(BYTES, yes, no) BL_IF_X86(BL_IF_REGISTER_##BYTES(yes, no), no)
+#define BL_IF_MASK_REGISTER_2 BL_NO /* whether i1xN is one register of AVX2 */
+#define BL_IF_MASK_REGISTER_4 BL_IF_AVX512(BL_NO, BL_YES)
+#define BL_IF_MASK_REGISTER_8 BL_IF_MASK_REGISTER_4
+#define BL_IF_MASK_REGISTER_16 BL_IF_MASK_REGISTER_4
+#define BL_IF_MASK_REGISTER_32 BL_IF_MASK_REGISTER_4
+#define BL_IF_MASK_REGISTER_64 BL_NO
 #define BL_MASK_LANE_2 i32
 #define BL_MASK_LANE_4 i32
 #define BL_MASK_LANE_8 BL_IF_X86(i32, i16)
@@ -255,9 +261,10 @@ BL_INLINE f64 fma_f64(f64 a, f64 b, f64 c) { return BL_IF_FMA(__builtin_fma(a, b
     return r; \
   } \
   BL_INLINE void masked_store_##V(T *p, V x, i1x##N m) { \
+    /* Even AVX2's masked store takes ten times as long as a plain one, on AMD's cores. */ \
+    if (BL_IF_AVX512(BL_IF_REGISTER_##BYTES(0, 1), 1) && !any_i1x##N(~m)) return store_##V(p, x); \
     BL_IF_X86_REGISTER(BYTES, BL_MASKED_STORE(V, BITS, N), ); \
-    if (!any_i1x##N(~m)) store_##V(p, x); \
-    else BL_EACH(N, if (m[lane]) p[lane] = x[lane]); \
+    BL_EACH(N, if (m[lane]) p[lane] = x[lane]); \
   } \
   /* The same, where m is known to be the first `count` lanes. */ \
   BL_INLINE void store_first_##V(T *p, V x, i1x##N m, int count) { \
@@ -344,6 +351,8 @@ BL_SCALAR_EXTREMES(f64)
   BL_INLINE i1x##N select_i1x##N(i1x##N m, i1x##N a, i1x##N b) { return (m & a) | (~m & b); } \
   BL_INLINE i1 any_i1x##N(i1x##N m) { \
     BL_IF_AVX512(return bits_i1x##N(m) != 0, ); \
+    BL_IF_X86(BL_IF_MASK_REGISTER_##N(u32 signs; \
+      __asm__("vpmovmskb %1, %0" : "=r"(signs) : "x"(m)); return signs != 0, ), ); \
     u64 words[(sizeof m + 7) / 8] = {0}, found = 0; \
     __builtin_memcpy(words, &m, sizeof m); \
     _Pragma("GCC unroll 8") BL_EACH((int)(sizeof words / 8), found |= words[lane]); \

@@ -39,6 +39,14 @@ def test_a_learned_bias(bias, features, in_chunks, segments):  # noqa: F811
     assert ("ten.scan" in segments[1].executable.ir("ten")) == in_chunks
 
 
+def test_gelu_saves_its_derivative_and_computes_erf_once(segments):  # noqa: F811
+    def function(x, w, v, u):
+        return F.gelu(x @ w) @ v @ u / 100
+
+    check(function, [(9, 16), (16, 70), (70, 5), (5, 4)], "cpu")
+    assert [each.executable.ir("ten").count("ten.erf") for each in segments] == [1, 0]
+
+
 def test_the_model_may_write_to_the_result():
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v).mul_(2).sin_()

@@ -28,6 +28,7 @@ from ...passes.min_cut import cheapest_to_keep
 from ...runtime.targets import open_device
 from .absent import is_gradient, mark_zero_gradients
 from .bounds import Bounds
+from .derivatives import move_up_derivatives, repeats
 from .exposure import exposed, mark_saved
 from .graph import Settings, prepared
 from .layouts import channel_axes, save_channels_last
@@ -243,6 +244,7 @@ class _Cut:
         for node in reversed(self.nodes):
             if node in self.forward:
                 self.forward.update(node.all_input_nodes)
+        self.forward |= {x for x, first in repeats(self.nodes).items() if first in self.forward}
 
     def is_copied(self, node: Node) -> bool:
         return base_of(node) in self.exposed
@@ -293,6 +295,7 @@ class _Cut:
             list(filter(is_number, saved)),
             num_fwd_outputs=self.output_count,
         )
+        move_up_derivatives(forward.graph)
         mark_saved(forward, self.output_count, {x.name for x in saved if self.is_copied(x)})
         # What is computed again moves down to its first use.
         backward = partitioners.reordering_to_mimic_autograd_engine(backward)

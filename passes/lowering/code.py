@@ -17,10 +17,13 @@ from ...dialects.index import Index
 from ...dialects.registers import lanes_of, register, stored
 from ...dialects.sizes import bound, maximum, terms_of
 from ...dialects.ten.reductions import identity
-from ...dialects.types import BOOL, I32, I64, DType, buffer, dtype_of
+from ...dialects.types import BOOL, I32, I64, DType, buffer, count_of, dtype_of
 from ..nests import Folding
 from .elementwise import emit
 from .indices import Indices
+
+NEAR = 16 << 10
+"""Bytes outside a buffer that an access may stray, as a window does at the edge of an image."""
 
 
 class Code(Indices):
@@ -67,6 +70,10 @@ class Code(Indices):
             one = self.load_stored(buffer, index, mask=self.any(mask))
             return self.select(mask, one, self.to_stored(self.constant(0, dtype), dtype))
         base, offsets, lanes = self._place(index, lanes)
+        if mask is not None and lanes_of(mask) < lanes and self._strays(base, buffer):
+            with self.when(mask, [self.to_stored(self.constant(0, dtype, lanes), dtype)]) as inside:
+                inside.values = [self.load_stored(buffer, index, lanes)]
+            return inside.values[0]
         masks = () if mask is None else (self.splat(mask, lanes),)
         types = (register(stored(dtype), lanes),)
         if offsets is None:
@@ -79,6 +86,11 @@ class Code(Indices):
             return self.shuffle(forward, forward, backwards)
         operands = (buffer, self.index(base), self.index(offsets), *masks)
         return self.effect(shared.GatherOp, operands, types)[0]
+
+    def _strays(self, index: Index, buffer: SSAValue) -> bool:
+        """Whether it may be far outside. On an unmapped page, a CPU's masked load is very slow."""
+        beyond = max(-index.low, index.high - count_of(buffer))
+        return not self.narrow and beyond * dtype_of(buffer).bytes > NEAR
 
     def store_stored(
         self, value: SSAValue, buffer: SSAValue, index: Index | int, mask: SSAValue | None = None

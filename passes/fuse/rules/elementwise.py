@@ -43,6 +43,8 @@ def applied(flow: Elements, op: ten.Elementwise, args: Sequence[Node]) -> Node:
         narrow = [_narrowed(flow, arg) for arg in args]
         narrow = [_clamped(flow, x, other) for x, other in zip(narrow, reversed(narrow))]
         args = narrow if all(arg.dtype is I32 for arg in narrow) else args
+    elif isinstance(op, ten.CastOp) and args[0].dtype is I64 and dtype_of(op.result).is_float:
+        args = [_narrowed(flow, args[0])]
     return flow.apply(op.MNEMONIC, *args, dtype=dtype_of(op.result))
 
 

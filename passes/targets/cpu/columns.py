@@ -17,7 +17,7 @@ from ...lowering.points import Point
 from ...nests import Cumulate, Dot, Folding, Form, Nest, Reduce, contiguous_axis, extent_of, volume
 from ...rounding import ceil_div
 from ..fields import Between
-from ..ordering import spread
+from ..ordering import by_stride, spread
 from ..row_passes import RowPass, plan_passes
 from ..strategy import Choice, cut_axes
 from .base import CpuStrategy, Lanes
@@ -63,7 +63,7 @@ class Columns(CpuStrategy):
         if nest.is_ordered and free and any(s.offset.stride(free[-1]) != 1 for s in nest.stores):
             lanes = 1
         if lanes == 1:
-            axes, columns = [*free, *ordered], volume(free)
+            axes, columns = [*by_stride(free, nest.stores), *ordered], volume(free)
         else:
             axes = [*free[:-1], *ordered, free[-1]]
             columns = volume(free[:-1]) * ceil_div(volume(free[-1:]), lanes)
