@@ -125,7 +125,8 @@ class CPrinter(Printer):
 
     def print_gather(self, op: shared.GatherOp) -> None:
         operands, (element, lanes) = self._indirect(op), register_of(op.result.type)
-        has_instruction = element.bytes == 4 and element_of(op.offsets) is I32
+        # AVX2's instruction is slower than a load for each lane, unless it saves their branches.
+        has_instruction = element.bytes == 4 and element_of(op.offsets) is I32 and lanes > 8
         if op.mask is None and not has_instruction:
             # Written as a loop, the lanes would pass through memory, and stall the vector's load.
             loads = [f"({operands[0]})[{operands[1]}[{lane}]]" for lane in range(lanes)]

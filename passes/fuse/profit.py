@@ -6,13 +6,13 @@ is weighed against its parts by the cost model.
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from ...dialects.index import Var
 from ...dialects.target import Target
 from ..costs.nests import Estimate, estimate
 from ..costs.storing import CHEAP, SAME_TRAFFIC
-from ..nests import Apply, Dot, Form, Nest, ancestors, contiguous_axis, form_of, volume
+from ..nests import Apply, Dot, Form, Load, Nest, ancestors, contiguous_axis, form_of, volume
 from ..nests.form import LONG_ROW, MANY_ROWS
 
 SHORT_ROW = 10
@@ -89,6 +89,8 @@ def why_not_overlay(nest: Nest, form: Form, shared: Set[Var]) -> str | None:
             return "it would be computed again for each tile of the matmul"
         if len({dot.args[0] for dot in dots}) > 1 and len({dot.args[1] for dot in dots}) > 1:
             return "the slices of the matmul share no operand"
+        if _gathers_across_rows(nest, dots):
+            return "the matmul would wait for a cache line of each gathered element"
         return None
     reduced = [frozenset(node.over) for node in nest.foldings]
     if own and own not in reduced:
@@ -106,6 +108,14 @@ def why_not_overlay(nest: Nest, form: Form, shared: Set[Var]) -> str | None:
     if form.across and contiguous_axis(nest) not in form.row:
         return "its reductions run along different axes"
     return None
+
+
+def _gathers_across_rows(nest: Nest, dots: Sequence[Dot]) -> bool:
+    """Whether an epilogue gathers from another row for each element of one of its own."""
+    store, after = nest.stores[0], ancestors(nest.stores, dots)
+    along = [axis for axis in store.axes if store.offset.stride(axis) == 1]
+    gathers = (node for node in after if isinstance(node, Load) and node.symbols)
+    return any(load.offset.stride(axis) not in (0, 1) for load in gathers for axis in along)
 
 
 def why_not_inline(producer: Nest, consumer: Nest) -> str | None:
