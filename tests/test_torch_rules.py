@@ -95,3 +95,11 @@ def test_counts_that_do_not_match_are_an_error(call):
     torch.compiler.reset()
     with pytest.raises(IndexError):
         compiled(call[0])(*call[1:])
+
+
+def test_padding_whose_amount_changes_its_sign():
+    torch.compiler.reset()
+    pad, x = lambda x, n: F.pad(x, (n, 1), "replicate"), torch.arange(12.0).view(1, 2, 6)
+    fast = compiled(pad, dynamic=True)
+    for amount in (-2, 2, 3, -3):
+        assert torch.equal(fast(x, amount), pad(x, amount))

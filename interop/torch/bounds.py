@@ -38,7 +38,7 @@ class Bounds:
             equal.setdefault(values[symbol], []).append(symbol)
         for number, (value, symbols) in enumerate(equal.items()):
             unit = math.gcd(value, math.lcm(*map(sizes.unit, symbols)))
-            low = min(value, max(sizes.range(symbol)[0] for symbol in symbols))
+            low = min(value, max(0, *(sizes.range(symbol)[0] for symbol in symbols)))
             high = max(value, min(limits[symbol] for symbol in symbols))
             # Names by position, since PyTorch's would keep equal programs apart in the cache.
             dim = Dim(f"s{number}", min=-(-low // unit), max=high // unit)
@@ -63,7 +63,8 @@ def limits_to_try(
     sizes: Sizes, values: Values, fixed: Collection[sympy.Symbol], kind: str, has_budget: bool
 ) -> Iterator[dict[sympy.Symbol, int]]:
     """Bounds for the symbols that may vary: roomy ones, and under a budget, then the tightest."""
-    least = {x: n for x, n in values.items() if x in sizes.of_tensors and x not in fixed}
+    free = (x for x in values if x in sizes.of_tensors and x not in fixed)
+    least = {x: values[x] for x in free if values[x] >= 0}  # an amount of padding may be negative
     least |= {x: sizes.range(x)[1] for x in least if x in sizes.declared}
     if not has_budget:
         yield _grown(sizes, values, least, ROOM[kind])

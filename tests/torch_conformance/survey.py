@@ -1,8 +1,9 @@
-"""Finds what would run in PyTorch, without tracing or compiling: a hundredth of the work.
+"""Finds what would run in PyTorch, without tracing or compiling: a small part of the work.
 
 A call runs eagerly, forward and backward, under a dispatch mode that decomposes each op as the
 back end does and then traces its rule. No numbers are compared. What Dynamo cannot trace is seen
-only as far as it reads a tensor's elements.
+only as far as it reads a tensor's elements. The calls that the back end replaces before autograd
+are not seen at all, so `index_fill` and `index_put` seem to fall back.
 """
 
 import torch

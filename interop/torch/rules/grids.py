@@ -62,7 +62,7 @@ def _sample(image: Sequence[int], pixels: Any, grid: Any, *options: Any) -> Any:
     """`pixels` and the result are as from `_as_pixels`."""
     batch, axes = grid.shape[0], len(image)
     grid = bl.reshape(grid, (batch, math.prod(grid.shape[1:-1]), axes))
-    index, weight, is_inside = 0, 1, True
+    index, weight, is_inside = bl.zeros((), bl.int32), bl.ones((), grid.dtype), bl.asarray(True)
     for axis, length in enumerate(image):
         own = (slice(None), *[None] * axis)  # its taps go in front of the earlier axes' taps
         places, weights = (each[own] for each in _taps(grid[..., -1 - axis], length, *options))

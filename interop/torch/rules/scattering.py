@@ -59,8 +59,7 @@ def _index_reduce(
 ) -> Any:
     x = with_axis(x)
     key = (*[slice(None)] * (dim % x.ndim), bl.reshape(index, (index.size,)))
-    method = {"mul": "multiply"}
-    put = lambda kind, x, values: getattr(x.at[key], method.get(kind, kind))(values, mode="strict")
+    put = lambda kind, x, values: bl._update_at(kind, x, key, values, "strict")
     return bl.reshape(_reduced(put, x, source, reduce, include_self), out.shape)
 
 
