@@ -63,15 +63,23 @@ def field_meanings(strategy: type[Strategy]) -> dict[str, str]:
 
 def example_nest(strategy: type[Strategy], target: Target) -> kern.NestOp:
     """A nest of the strategy's example for which `schedule` picks it."""
-    arrays = []
+    arrays, varying = [], {}
 
     def argument(match: re.Match[str]) -> str:
-        arrays.append(np.zeros(ast.literal_eval(match[2]), TYPES[match[1]]))
+        shape = ast.literal_eval(match[2].replace("<=", ""))
+        if match[2].startswith("[<="):  # the first axis varies
+            varying[len(arrays)] = {0: bl.Dim("t", max=shape[0])}
+        arrays.append(np.zeros(shape, TYPES[match[1]]))
         return f"arguments[{len(arrays) - 1}]"
 
-    expression = re.sub(rf"\b({'|'.join(TYPES)})(\[[\d, ]+\])", argument, strategy.example)
-    function = eval(f"lambda arguments: {expression}", {"bl": bl})
-    module = bl.jit(function, target="numpy").compile(arrays).module("grad").clone()
+    expression = re.sub(rf"\b({'|'.join(TYPES)})(\[[\d, <=]+\])", argument, strategy.example)
+    function = eval(f"lambda *arguments: {expression}", {"bl": bl})
+    module = (
+        bl.jit(function, target="numpy", dynamic_axes=varying or None)
+        .compile(*arrays)
+        .module("grad")
+        .clone()
+    )
     target.attach(module)
     lower(module, target.kind, "kern")
     for op in module.walk():

@@ -61,6 +61,20 @@ def test_gates_share_a_kernel(rows):
     assert exactly(gated, whole(rows, 40), whole(100, 40), strategy="thin").stats.launches == 1
 
 
+@pytest.mark.parametrize("turned", [False, True])
+def test_one_program_for_a_prompt_and_for_a_token(turned):
+    def layer(x, w, bias):
+        return x @ (w.T if turned else w) + bias
+
+    fast = bl.jit(layer, target="cpu", dynamic_axes={0: {0: bl.Dim("rows", max=300)}})
+    w, bias = whole(*(523, 260)[:: 1 if turned else -1]), whole(523)
+    for rows in (1, 5, 8, 9, 300):
+        x = whole(rows, 260)
+        fast.compile(x, w, bias).fill_arena()
+        np.testing.assert_array_equal(fast(x, w, bias), layer(x, w, bias))
+    assert "schedule thin_or_product(" in fast.compile(x, w, bias).ir("kern")
+
+
 def test_a_cache_and_rows_that_vary():
     def decode(q, keys, values):
         return (q @ keys.mT) @ values

@@ -16,7 +16,7 @@ from .skipping import Skipping
 from .sorting import RadixSort, Selection
 from .squares import Squares
 from .stencil import Stencil
-from .thin import Thin
+from .thin import Thin, ThinOrMatmul
 from .tiles import Tiles
 
 
@@ -30,6 +30,7 @@ BACKEND = Backend[CpuStrategy](
     title="a CPU",
     strategies=[
         Thin,
+        ThinOrMatmul,
         Matmul,
         GroupedMatmul,
         FlashAttention,

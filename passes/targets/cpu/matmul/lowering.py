@@ -30,8 +30,9 @@ from ...matrices import Matrices
 from ...ordering import spread
 from ..engines import engine_of
 from ..loops import task_loop
-from ..packing import Packer, Span, runs_along
+from ..packing import Packer, Span
 from ..sizing import epilogue_lanes
+from .left import Left, Readers
 from .microkernel import multiply_tile
 from .operands import is_shallow
 from .prefetch import Prefetch, loads_of, prefetches
@@ -47,9 +48,6 @@ GUARD_COST, CONVERSION_COST = 2, 4
 """Instructions that a guard, and a change of type, add to a load or store in an epilogue."""
 SHORT_EPILOGUE = 6
 """Instructions for each vector, up to which an epilogue is written out for a whole tile."""
-
-Readers = Sequence[Callable[[Index], SSAValue]]
-"""For each row of a tile, the left operand's element at a position along K."""
 
 
 def lower_matmul(tiling: Tiling, start: Point, nest: Nest, task: Index, tasks: int) -> None:
@@ -125,11 +123,12 @@ class _Step(NamedTuple):
             tile = code.local(tiling.tile_rows * tiling.tile_vectors * lanes, self.matrices.dtype)
         real, whole = self.matrices.real, self.panel // lanes
         rest = 0 if varies(real.width) else ceil_div(real.width % self.panel, lanes)
+        left = Left(self.point, self.matrices, tiling, self.base, self.summed)
         with code.loop(self.rows.count, step=tiling.strip) as loop:
             first = loop.index
             height = code.minimum(tiling.strip, self.rows.count - first)
             strip = Span(self.rows.axes, self.rows.start + first, height)
-            readers = self._left(strip)
+            readers = left.readers(strip)
             with (
                 code.loop(height, step=tiling.tile_rows) as row,
                 code.loop(self.columns.count, step=self.panel) as column,
@@ -205,78 +204,6 @@ class _Step(NamedTuple):
         indices = spread(self.columns.axes, self.columns.start + column + code.lane(lanes))
         indices |= spread(self.summed.axes, self.summed.start + k)
         return self.point.at(indices).value(self.matrices.rights[dot])
-
-    def _left(self, strip: Span) -> Callable[[Index], Readers]:
-        """Prepares a strip. The result gives the readers of the tile that starts at a row."""
-        tiling = self.tiling
-        if tiling.copies_left:
-            return self._left_in_panels(strip)
-        read = (self._packed_left if tiling.packs_left else self._left_in_place)(strip)
-
-        def readers(first: Index) -> Readers:
-            """A row past the end repeats the last one, and is not stored."""
-            rows = [first + n for n in range(tiling.tile_rows)]
-            if self.matrices.real.height % tiling.tile_rows:
-                rows[1:] = (self.code.minimum(each, strip.count - 1) for each in rows[1:])
-            return [partial(read, each) for each in rows]
-
-        return readers
-
-    def _packed_left(self, strip: Span) -> Callable[[Index, Index], SSAValue]:
-        """Packs a strip in the order that it has in memory, and gives a function that reads it."""
-        code, tiling, left = self.code, self.tiling, self.matrices.left
-        start = self.base + tiling.scratch_layout(self.matrices)[0]
-        by_rows = runs_along(left, strip.axes) <= runs_along(left, self.summed.axes)
-        line = tiling.padded(tiling.depth if by_rows else tiling.strip)
-        Packer(self.point, left, tiling.lanes).copy(
-            *((strip, self.summed) if by_rows else (self.summed, strip)),
-            lambda outer, inner, x: code.store(x, self.scratch, start + outer * line + inner),
-        )
-        down, along = (line, 1) if by_rows else (1, line)
-        return lambda row, k: code.load(self.scratch, start + row * down + k * along)
-
-    def _left_in_place(self, strip: Span) -> Callable[[Index, Index], SSAValue]:
-        def read(row: Index, k: Index) -> SSAValue:
-            indices = spread(strip.axes, strip.start + row)
-            indices |= spread(self.summed.axes, self.summed.start + k)
-            return self.point.at(indices).value(self.matrices.left)
-
-        return read
-
-    def _left_in_panels(self, strip: Span) -> Callable[[Index], Readers]:
-        """Copies a strip of a transposed operand into a panel for each tile, as BLIS packs A."""
-        code, tiling, rows, lanes = self.code, self.tiling, self.tiling.tile_rows, self.tiling.lanes
-        start, height = (
-            self.base + tiling.scratch_layout(self.matrices)[0],
-            self.matrices.real.height,
-        )
-
-        def place(row: Index, k: Index) -> Index:
-            return start + row // rows * tiling.left_panel + k * rows
-
-        def copy(count: Index | int, is_masked: bool) -> None:
-            """A vector may be longer than a tile's rows. The next k overwrites the surplus."""
-            unroll = None if is_masked else ceil_div(tiling.strip, rows)
-            with (
-                code.loop(self.summed.count) as k,
-                code.loop(count, step=rows, unroll=unroll) as row,
-            ):
-                for at in range(0, rows, lanes):
-                    position = strip.start + row.index + at + code.lane(lanes)
-                    indices = spread(strip.axes, position)
-                    indices |= spread(self.summed.axes, self.summed.start + k.index)
-                    mask = code.below(position, height) if is_masked else None
-                    vector = self.point.at(indices, mask).value(self.matrices.left)
-                    code.store(vector, self.scratch, place(row.index, k.index) + at)
-
-        code.choose(
-            code.below(strip.start + tiling.strip + lanes - 1, height),
-            partial(copy, tiling.strip, False),
-            partial(copy, strip.count, True),
-        )
-        return lambda row: [
-            lambda k, n=n: code.load(self.scratch, place(row, k) + n) for n in range(rows)
-        ]
 
     def _multiply(
         self,

@@ -94,12 +94,17 @@ class Thin(Blocking, CpuStrategy):
         return cls(matrices.swapped, along_k, lanes, rows, tile_rows, vectors, columns, tasks=tasks)
 
     def verify(self, nest: Nest, target: Target) -> None:
+        self.verify_blocks(nest)
+        height = Matrices.of(nest, self.swap).height
+        require(height <= self.rows, f"rows must be {height} or more")
+
+    def verify_blocks(self, nest: Nest) -> None:
+        """All but whether the rows are few."""
         require(checked_form(nest).product, "the nest is not a matmul")
         require(not (self.along_k and nest.share), "K cannot be split if vectors run along it")
         matrices = Matrices.of(nest, self.swap)
         require(matrices.columns, "the matrix must have columns; change swap")
         require(_shares_rows(matrices), "the dots must share their few rows")
-        require(matrices.height <= self.rows, f"rows must be {matrices.height} or more")
         is_whole = self.columns % self.panel == 0 and self.columns % self.lanes == 0
         require(is_whole, "columns must be a multiple of the tile's, and of the lanes")
         fills_vector = self.lanes % self.tile_vectors == 0 or not self.along_k
