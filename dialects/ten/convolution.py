@@ -28,7 +28,7 @@ from ..sizes import bound
 from ..types import DType, Shape, count_of, dtype_of, layout_of, shape_of, tensor
 from .movement import check_axes
 
-ROLES = ("input", "weight", "output")
+ROLES: tuple[str, ...] = ("input", "weight", "output")
 """The three tensors of a convolution."""
 MAX_TILE = 256
 """Elements that a `ten.transform` mixes or makes. Its kernel has code for each."""

@@ -299,9 +299,23 @@ class _Cut:
         mark_saved(forward, self.output_count, {x.name for x in saved if self.is_copied(x)})
         # What is computed again moves down to its first use.
         backward = partitioners.reordering_to_mimic_autograd_engine(backward)
+        _hoist(forward, {node.name for node in self.forward})
         if self.channels:
             save_channels_last(forward, backward, self.output_count, self.channels)
         return forward, backward
+
+
+def _hoist(forward: GraphModule, own: Collection[str]) -> None:
+    """Moves elementwise work that is done only to be saved, such as a ReLU's mask, to its inputs.
+
+    It comes from the end of the joint graph, from where it could not fuse with their kernel.
+    """
+    for node in list(forward.graph.nodes):
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not writes(node)
+        last = max(node.all_input_nodes, default=None)
+        if is_pointwise and node.name not in own and last and last.op == "call_function":
+            last.append(node)
+    forward.recompile()
 
 
 def _is_checkpointed(node: Node) -> bool:

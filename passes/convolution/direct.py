@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -73,7 +74,10 @@ def _with_weights(p: Problem, lanes: str) -> Problem:
 def _pointwise(p: Problem) -> Named:
     """A window of one tap is a matmul."""
     same = {axis.h.name: axis.i.name for axis in p.axes}
-    renamed = lambda names: [same.get(name, name) for name in names if name not in p.taps]
+
+    def renamed(names: Sequence[str]) -> list[str]:
+        return [same.get(name, name) for name in names if name not in p.taps]
+
     lhs, rhs = (
         Named(p.b.reshape(x.value, p.shape(renamed(x.names))), renamed(x.names))
         for x in p.tensors.values()

@@ -159,7 +159,7 @@ class _Sinking:
         x, _, y = op.shapes
         if op.channels_last or max(x[1], y[1]) < FEW_CHANNELS:
             return None
-        orders = dict.fromkeys(("input", "output"), _channels_last(len(x)))
+        orders = {role: _channels_last(len(x)) for role in (*op.given, op.gives.data)}
         orders["weight"] = list(range(len(x)))
         operands = [
             each if role == "weight" else self._permuted(b, each, orders[role])

@@ -111,7 +111,7 @@ class Problem:
     @property
     def variables(self) -> dict[str, Var]:
         found = {name: Var(name, extent) for name, extent in self.extents.items()}
-        return found | {each.name: each for axis in self.axes for each in axis[:3]}  # pyright: ignore
+        return found | {x.name: x for axis in self.axes for x in (axis.h, axis.k, axis.i)}
 
     @property
     def indices(self) -> dict[str, Index]:

@@ -37,7 +37,7 @@ class Skipping(CpuStrategy):
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
-        """For a reduction of a windowed `select` whose condition is the same for all its terms."""
+        """For a reduction of a `select` whose condition is the same for all of its terms."""
         if (found := _condition_of(nest)) is None:
             return None
         over = found[0].over

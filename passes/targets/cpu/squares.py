@@ -118,7 +118,7 @@ class Squares(CpuStrategy):
                         vector(whole * lanes, True)
 
     def _prefetch(
-        self, start: Point, nest: Nest, held: Container[Load], at: dict[Var, Index], line: Index
+        self, start: Point, nest: Nest, held: Container[Node], at: dict[Var, Index], line: Index
     ) -> None:
         """One line of the square `at`, as each tensor has it in memory."""
         down, along = nest.axes[-2:]

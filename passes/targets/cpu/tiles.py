@@ -20,7 +20,7 @@ from .loops import task_loop
 from .sizing import lanes_for, tasks_for
 
 MANY = 8
-"""Loads and stores in two tensors, from which the hardware's prefetchers lose track."""
+"""Loads or stores in one tensor, from which the hardware's prefetchers lose track."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Tiles(CpuStrategy):
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
-        """For many contiguous loads of one tensor, with several stores into another or pooling."""
+        """For many contiguous loads or stores of one tensor, as in a transform or a pooling window."""
         accesses = [*nest.loads, *nest.stores]
         if form.kind != "cells" or len(nest.axes) < 2:
             return None

@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from .....dialects.index import ZERO, Guard, Index, Var
 from .....dialects.sizes import bound, varies
+from ....lowering.indices import Body
 from ....lowering.points import Point
-from ....nests import Node
 from ....rounding import ceil_div
 from .window import Term
 
@@ -27,7 +26,8 @@ MAX_EDGES = 4
 """Blocks with code of their own. Where there would be more, one copy tests each term as it runs."""
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """`count` values of an axis from `start`."""
 
     axis: Var
@@ -35,7 +35,7 @@ class Span(NamedTuple):
     count: int
 
 
-Body = Callable[[Span, Sequence[Guard]], Sequence[SSAValue]]
+Block = Callable[[Span, Sequence[Guard]], Sequence[SSAValue]]
 """Builds one block, given the guards that are known to hold all over it."""
 
 
@@ -45,7 +45,7 @@ def guards_of(term: Term) -> list[Guard]:
 
 
 def by_block(
-    point: Point, term: Term, axis: Var, size: int, number: Index, other: Span, body: Body
+    point: Point, term: Term, axis: Var, size: int, number: Index, other: Span, body: Block
 ) -> Sequence[SSAValue]:
     """Runs `body` for block `number` of `axis`, whose blocks have `size` values."""
     code, pair = point.code, {axis, other.axis}
@@ -90,8 +90,8 @@ def lines(
     code = point.code
 
     @contextmanager
-    def carrying(scope: object) -> Iterator[Index]:
-        with scope as body:  # pyright: ignore
+    def carrying(scope: AbstractContextManager[Body]) -> Iterator[Index]:
+        with scope as body:
             sums[:] = body.values
             yield body.index
             body.values = list(sums)
@@ -177,9 +177,9 @@ class Tile:
 
     def _step(self, point: Point, total: SSAValue) -> SSAValue:
         code, reduction = point.code, self.term.reduction
-        factors: Sequence[Node] | None = self.term.factors
-        if factors:
-            return code.fma(*point.values(factors), total)  # pyright: ignore[reportCallIssue]
+        if factors := self.term.factors:
+            lhs, rhs = point.values(factors)
+            return code.fma(lhs, rhs, total)
         return code.combine(reduction.kind, reduction.dtype, total, point.value(self.term.value))
 
 
