@@ -39,7 +39,7 @@ class Tiles(CpuStrategy):
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
-        """For many contiguous loads or stores of one tensor, as in a transform or a pooling window."""
+        """For many contiguous loads or stores of one tensor, as in a transform or in pooling."""
         accesses = [*nest.loads, *nest.stores]
         if form.kind != "cells" or len(nest.axes) < 2:
             return None
