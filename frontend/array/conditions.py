@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.index import Guard, Index
-from ...dialects.sizes import maximum, minimum
+from ...dialects.sizes import maximum, minimum, surely
 from ...dialects.ten import ConstantOp, Elementwise, SizeOp
 from ...dialects.types import BOOL, I64, dtype_of
 
@@ -42,7 +42,8 @@ def merged(guards: Iterable[Guard]) -> tuple[Guard, ...]:
     for guard in guards:
         other = found.get(guard.index, guard)
         low, high = maximum(guard.low, other.low), minimum(guard.high, other.high)
-        found[guard.index] = Guard(low, guard.index, maximum(low, high))
+        # Raised in some calls only, `high` would no longer show that the index is below it.
+        found[guard.index] = Guard(low, guard.index, low if surely(high < low) else high)
     return tuple(guard for guard in found.values() if not guard.always)
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
@@ -14,7 +15,7 @@ from pathlib import Path
 from backlit.dialects import ten
 
 from . import cases
-from .worker import Worker, machine
+from .worker import GROWING, Worker, machine
 
 PROGRAMS_A_MACHINE = 40
 
@@ -34,12 +35,19 @@ def run_batch(number, trials, options, symptoms):
 
 def explain(seeds, found, worker, options, symptoms):
     """Shrinks and saves a failure, unless it is an exception that was seen before."""
+    again = f"--seed {seeds[0]} --programs {len(seeds)} --together {len(seeds)}"
+    for target, fault in found.items():
+        flags = again if target == GROWING else f"{again} --targets {target}"
+        print(f"failed: {flags}: {fault.splitlines()[0][:200]}", flush=True)
     for target, fault in found.items():
         symptom = re.sub(r"\w*\d\w*|<.*", "", fault.splitlines()[0])[:120]
         if symptom in symptoms:
             continue
         if not fault.startswith(("wrong", "crash", "hang")):  # these have many causes
             symptoms.add(symptom)
+        if target == GROWING:
+            print(fault, flush=True)
+            return
         check = lambda each, t=target: worker.faults(each, [t]).get(t)
         small, fault = cases.shrink(cases.trial_of(seeds), fault, check, options.shrinks)
         stem = options.folder / f"{small.cases[0].seed}-{target}"
@@ -62,6 +70,7 @@ def parse_options():
     add = parser.add_argument
     add("--programs", type=int, default=5000, help="how many to run")
     add("--seed", type=int, help="the first; by default, where the last run stopped")
+    add("--varying", action="store_true", help="programs whose sizes vary, each at four sizes")
     add("--targets", default="numpy,cpu,cuda-sim", help="by default, %(default)s")
     add("--jobs", type=int, default=1, help="how many workers run at once")
     add("--together", type=int, default=4, help="programs to a compile")
@@ -73,8 +82,10 @@ def parse_options():
 def main():
     options = parse_options()
     options.folder.mkdir(parents=True, exist_ok=True)
-    path = options.folder / "state.json"
-    state = {"next": 1, "programs": 0, "streak": 0, "failed": [], "coverage": {}}
+    varying = options.seed >= cases.FIRST_VARYING if options.seed else options.varying
+    path = options.folder / ("varying-state.json" if varying else "state.json")
+    state = {"programs": 0, "streak": 0, "failed": [], "coverage": {}}
+    state["next"], started = cases.FIRST_VARYING if varying else 1, time.monotonic()
     state |= json.loads(path.read_text()) if path.exists() else {}
     state["coverage"] = Counter(state["coverage"])
     first, known, symptoms = options.seed or state["next"], len(state["failed"]), set()
@@ -93,6 +104,9 @@ def main():
             state["failed"] += failed
             state["coverage"].update(coverage)
             path.write_text(json.dumps(state))
+            seconds, failures = time.monotonic() - started, len(state["failed"]) - known
+            done = f"{state['next'] - first} of {options.programs} programs"
+            print(f"{done} in {seconds:.0f} s, {failures} failed trials", flush=True)
     report(state)
     return len(state["failed"]) > known
 

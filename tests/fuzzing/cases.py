@@ -15,9 +15,14 @@ from backlit.dialects import host, kern
 from backlit.dialects.parsing import verify
 from backlit.runtime.read_plan import read_plan
 
-from .composites import MOVES
+from . import composites, control_flow  # noqa: F401 (they add to MOVES)
 from .oracle import Oracle
-from .program import F32, F64, IS_REFERENCE, Program, kind_of
+from .primitives import MOVES
+from .program import F32, F64, IS_REFERENCE, SIZES, Program, kind_of
+from .sizes import Value, calls_of, fixed, random_dims
+
+FIRST_VARYING = 1_000_001
+"""The programs of this seed and of later ones have sizes that vary."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,14 @@ class Trial:
 def program_of(seed):
     rng = random.Random(seed)
     size, (wild, smooth) = rng.choices(range(3), [5, 4, 1])[0], rng.choices(_MANNERS, [6, 2, 2])[0]
-    program = Program(rng, size, wild, smooth)
+    steps, dims = round(5 * 9 ** rng.random()), []
+    if seed >= FIRST_VARYING:  # shorter and smaller, since each runs at four sizes
+        steps, (size,) = round(3 * 4 ** rng.random()), rng.choices(range(3), [11, 7, 2])
+        dims = random_dims(rng, SIZES[size][0], seed - FIRST_VARYING)
+    program = Program(rng, size, wild, smooth, dims)
     favoured = {move: weight * rng.choice([0.2, 1, 1, 4]) for move, weight in MOVES.items()}
     with np.errstate(all="ignore"):
-        program.grow(round(5 * 9 ** rng.random()), favoured)
+        program.grow(steps, favoured)
     return program
 
 
@@ -95,19 +104,46 @@ def with_gradients(function, floats):
 
 
 def function_of(case, order=None):
-    """The arguments of a case, and its function from a list of them to a list of results."""
+    """The arguments of a case, and its function from a list of them to a list of results.
+
+    The arguments are `Value`s. The last ones, which it ignores, tell the values of its dims.
+    """
     program = program_of(case.seed)
     inputs, function = program.function(case.outputs, case.cuts)
     arguments = [program[each] for each in inputs]
     floats = [n for n, each in enumerate(arguments) if kind_of(each) == "f"]
     for _ in range((case.order if order is None else order) if floats else 0):
         function = with_gradients(function, floats)
-    return arguments, function
+    rulers = [Value((dim,), np.zeros(dim.max, np.int8)) for dim in program.dims]
+    return arguments + rulers, lambda given: function(given[: len(arguments)])
 
 
 def joined(trial):
     arguments, functions = zip(*map(function_of, trial.cases))
     return list(arguments), lambda groups: [f(each) for f, each in zip(functions, groups)]
+
+
+def calls(trial):
+    """For each call of a trial, the values of each case's dims."""
+    dims = [program_of(case.seed).dims for case in trial.cases]
+    each = [calls_of(random.Random(case.seed), own) for case, own in zip(trial.cases, dims)]
+    return list(zip(*each))[: None if any(dims) else 1]
+
+
+def arrays_of(groups, call):
+    return [[x.at(values) for x in group] for group, values in zip(groups, call)]
+
+
+def options_of(trial, groups, target):
+    axes = {n: dict(enumerate(x.varying_axes for x in group)) for n, group in enumerate(groups)}
+    varying = {"dynamic_axes": {0: axes}} if len(calls(trial)) > 1 else {}
+    return {"target": target, "donate_argnums": (0,) if trial.donate else (), **varying}
+
+
+def gradient_fault(case):
+    (arguments, function), bounds = function_of(case, case.order - 1), program_of(case.seed).bounds
+    with fixed(bounds), np.errstate(all="ignore"):
+        return finite_difference_fault([x.array for x in arguments], function, case.seed)
 
 
 def finite_difference_fault(arguments, function, seed):
@@ -150,8 +186,9 @@ def _read_verified_plan(module, work):
 
 
 @mock.patch("backlit.runtime.read_plan.read_plan", _read_verified_plan)
-def compiled(trial, function, arguments, target):
-    options = {"target": target, "donate_argnums": (0,) if trial.donate else ()}
+def compiled(trial, target):
+    groups, function = joined(trial)
+    arguments, options = arrays_of(groups, calls(trial)[0]), options_of(trial, groups, target)
     if trial.budget and target.startswith(trial.budget):
         try:
             return bl.jit(function, memory_budget=1, **options).compile(arguments)
@@ -162,42 +199,55 @@ def compiled(trial, function, arguments, target):
     return executable
 
 
-def oracle_of(function, arguments):
-    token = IS_REFERENCE.set(True)
+@lru_cache(maxsize=64)
+def oracle_of(case, sizes):
+    """Of the static program in which the dims have these values, given as pairs."""
+    values, (given, function) = dict(sizes), function_of(case)
+    arguments, token = [x.at(values) for x in given], IS_REFERENCE.set(True)
     try:
-        reference = bl.jit(function, target="numpy").compile(arguments)
+        with fixed(values):
+            reference = bl.jit(function, target="numpy").compile(arguments)
     finally:
         IS_REFERENCE.reset(token)
-    return Oracle(reference, bl.tree.leaves(arguments))
+    return Oracle(reference, arguments)
+
+
+def wrong_result(trial, target, coverage):
+    executable, groups = compiled(trial, target), joined(trial)[0]
+    for call in calls(trial):
+        oracles = [oracle_of(c, tuple(values.items())) for c, values in zip(trial.cases, call)]
+        arguments = arrays_of(groups, call)
+        executable.fill_arena()
+        results = executable(bl.device_put(arguments, target) if trial.donate else arguments)
+        for case, values, oracle, own in zip(trial.cases, call, oracles, results):
+            if fault := oracle.fault(own):
+                return f"{fault}, in program {case.seed}" + f" at {values}" * bool(values)
+    if coverage is not None and target != "numpy":
+        coverage.update(op.name for oracle in oracles for op in oracle.function.walk())
+        if trial.cases[0].seed % 13 == 0 and not trial.budget:  # the passes run again
+            coverage.update(f"{target} {each}" for each in strategies(executable))
+    return None
+
+
+def described(error):
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    fault = f"{type(error).__name__} in {place.name}: {str(error)[:600]}\n"
+    return fault + "".join(traceback.format_tb(error.__traceback__)[-6:])
 
 
 def faults(trial, targets, coverage=None):
     """What goes wrong, by target. The target `numpy` is checked by finite differences."""
-    found, oracle = {}, None
+    found = {}
     for target in targets:
+        fault = None
         try:
-            arguments, function = joined(trial)
             if target == "numpy":
                 smooth = (c for c in trial.cases if c.order and program_of(c.seed).smooth)
-                checks = (
-                    finite_difference_fault(*function_of(c, c.order - 1), c.seed) for c in smooth
-                )
-                with np.errstate(all="ignore"):
-                    fault = next(filter(None, checks), None)
-            else:
-                oracle = oracle or oracle_of(function, arguments)
-                executable = compiled(trial, function, arguments, target)
-                executable.fill_arena()
-                given = bl.device_put(arguments, target) if trial.donate else arguments
-                fault = oracle.fault(bl.tree.leaves(executable(given)))
-                if coverage is not None:
-                    coverage.update(op.name for op in oracle.function.walk())
-                    if trial.cases[0].seed % 13 == 0 and not trial.budget:  # the passes run again
-                        coverage.update(f"{target} {each}" for each in strategies(executable))
+                fault = next(filter(None, map(gradient_fault, smooth)), None)
+            if target != "numpy" or len(calls(trial)) > 1:
+                fault = fault or wrong_result(trial, target, coverage)
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            fault = f"{type(error).__name__} in {place.name}: {str(error)[:600]}\n"
-            fault += "".join(traceback.format_tb(error.__traceback__)[-4:])
+            fault = described(error)
         if fault:
             found[target] = fault
     return found
@@ -261,8 +311,10 @@ def shrink(trial, fault, check, most=80):
 
 def save(trial, target, fault, stem: Path):
     """Writes a trial as IR and inputs, for `backlit-run --check`."""
-    arguments, function = joined(trial)
-    options = {"target": "numpy", "donate_argnums": (0,) if trial.donate else ()}
+    groups, function = joined(trial)
+    is_at_fault = lambda call: any(f" at {values}" in fault for values in call)
+    arguments = arrays_of(groups, max(calls(trial), key=is_at_fault))
+    options = options_of(trial, groups, "numpy")
     notes = [f"{target}: {fault}", str(trial)]
     try:
         text = bl.jit(function, **options).compile(arguments).ir("grad")

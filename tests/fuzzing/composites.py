@@ -3,19 +3,21 @@
 import numpy as np
 
 import backlit as bl
+from backlit.dialects.sizes import bound, lowest, varies
 
 from .primitives import MOVES, move
 from .program import BOOL, IS_REFERENCE, Rejected, kind_of
+from .sizes import most_of, now
 
 
-def body_of(p, arrays):
-    """A short random program whose first values are like `arrays`."""
+def body_of(p, values, least=1, most=7):
+    """A short random program whose first values are like `values`."""
     if p.depth >= 2:
         raise Rejected
     body = p.inner()
-    for array in arrays:
-        body.input(array)
-    body.grow(p.rng.randint(1, 7), MOVES)
+    for value in values:
+        body.input(value)
+    body.grow(p.rng.randint(least, min(most, 3) if p.dims else most), MOVES)
     return body
 
 
@@ -31,11 +33,11 @@ def closed(p, body, outputs, given):
 @move(2.5)
 def scan(p):
     sequence = p.pick("f" if p.chance(0.8) else "biuf", rank=1)
-    length, backward = len(p[sequence]), p.chance(0.3)
-    if length > 40:
+    (length, *shape), rows, backward = p[sequence].shape, p[sequence].array, p.chance(0.3)
+    if bound(length) > 40:
         raise Rejected
-    sliced = p[sequence][0] if length else p.data(p[sequence].shape[1:], p[sequence].dtype)
-    carries = [p.like(np.shape(sliced), sliced.dtype)] + [p.pick() for _ in range(p.chance(0.5))]
+    sliced = p.value(rows[0] if len(rows) else p.data(shape, rows.dtype), shape)
+    carries = [p.like(shape, sliced.dtype)] + [p.pick() for _ in range(p.chance(0.5))]
     count = len(carries)
     body = body_of(p, [*(p[each] for each in carries), sliced])
     if body[0].ndim and kind_of(body[0]) == "f" and p.chance(0.6):  # a recurrent cell
@@ -98,7 +100,7 @@ def custom_rule(p):
 def row_layer(p):
     x = p.pick("f", rank=1)
     axis = -1 if p.chance(0.7) else p.rng.randrange(p[x].ndim)
-    if not p[x].size:
+    if p[x].may_be_empty:
         raise Rejected
     name = p.rng.choice(["softmax", "log_softmax", "logsumexp", "var", "mean", "norm", "gelu"])
     if name == "norm":
@@ -113,10 +115,11 @@ def row_layer(p):
 @move(0.7)
 def cross_entropy(p):
     x = p.pick("f", rank=2)
-    if not p[x].size or p.smooth:
+    if p[x].may_be_empty or p.smooth:
         raise Rejected
-    labels = np.random.default_rng(0).integers(-1, p[x].shape[-1], p[x].shape[:-1])
-    p.add("cross_entropy", bl.nn.cross_entropy, x, p.input(np.where(labels < 0, -100, labels)))
+    *shape, classes = p[x].shape
+    drawn = np.random.default_rng(0).integers(-1, lowest(classes), p.largest(shape))
+    p.add("cross_entropy", bl.nn.cross_entropy, x, p.input(np.where(drawn < 0, -100, drawn), shape))
 
 
 @move(0.7)
@@ -125,10 +128,26 @@ def dropout(p):
     p.add("dropout", lambda x, seed: bl.nn.dropout(bl.random.key(seed), x, 0.5), p.pick("f"), seed)
 
 
-def _plain_attention(q, k, v):
+@move(1)
+def random_numbers(p):
+    seed, shape, dtype = p.input(np.int32(p.rng.randrange(99))), p.shape(), p.float
+    draws = {
+        "uniform": lambda key: bl.random.uniform(key, now(shape), dtype),
+        "normal": lambda key: bl.random.normal(key, now(shape), dtype),
+        "randint": lambda key: bl.random.randint(key, now(shape), -3, 1000),
+    }
+    name = p.rng.choice(list(draws))
+    p.add(name, lambda seed: draws[name](bl.random.key(seed)), seed)
+
+
+def _can_attend(p, q, keys):
+    scores = most_of([*p[q].shape[:-1], keys])
+    return not (p[q].may_be_empty or p.wild) and lowest(keys) > 0 and scores <= p.most
+
+
+def _plain_attention(q, k, v, is_recovered):
     """Once recovered, it rounds as `bl.nn.attention` does, so that is the reference."""
     q, k, v = map(bl.asarray, (q, k, v))
-    is_recovered = min(*q.shape[-2:], *v.shape[-2:]) > 1 and max(q.shape[-1], v.shape[-1]) <= 512
     if IS_REFERENCE.get() and is_recovered:
         return bl.nn.attention(q, k, v, scale=0.375)
     return bl.nn.softmax(q @ k.mT * 0.375) @ v
@@ -139,11 +158,16 @@ def attention(p):
     q = p.pick("f", rank=2)
     (*batch, length, width), dtype = p[q].shape, p[q].dtype
     keys, causal = length if p.chance(0.5) else p.extent(), p.chance(0.4)
-    if not p[q].size or not keys or p[q].size // width * keys > p.most or p.wild:
+    if not _can_attend(p, q, keys):
         raise Rejected
     k, v = (p.like((*batch, keys, n), dtype) for n in (width, p.rng.choice([width, p.extent()])))
     if p.chance(0.3):
-        p.add("plain attention", _plain_attention, q, k, v)
+        widths = [width, p[v].shape[-1]]
+        if any(map(varies, widths)) and dtype.itemsize == 2:
+            raise Rejected
+        extents = [bound(n) for n in (*widths, length, keys)]
+        is_recovered = min(extents) > 1 and max(extents[:2]) <= 512
+        p.add("plain attention", lambda *xs: _plain_attention(*xs, is_recovered), q, k, v)
         return
     types = {"mask": BOOL, "bias": dtype}
     names = [name for name in types if p.chance(0.3)]
@@ -165,7 +189,7 @@ MASKS = {  # each leaves every query a key
     "none": None,
     "window": lambda i, j, doc: (abs(i - j) < 3) | (j == 0),
     "band": lambda i, j, doc: j - i < 2,
-    "documents": lambda i, j, doc: doc[j] == doc[i % len(doc)],
+    "documents": lambda i, j, doc: doc[j] == doc[i % doc.shape[0]],
 }
 
 
@@ -175,11 +199,11 @@ def flexible_attention(p):
     q = p.pick("f", rank=2)
     (*batch, length, width), dtype = p[q].shape, p[q].dtype
     keys = p.rng.choice([length, p.extent(), 300])
-    if not p[q].size or not keys or p[q].size // width * keys > p.most or p.wild:
+    if not _can_attend(p, q, keys):
         raise Rejected
     k, v = (p.like((*batch, keys, width), dtype) for _ in range(2))
     table = p.like((p.rng.randint(1, 5),), dtype)
-    doc = p.input(np.arange(keys) // p.rng.choice([2, 100]))
+    doc = p.input(np.arange(*p.largest([keys])) // p.rng.choice([2, 100]), [keys])
     names, masking = p.rng.sample(list(SCORE_STEPS), p.rng.randint(0, 3)), p.rng.choice([*MASKS])
     is_plain, mask = p.chance(0.5) and dtype.itemsize > 2, MASKS[masking]
 
@@ -192,7 +216,7 @@ def flexible_attention(p):
             return s
 
         if is_plain and not IS_REFERENCE.get():
-            i, j = bl.arange(length)[:, None], bl.arange(keys)
+            i, j = bl.arange(now(length))[:, None], bl.arange(now(keys))
             scores = score(q @ k.mT * 0.375, 0, 0, i, j)
             return bl.nn.softmax(bl.where(mask(i, j, doc), scores, -bl.inf) if mask else scores) @ v
         seen = mask and (lambda b, h, i, j: mask(i, j, doc))
@@ -206,15 +230,17 @@ def window(p):
     x = p.pick("f", rank=3)
     size, stride, dilation = (p.rng.randint(1, most) for most in (3, 2, 2))
     padding = p.rng.randint(0, size // 2)
-    if p[x].ndim > 4 or not p[x].size or min(p[x].shape[-2:]) < dilation * size:
+    if p[x].ndim > 4 or p[x].may_be_empty or min(map(lowest, p[x].shape[-2:])) < dilation * size:
         raise Rejected
     channels, kind = p[x].shape[-3], p.rng.choice(["conv2d", "conv2d", "max_pool2d", "avg_pool2d"])
     if kind != "conv2d":
         p.add(kind, lambda x: getattr(bl.nn, kind)(x, size, stride, padding), x)
         return
+    if varies(channels):
+        raise Rejected
     groups = p.rng.choice([n for n in (1, 1, 2, channels) if channels % n == 0])
     w = p.like((groups * p.rng.choice([1, 2, 5, 17]), channels // groups, size, size), p[x].dtype)
-    if p[x].size * len(p[w]) // channels > 4 * p.most:
+    if p[x].size * p[w].shape[0] // channels > 4 * p.most:
         raise Rejected
     p.add(kind, lambda x, w: bl.nn.conv2d(x, w, None, stride, padding, dilation, groups), x, w)
 
@@ -227,18 +253,18 @@ def expression(p):
     a, b, c = p.rng.choice([1, 1, 2, -1, 0]), p.rng.choice([1, 2, -1]), p.rng.randint(-2, 3)
     count, taps = p.extent(), p.rng.randint(1, 5)
     combine = p.rng.choice([bl.sum, bl.sum, bl.max])
-    if not n or p[x].size // n * count > p.most:
+    if not lowest(n) or most_of([*outer, count]) > p.most:
         raise Rejected
 
     def function(x, w):
         x, w, k = bl.asarray(x), bl.asarray(w), bl.reduce_axis(taps)
 
         def element(*indices):
-            at = a * indices[-1] + b * k + c + (n - 1) * (a < 0)
-            read = bl.where((at >= 0) & (at < n), x[(*indices[:-1], at)], 0)
+            at = a * indices[-1] + b * k + c + (now(n) - 1) * (a < 0)
+            read = bl.where((at >= 0) & (at < now(n)), x[(*indices[:-1], at)], 0)
             return combine(read * w[k], axis=k)
 
-        return bl.compute((*outer, count), element)
+        return bl.compute(now((*outer, count)), element)
 
     p.add(f"compute {a, b, c}", function, x, p.like((taps,), p[x].dtype))
 
@@ -249,6 +275,8 @@ def foreach(p):
         return w - g / bl.sqrt(bl.sum(g * g) + 1), bl.max(bl.abs(w)) if w.size else bl.sum(w)
 
     weights = [p.pick("f") for _ in range(p.rng.randint(1, 5))]
+    if any(p[w].may_be_empty and p[w].size for w in weights):
+        raise Rejected
     others, count = [p.like(p[w].shape, p[w].dtype) for w in weights], len(weights)
     function = lambda *xs: bl.tree.leaves(bl.foreach(update, list(xs[:count]), list(xs[count:])))
     p.add("foreach", function, *weights, *others)

@@ -43,11 +43,11 @@ class Noisy:
             interpreter.evaluate = self.exact
 
     def evaluate(self, op, inputs, check_nans=False):
-        self.loops += (is_loop := isinstance(op, ten.ScanOp))
+        self.loops += (is_loop := isinstance(op, ten.ScanOp | ten.WhileOp))
         is_attention = isinstance(op, ten.Attending)
         results = self.attention(op, inputs) if is_attention else self.exact(op, inputs)
         self.loops -= is_loop
-        if not op.results or is_loop or isinstance(op, ten.BarrierOp):
+        if not op.results or is_loop or isinstance(op, ten.BarrierOp | ten.SwitchOp):
             return results
         return [
             self.disturb(y, size, dtype_of(result))

@@ -7,11 +7,13 @@ import numpy as np
 
 import backlit as bl
 from backlit.dialects import ten
+from backlit.dialects.sizes import bound, exact_quotient, lowest, varies
 from backlit.dialects.types import from_numpy
 from backlit.frontend.eager import staged
 from backlit.frontend.tracing import Tracer, builder, value_of
 
 from .program import BOOL, INTEGERS, TYPES, Rejected, kind_of
+from .sizes import most_of, now
 
 MOVES = {}
 POSITIVE = {"sqrt", "rsqrt", "cbrt", "log", "log1p", "pow"}
@@ -48,7 +50,7 @@ def elementwise(p, op):
         operands = [p.like(shape, BOOL, broadcasts=True), *operands[:2]]
     elif op.MNEMONIC != "pow" and p.chance(0.3):
         operands.reverse()
-    spread = lambda *arrays: raw(op)(*(bl.broadcast_to(each, shape) for each in arrays))
+    spread = lambda *arrays: raw(op)(*(bl.broadcast_to(each, now(shape)) for each in arrays))
     p.add(op.MNEMONIC, spread, *operands)
 
 
@@ -81,14 +83,14 @@ def cast(p):
 @move(0.5)
 def bitcast(p):
     x = p.pick("iu" if p.wild or p.smooth else "iuf")  # the bits of a NaN are not defined
-    types = [each for each in TYPES[1:] if each.itemsize == p[x].itemsize]
+    types = [each for each in TYPES[1:] if each.itemsize == p[x].dtype.itemsize]
     dtype = p.rng.choice([each for each in types if each in INTEGERS or not p.smooth])
     p.add("bitcast", lambda x: bl.bitcast(x, dtype), x)
 
 
 @move(1)
 def constant(p):
-    array = p.data(p[p.pick()].shape, p.dtype())
+    array = p.data(p.largest(p[p.pick()].shape), p.dtype())
     p.add("constant", lambda: bl.asarray(array))
 
 
@@ -96,7 +98,7 @@ def constant(p):
 def iota(p):
     shape, dtype = p[p.pick(rank=1)].shape, from_numpy(p.dtype("iuf"))
     axis = p.rng.randrange(len(shape))
-    p.add("iota", raw(lambda: ten.IotaOp(shape, axis, dtype)))
+    p.add("iota", raw(lambda: ten.IotaOp(now(shape), axis, dtype)))
 
 
 @move(3)
@@ -104,10 +106,10 @@ def broadcast(p):
     x = p.pick()
     shape = list(p[x].shape)
     shape.insert(new := p.rng.randint(0, len(shape)), p.extent())
-    if math.prod(shape) > p.most:
+    if most_of(shape) > p.most:
         raise Rejected
     axes = [axis for axis in range(len(shape)) if axis != new]
-    p.add("broadcast", raw(lambda x: ten.BroadcastOp(x, shape, axes)), x)
+    p.add("broadcast", raw(lambda x: ten.BroadcastOp(x, now(shape), axes)), x)
 
 
 @move(5)
@@ -117,9 +119,13 @@ def reshape(p):
     for _ in range(p.rng.randint(1, 2)):
         at = p.rng.randint(0, len(shape))
         size = math.prod(shape[at : (end := at + p.rng.randint(1, 2))])
-        factor = p.rng.choice([n for n in range(1, 66) if size % n == 0])
-        shape[at:end] = p.rng.choice([[size], [factor, size // factor], [size // factor, factor]])
-    p.add("reshape", lambda x: bl.reshape(x, shape), x)
+        factors = [*range(1, 66), *filter(varies, p.extents)]
+        factor = p.rng.choice([n for n in factors if exact_quotient(size, n) is not None])
+        rest = exact_quotient(size, factor)
+        shape[at:end] = p.rng.choice([[size], [factor, rest], [rest, factor]])
+    if most_of(shape) > p.most:
+        raise Rejected
+    p.add("reshape", lambda x: bl.reshape(x, now(shape)), x)
 
 
 @move(5)
@@ -141,22 +147,28 @@ def slice_(p):
     def part(n):
         if p.chance(0.5):
             return slice(None)
-        if n and p.chance(0.2):
-            return p.rng.randrange(-n, n)
-        start = p.rng.choice([0, 1, n // 2, n // 3])
-        return slice(start, p.rng.choice([n, n, n - 1, start + n // 2]), p.rng.choice([1, 1, 2, 3]))
+        if lowest(n) and p.chance(0.2):
+            return p.rng.choice([p.rng.randrange(-lowest(n), lowest(n)), n // 2, n - 1])
+        start = p.rng.choice([0, 0, 1, -2, n // 2, n // 3])
+        stop = p.rng.choice([n, n, -1, n - 1, start + n // 2, p.extent()])
+        step = p.rng.choice([1, 1, 1, 1, 2, 2, 3, -1, -2])
+        return slice(start, stop, step) if step > 0 else slice(stop, start, step)
 
     x = p.pick(rank=1)
     key = tuple(part(n) for n in p[x].shape)
-    p.add("slice", lambda x: bl.asarray(x)[key], x)
+    p.add("slice", lambda x: bl.asarray(x)[now(key)], x)
 
 
 @move(2)
 def pad(p):
     x = p.pick(rank=1)
     amounts = [[p.rng.choice([0] * n + [1, 2]) for _ in p[x].shape] for n in (2, 2, 8)]
+    if p.chance(0.3):
+        amounts[p.rng.randrange(2)][p.rng.randrange(p[x].ndim)] = p.extent()
+    if most_of(n + low + high for n, low, high, _ in zip(p[x].shape, *amounts)) > p.most:
+        raise Rejected
     fill = operand(p, (), p[x].dtype)
-    p.add("pad", raw(lambda x, fill: ten.PadOp(x, fill, *amounts)), x, fill)
+    p.add("pad", raw(lambda x, fill: ten.PadOp(x, fill, *now(amounts))), x, fill)
 
 
 @move(3)
@@ -172,7 +184,7 @@ def concat(p):
 def combiner(p, x, count, others=()):
     """A way to combine `count` elements. A long product of floats overflows in some orders."""
     kinds = ["max", "min", *others] + ["add"] * 4 * (p[x].dtype != BOOL)
-    return p.rng.choice(kinds + ["mul"] * (kind_of(p[x]) in ("iuf" if count < 10 else "iu")))
+    return p.rng.choice(kinds + ["mul"] * (kind_of(p[x]) in ("iuf" if bound(count) < 10 else "iu")))
 
 
 @move(9)
@@ -180,7 +192,7 @@ def reduce(p):
     x = p.pick(rank=1)
     axes = [p[x].ndim - 1] if p.chance(0.4) else some_axes(p, x, 1)
     count = math.prod(p[x].shape[axis] for axis in axes)
-    kind = combiner(p, x, count, ["argmax", "argmin"] * (len(axes) == 1 and count > 0))
+    kind = combiner(p, x, count, ["argmax", "argmin"] * (len(axes) == 1 and lowest(count) > 0))
     y = p.add(f"reduce {kind}", raw(lambda x: ten.ReduceOp(kind, x, axes)), x)
     if p[y].dtype == p[x].dtype != BOOL and p.chance(0.5):
         joint = p.rng.choice([bl.subtract, bl.multiply, bl.equal])
@@ -209,7 +221,7 @@ def contract(p):
     for letters in (right, result):
         if p.chance(0.4):
             p.rng.shuffle(letters)
-    if math.prod(extents[each] for each in [*left, *new]) > 64 * p.most:
+    if most_of(extents[each] for each in [*left, *new]) > 64 * p.most:
         raise Rejected
     y = p.like([extents[letter] for letter in right], p[x].dtype)
     dtype = from_numpy(p[x].dtype)
@@ -249,21 +261,23 @@ def addresses(p, x):
     axes, batch = order[:count], order[count : count + p.rng.choice([0, 0, 1, 2])]
     common = [*(shape[axis] for axis in batch), *p.shape(p.rng.choice([0, 1, 1, 2]))]
     moved = [*common, *(n for axis, n in enumerate(shape) if axis not in axes + batch)]
-    if 0 in (shape[axis] for axis in axes) or math.prod(moved) > p.most:
+    if not all(lowest(shape[axis]) for axis in axes) or most_of(moved) > p.most:
         raise Rejected
     indices = []
     for n in (shape[axis] for axis in axes):
-        dtype = p.rng.choice([each for each in INTEGERS if np.iinfo(each).max > n + 2])
-        low = 0 if mode == "strict" or kind_of(dtype) == "u" else -n
-        if p.chance(0.7):
-            rng, loose = np.random.default_rng(p.rng.getrandbits(32)), mode in ("clamp", "drop")
-            indices.append(p.input(np.asarray(rng.integers(low, n + 2 * loose, common), dtype)))
-        elif mode in ("clamp", "drop"):
-            indices.append(p.like(common, dtype))
+        dtype = p.rng.choice([each for each in INTEGERS if np.iinfo(each).max > bound(n) + 2])
+        is_signed, is_loose = mode != "strict" and kind_of(dtype) != "u", mode in ("clamp", "drop")
+        if is_drawn := p.chance(0.7):
+            rng = np.random.default_rng(p.rng.getrandbits(32))
+            drawn = rng.integers(-bound(n) * is_signed, bound(n) + 2 * is_loose, p.largest(common))
+            index = p.input(np.asarray(drawn, dtype), common)
         else:
-            indices.append(
-                p.add("in range", lambda i, n=n: bl.remainder(i, n), p.like(common, dtype))
-            )
+            index = p.like(common, dtype)
+        if not is_loose and (varies(n) or not is_drawn):
+            shift = n * (is_signed and p.chance(0.5))
+            inside = lambda i, n=n, shift=shift: bl.remainder(i, now(n)) - now(shift)
+            index = p.add("in range", inside, index)
+        indices.append(index)
     return indices, (axes, batch, mode), moved
 
 
@@ -281,3 +295,28 @@ def scatter(p):
     kind, updates = combiner(p, x, p[indices[0]].size, ["set"] * 3), p.like(moved, p[x].dtype)
     function = raw(lambda x, updates, *at: ten.ScatterOp(kind, x, updates, at, *how))
     p.add(f"scatter {kind} {how}", function, x, updates, *indices)
+
+
+@move(1.5)
+def sort(p):
+    x = p.pick(rank=1)
+    axis, descending = p.rng.randrange(p[x].ndim), p.chance(0.5)
+    length = p[x].shape[axis]
+    count = p.rng.choice([None, None, min(lowest(length), 3), (length + 1) // 2])
+    order = p.add("argsort", raw(lambda x: ten.ArgsortOp(x, axis, descending, now(count))), x)
+    if not p[x].may_be_empty and p.chance(0.6):
+        p.add("sorted", lambda x, order: bl.take_along_axis(x, order, axis=axis), x, order)
+
+
+@move(1.5)
+def size_as_a_number(p):
+    if not p.dims:
+        raise Rejected
+    x, size, limit = p.pick("f"), p.extent(), p.rng.randint(1, 6)
+    uses = {
+        "divide": lambda x: bl.asarray(x) / (now(size) + 1),
+        "add": lambda x: bl.asarray(x) + now(size) % 7,
+        "compare": lambda x: bl.where(now(size) > limit, x, -x),
+    }
+    name = p.rng.choice(list(uses))
+    p.add(f"{name} a size", uses[name], x)

@@ -9,7 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 import backlit as bl
+from backlit.dialects.sizes import bound, evaluated
 from backlit.dialects.types import DTYPES, from_numpy
+from backlit.frontend.tracing import Trace
+
+from .sizes import Value, fixed, most_of, now, random_size, same
 
 TYPES = [each.numpy for each in DTYPES]
 FLOATS = [each.numpy for each in DTYPES if each.is_float]
@@ -33,6 +37,10 @@ def kind_of(x):
     return from_numpy(np.dtype(getattr(x, "dtype", x))).kind
 
 
+def _listed(made):
+    return made if isinstance(made, list) else [made]
+
+
 class Rejected(Exception):
     """The step that was tried does not fit the program."""
 
@@ -50,20 +58,26 @@ class Program:
 
     A `wild` program has NaNs and infinities. A `smooth` one has no floats but f64, and true
     gradients, so that finite differences apply.
+
+    Extents may vary with `dims`. A step's function passes each size that it closes over through
+    `now`, so that it also traces as the static program of one call.
     """
 
-    def __init__(self, rng: random.Random, size: int, wild: bool, smooth: bool, depth: int = 0):
+    def __init__(self, rng: random.Random, size: int, wild: bool, smooth: bool, dims=(), depth=0):
         self.rng, self.size, self.wild, self.smooth, self.depth = rng, size, wild, smooth, depth
-        self.values: list[np.ndarray] = []
+        self.dims, self.bounds = dims, {dim.name: dim.max for dim in dims}
+        self.values: list[Value] = []
         self.steps: list[Step] = []
         extents, self.most = SIZES[size]
         self.extents = rng.choices(extents, k=4) + rng.choices(SIZES[0][0], k=2)
         self.extents += [0] * (rng.random() < 0.1)
+        if dims:
+            self.extents[: len(dims)] = [*dims, *dims, *dims[:1], random_size(rng, dims)]
         self.float = F64 if smooth else rng.choice([F32] * 4 + FLOATS)
 
     def inner(self):
         """An empty program for the body of a region."""
-        body = Program(self.rng, self.size, self.wild, self.smooth, self.depth + 1)
+        body = Program(self.rng, self.size, self.wild, self.smooth, self.dims, self.depth + 1)
         body.extents, body.float, body.most = self.extents, self.float, self.most // 4
         return body
 
@@ -79,7 +93,7 @@ class Program:
     def shape(self, rank=None):
         rank = self.rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]) if rank is None else rank
         shape = [self.extent() for _ in range(rank)]
-        while math.prod(max(n, 1) for n in shape) > self.most:
+        while math.prod(max(bound(n), 1) for n in shape) > self.most:
             shape[self.rng.randrange(rank)] = self.rng.randint(1, 4)
         return tuple(shape)
 
@@ -90,14 +104,15 @@ class Program:
         return self.rng.choice([t for t in allowed if not self.smooth or t not in FLOATS[:3]])
 
     def data(self, shape, dtype):
-        if math.prod(shape) > self.most:
+        if most_of(shape) > self.most:
             raise Rejected
+        shape = self.largest(shape)
         rng = np.random.default_rng(self.rng.getrandbits(32))
         if kind_of(dtype) != "f":
             if dtype == BOOL:
                 return np.asarray(rng.random(shape) < 0.5)
-            bound = 1 << 63 if self.chance(0.3) else 9
-            return np.asarray(rng.integers(-bound, bound, shape)).astype(dtype)
+            limit = 1 << 63 if self.chance(0.3) else 9
+            return np.asarray(rng.integers(-limit, limit, shape)).astype(dtype)
         x = rng.normal(size=shape)
         if not self.smooth and self.chance(0.25):  # ties and zeros
             x = np.round(x * 2) / 2
@@ -106,12 +121,22 @@ class Program:
             x = np.where(rng.random(shape) < self.rng.choice([0.002, 0.1]), odd, x)
         return np.asarray(x).astype(dtype)
 
-    def input(self, array):
-        self.values.append(np.asarray(array))
+    def largest(self, shape):
+        """With each dim at its bound."""
+        return tuple(evaluated(n, self.bounds) for n in shape)
+
+    def value(self, array, shape=None):
+        array = np.asarray(array)
+        shape = array.shape if shape is None else tuple(shape)
+        assert array.shape == self.largest(shape), f"{shape} is {array.shape} at {self.bounds}"
+        return Value(shape, array)
+
+    def input(self, array, shape=None):
+        self.values.append(array if isinstance(array, Value) else self.value(array, shape))
         return len(self.values) - 1
 
     def fresh(self, shape, dtype):
-        return self.input(self.data(tuple(shape), dtype))
+        return self.input(self.data(tuple(shape), dtype), shape)
 
     def pick(self, kinds="biuf", rank=0):
         """A value with at least `rank` axes. Recent ones are likelier."""
@@ -125,27 +150,35 @@ class Program:
         shape = tuple(shape)
         if broadcasts and self.chance(0.3):
             shape = tuple(1 if self.chance(0.4) else n for n in shape[self.rng.randint(0, 1) :])
-        fits = [n for n, x in enumerate(self.values) if x.size == math.prod(shape)]
+        count = [math.prod(shape)]
+        fits = [n for n, x in enumerate(self.values) if same([math.prod(x.shape)], count)]
         if not fits or self.chance(0.25):
             return self.fresh(shape, dtype)
         x = self.rng.choice(fits[-6:])
         if (
-            self[x].shape == shape[::-1]
+            same(self[x].shape, shape[::-1])
             and len(shape) > 1
-            and (shape != shape[::-1] or self.chance(0.2))
+            and (not same(shape, shape[::-1]) or self.chance(0.2))
         ):
             x = self.add("transpose", lambda x: bl.permute_dims(x, range(x.ndim)[::-1]), x)
-        if self[x].shape != shape:
-            x = self.add("reshape", lambda x: bl.reshape(x, shape), x)
+        if not same(self[x].shape, shape):
+            x = self.add("reshape", lambda x: bl.reshape(x, now(shape)), x)
         return x if self[x].dtype == dtype else self.add("cast", lambda x: bl.astype(x, dtype), x)
 
     def add(self, name, function, *operands):
         """Appends a step, and gives its last result."""
-        made = function(*(self[each] for each in operands))
-        arrays = [np.asarray(each) for each in (made if isinstance(made, list) else [made])]
+        given = [self[each] for each in operands]
+        with fixed(self.bounds):
+            arrays = [np.asarray(each) for each in _listed(function(*(x.array for x in given)))]
         if not all(map(self._acceptable, arrays)):
             raise Rejected
-        results = tuple(self.input(each) for each in arrays)
+        shapes = [each.shape for each in arrays]
+        if self.dims:
+            with fixed(None), Trace() as trace:
+                trace.dims.update(self.dims)
+                made = function(*(trace.argument(x.shape, x.dtype) for x in given))
+                shapes = [each.shape for each in _listed(made)]
+        results = tuple(map(self.input, arrays, shapes))
         self.steps.append(Step(name, function, operands, results))
         return results[-1]
 
@@ -190,7 +223,7 @@ class Program:
             values = dict(zip(inputs, arguments, strict=True))
             for step in steps:
                 made = step.function(*(values[each] for each in step.operands))
-                values.update(zip(step.results, made if isinstance(made, list) else [made]))
+                values.update(zip(step.results, _listed(made)))
             return [values[each] for each in outputs]
 
         return inputs, run

@@ -12,6 +12,7 @@ from backlit.passes.pipelines import PASSES
 from . import cases
 
 SECONDS = 600  # after which a trial counts as a hang
+GROWING = "growing"  # stands for the target, if a step fails while its program is generated
 
 # Workers are forked from a server that has imported this file, and with it the whole compiler.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -37,8 +38,12 @@ def _serve(pipe, environment):
     gc.disable()  # one collection a trial takes a tenth of the time of the automatic ones
     while True:
         work, targets = pipe.recv()
-        trial = cases.trial_of(work) if isinstance(work, range) else work
         coverage = Counter() if isinstance(work, range) else None
+        try:
+            trial = cases.trial_of(work) if isinstance(work, range) else work
+        except Exception as error:
+            pipe.send(({GROWING: cases.described(error)}, coverage))
+            continue
         pipe.send((cases.faults(trial, targets, coverage), coverage))
         gc.collect()
 
