@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xdsl.dialects.func import FuncOp
     from xdsl.ir import Operation
     from xdsl.passes import ModulePass
 
@@ -32,6 +33,10 @@ class Format(ABC):
     @abstractmethod
     def callee_of(self, op: Operation) -> str | None:
         """The name of the function that one of its ops calls, if it is a call."""
+
+    @abstractmethod
+    def declare_axes(self, function: FuncOp, dynamic_axes: Any) -> None:
+        """Gives bounded sizes to the axes of arguments that the function leaves open."""
 
     @abstractmethod
     def import_pass(self) -> type[ModulePass]:

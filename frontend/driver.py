@@ -8,15 +8,18 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 
 from ..dialects import ten
 from ..dialects.budget import parse_size, set_budget
 from ..dialects.diagnostics import BudgetError, CompileError, Error
+from ..dialects.foreign import format_of
 from ..dialects.parsing import SourceText, parse, verify
 from ..dialects.sizes import bound
 from ..dialects.target import Target, target_of
@@ -29,8 +32,9 @@ from ..runtime import cache
 from ..runtime.device import Binary, Build, Device
 from ..runtime.executable import Convention, Executable, Stats
 from ..runtime.module_key import module_key
-from ..runtime.plan import Copy, Kernel, Launch, Plan, Send
+from ..runtime.plan import Copy, Kernel, Launch, Plan, Send, Spec, spec_of
 from ..runtime.programs import Compiled, Interpreted
+from ..runtime.sizes import Signature
 from ..runtime.targets import choose_target, open_device
 from ..runtime.world import world
 from .inlining import Inlinable
@@ -46,17 +50,19 @@ def compile(
     entry: str = "main",
     target: str | None = None,
     memory_budget: int | str | None = None,
+    dynamic_axes: Mapping[int, Mapping[int, int]] | str | None = None,
 ) -> Executable:
     """Compiles IR: text (ours, from any stage, or StableHLO), a `Path`, or an xDSL module.
 
     The executable returns one array, or a tuple of several. An argument with the attribute
-    `ten.replaced_by` is donated.
+    `ten.replaced_by` is donated. `dynamic_axes` bounds the dynamic shapes of StableHLO: as for
+    `jit`, or by the names that `jax.export` was given, as in "b <= 8; t <= 128".
     """
     started = time.perf_counter()
     budget = None if memory_budget is None else parse_size(memory_budget)
     target = choose_target(target)
     module = _read(source)
-    entry, donated = _select_entry(module, entry)
+    entry, donated = _select_entry(module, entry, dynamic_axes)
     name = f"@{entry}" + (f" of {os.fspath(source)}" if isinstance(source, os.PathLike) else "")
     return compile_module(
         module, target, budget, Convention(donated), started, name=name, reason="given as IR"
@@ -79,7 +85,7 @@ def _read(source: object) -> ModuleOp:
     return parse(source)
 
 
-def _select_entry(module: ModuleOp, entry: str) -> tuple[str, frozenset[int]]:
+def _select_entry(module: ModuleOp, entry: str, dynamic_axes: Any) -> tuple[str, frozenset[int]]:
     """Leaves `entry` as the only public function, and gives its name and donated arguments."""
     from ..dialects.host import ArgumentOp, ProgramOp
 
@@ -99,11 +105,33 @@ def _select_entry(module: ModuleOp, entry: str) -> tuple[str, frozenset[int]]:
             module.body.block.erase_op(op)
         else:
             op.properties["sym_visibility"] = StringAttr("private")
+    if dynamic_axes:
+        _declare_axes(module, chosen, dynamic_axes)
     if isinstance(chosen, FuncOp):
         lower(module, None, to="grad")  # StableHLO has its own way to mark donations
+        _check_dims(module, chosen)
         return entry, ten.donated_arguments(chosen)
     owners = (op.donated.owner for op in chosen.outputs if op.donated)
     return entry, frozenset(op.position.data for op in owners if isinstance(op, ArgumentOp))
+
+
+def _declare_axes(module: ModuleOp, entry: Operation, dynamic_axes: Any) -> None:
+    foreign = next(filter(None, (format_of(op.name) for op in module.walk())), None)
+    if foreign is None or not isinstance(entry, FuncOp):
+        hint = "in backlit's IR, declare `#t = #ten.dim<1 to 128>` and write tensor<{t}xf32>"
+        raise CompileError(entry, "dynamic_axes is for StableHLO, and this is none", hint=hint)
+    foreign.declare_axes(entry, dynamic_axes)
+
+
+def _check_dims(module: ModuleOp, entry: FuncOp) -> None:
+    """The arguments must tell every dim, be it one that only an op inside uses."""
+    from ..dialects.specialize import dims_of
+
+    used = Spec(tuple(dims_of(module)), np.dtype(bool))
+    try:
+        Signature([spec_of(argument.type) for argument in entry.args], [used])
+    except Error as error:
+        raise CompileError(entry, str(error)) from None
 
 
 def compile_module(

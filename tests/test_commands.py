@@ -279,3 +279,58 @@ def test_the_version(call, capsys):
     with pytest.raises(SystemExit, match="0"):
         call(run, "--version")
     assert capsys.readouterr().out.startswith("backlit-run ")
+
+
+VARYING = """#t = #ten.dim<2 to 50>
+func.func @main(%x: tensor<{t}x3xf32>, %i: tensor<{t + 1}xi32>) -> tensor<{t + 1}x3xf32> {
+  %y = ten.gather strict %x[%i] along [0] : tensor<{t + 1}x3xf32>
+  return %y : tensor<{t + 1}x3xf32>
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("argv", "status", "message"),
+    [
+        ([], 0, "sizes: t=50"),
+        (["--sizes", "t=2", "--check"], 0, "f32[3, 3] ="),
+        (["--inputs", "good.npz"], 0, "sizes: t=4"),
+        (["--inputs", "long.npz"], 1, "axis 0 of 'x' in long.npz has the size 51"),
+        (["--inputs", "unequal.npz"], 1, "axis 0 of 'i' in unequal.npz has the size 4"),
+        (["--inputs", "wide.npz"], 1, "wide.npz: 'x' is f32[4, 4]"),
+        (["--sizes", "t=51"], 1, "'t' is from 2 to 50"),
+        (["--sizes", "u=5"], 1, "the program's dims are 't'"),
+        (["--sizes", "t=5", "--inputs", "good.npz"], 2, "--sizes is for random arguments"),
+        (["--dynamic-axes", "t <= 4"], 1, "f.mlir:2:1: error: dynamic_axes is for StableHLO"),
+    ],
+)
+def test_sizes_come_from_the_inputs_or_from_a_flag(call, argv, status, message):
+    Path("f.mlir").write_text(VARYING)
+    files = {"good": (4, 3, 5), "long": (51, 3, 52), "unequal": (4, 3, 4), "wide": (4, 4, 5)}
+    for name, (*shape, count) in files.items():
+        np.savez(name, x=np.ones(shape), i=np.zeros(count, np.int32))
+    found, out, err = call(run, "f.mlir", *argv)
+    assert found == status and message in out + err
+
+
+def test_a_dim_that_no_argument_tells_is_a_located_error():
+    text = """#t = #ten.dim<2 to 50>
+    func.func @main() -> tensor<i64> {
+      %t = ten.size {t} : tensor<i64>
+      return %t : tensor<i64>
+    }"""
+    with pytest.raises(CompileError, match=":2:5: error: no argument tells the value of the dim 't'"):
+        bl.compile(text)
+
+
+def test_checks_profiles_and_reports_take_sizes_and_control_flow(call, compiled_target):
+    def halve(x):
+        small = bl.while_loop(lambda x: bl.max(x) > 0.1, lambda x: x / 2, x)
+        return bl.cond(small[0] > 0, lambda: small[1:], lambda: bl.cumsum(small)[:-1])
+
+    jitted = bl.jit(halve, dynamic_axes={0: {0: bl.Dim("t", max=40)}})
+    Path("f.mlir").write_text(jitted.compile(np.ones(3, np.float32)).ir("grad"))
+    flags = "--sizes", "t=7", "--check", "--profile", "--report", "r.html"
+    status, out, _ = call(run, "f.mlir", "--target", compiled_target, *flags)
+    assert status == 0 and "f32[6]" in out and "check passed" in out
+    assert "{t}" in Path("r.html").read_text()

@@ -1,7 +1,7 @@
 """The arguments of `backlit-run`: matched with a file's arrays, or drawn at random."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -9,6 +9,7 @@ from xdsl.dialects.func import FuncOp
 
 from ..dialects import ten
 from ..dialects.diagnostics import Error
+from ..dialects.sizes import Values, evaluated, varies
 from ..dialects.types import shape_of
 from ..passes.levels import level_of
 from ..runtime.executable import Executable
@@ -17,11 +18,17 @@ from ..runtime.plan import Spec
 _POSITIONAL = ("arg{}", "arr_{}", "{}")
 
 
+def read_sizes(text: str) -> dict[str, int]:
+    """Of "b=4,t=100". Raises ValueError."""
+    return {name.strip(): int(n) for name, n in (pair.split("=") for pair in text.split(","))}
+
+
 class Signature:
     """The names and types of a function's arguments, and the results that replace them."""
 
     def __init__(self, module: ModuleOp, executable: Executable) -> None:
         self.module, self.specs = module, executable.program.arguments
+        self.shapes = executable.program.signature
         self.names = [f"arg{position}" for position in range(len(self.specs))]
         self.function: FuncOp | None = None
         if (level := level_of(module)) not in ("grad", "kern"):  # a planned program
@@ -44,19 +51,35 @@ class Signature:
         ]:
             held = ", ".join(f"'{key}'" for key in arrays) or "nothing"
             raise Error(f"{path} lacks the arguments {', '.join(missing)}; it holds {held}")
-        return [
-            _converted(arrays[key], spec, f"{path}: '{key}'") for key, spec in zip(keys, self.specs)
-        ]
+        given = [arrays[key] for key in keys]
+        name = lambda at: f"{path}: '{keys[at]}'"
+        converted = list(map(_converted, given, self.specs, map(name, positions)))
+        self.shapes.at(converted, lambda at: f"'{keys[at]}' in {path}")
+        return converted
 
-    def random(self, seed: int) -> list[np.ndarray]:
+    def sizes_of(self, arrays: Sequence[np.ndarray]) -> Values:
+        return self.shapes.at(arrays).values
+
+    def _sizes(self, chosen: Values) -> Values:
+        """A dim that is not among the `chosen` is at its bound."""
+        dims = {dim.name: dim for dim in self.shapes.dims}
+        for name, n in chosen.items():
+            if (dim := dims.get(name)) is None:
+                known = ", ".join(f"'{each}'" for each in dims) or "none"
+                raise Error(f"--sizes names '{name}', but the program's dims are {known}")
+            if not dim.min <= n <= dim.max:
+                raise Error(f"--sizes has {name}={n}, but '{name}' is from {dim.min} to {dim.max}")
+        return {name: chosen.get(name, dim.max) for name, dim in dims.items()}
+
+    def random(self, seed: int, chosen: Values) -> list[np.ndarray]:
         """Normal floats, small for weights; and integers that are valid wherever they may index."""
-        generator = np.random.default_rng(seed)
+        generator, sizes = np.random.default_rng(seed), self._sizes(chosen)
         indexing = (op for op in self.module.walk() if isinstance(op, ten.GatherOp | ten.ScatterOp))
-        bound = min(
-            (shape_of(op.input)[axis] for op in indexing for axis in op.axes.data), default=2
-        )
+        extents = (shape_of(op.input)[axis] for op in indexing for axis in op.axes.data)
+        bound = min((evaluated(n, sizes) for n in extents), default=2)
         arrays: list[np.ndarray] = []
-        for position, (shape, dtype) in enumerate(self.specs):
+        for position, (extents, dtype) in enumerate(self.specs):
+            shape = [evaluated(n, sizes) for n in extents]
             if dtype.kind in "biu":
                 highest = 2 if dtype.kind == "b" else min(max(bound, 1), np.iinfo(dtype).max)
                 values = generator.integers(0, highest, shape, dtype)
@@ -74,7 +97,8 @@ def _converted(array: np.ndarray, spec: Spec, name: str) -> np.ndarray:
         array = array.view(spec.dtype)  # numpy.savez keeps the bits of bf16, but not its name
     problem = f"{name} is {Spec(array.shape, array.dtype)}, but the argument is {spec}"
     is_number = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
-    if array.shape != spec.shape or not is_number:
+    fixed = all(varies(m) or n == m for n, m in zip(array.shape, spec.shape))
+    if array.ndim != len(spec.shape) or not fixed or not is_number:
         raise Error(problem)
     if array.dtype == spec.dtype:
         return array

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.budget import format_size, parse_size
 from ..dialects.diagnostics import CompileError, Error
+from ..dialects.foreign import format_of
 from ..dialects.parsing import SourceText, parse
 from ..dialects.ten import public_functions
 from ..frontend.driver import compile
@@ -22,7 +23,7 @@ from ..runtime.targets import TARGETS, is_target
 from .array_files import SUFFIXES, read_arrays, write_arrays
 from .command import ArgumentParser, UsageError, check_writable, run_command
 from .comparison import difference, tolerances_of
-from .inputs import Signature
+from .inputs import Signature, read_sizes
 
 PROGRESS_LINES = 10
 
@@ -54,6 +55,10 @@ def _parser() -> ArgumentParser:
     target = _checked(lambda name: name if is_target(name) else None, f"one of {targets}")
     add("--target", type=target, help=f"{targets} (default: cuda, else cpu)")
     add("--budget", metavar="SIZE", type=size, help="a bound on working memory, such as 512MiB")
+    bounds = "bounds for StableHLO's dynamic shapes, as in 'b <= 8; t <= 128'"
+    add("--dynamic-axes", metavar="BOUNDS", help=bounds)
+    sizes = _checked(read_sizes, "a list such as b=4,t=100")
+    add("--sizes", metavar="b=4,t=100", type=sizes, help="of random arguments (default: bounds)")
     add("--inputs", metavar="F", help="arguments, in .npz or .safetensors (default: random)")
     add("--outputs", metavar="F", type=output, help="write the results here, as result0, ...")
     add("--seed", type=seed, default=0, help="of the random arguments (default: 0)")
@@ -75,6 +80,8 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
         raise UsageError("--profile times kernels, and the target numpy has none")
     if options.against == options.file == "-":
         raise UsageError("FILE and --against cannot both be standard input")
+    if options.sizes is not None and options.inputs is not None:
+        raise UsageError("--sizes is for random arguments; those of --inputs have their own sizes")
     check_writable(options.outputs)
     check_writable(options.report)
     given = None if options.inputs is None else read_arrays(options.inputs)
@@ -82,8 +89,12 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
     original = module if options.against is None else parse(SourceText.read(options.against))
     oracle = None
     if options.check or options.against is not None:
-        oracle = _oracle(original, entry, options.against)
-    executable = compile(module, entry=entry, target=options.target, memory_budget=options.budget)
+        oracle = _oracle(original, entry, options)
+    # Beside --against, FILE may be lowered, and then has its sizes in its types.
+    axes = options.dynamic_axes if options.against is None or _is_foreign(module) else None
+    executable = compile(
+        module, entry=entry, target=options.target, memory_budget=options.budget, dynamic_axes=axes
+    )
     if oracle and options.against is not None:
         _require_same_types(executable, oracle, options.against)
         signature = Signature(original, oracle)  # lowering loses names, and the ranges of indices
@@ -94,10 +105,12 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
         problem = "--steps feeds results back, but no result replaces an argument"
         raise CompileError(signature.function, problem, hint=hint)
     inputs = (
-        signature.random(options.seed)
+        signature.random(options.seed, options.sizes or {})
         if given is None
         else signature.match(given, str(options.inputs))
     )
+    if sizes := signature.sizes_of(inputs):
+        print("sizes:", ", ".join(f"{name}={n}" for name, n in sizes.items()), file=sys.stderr)
     results, seconds = _steps(executable, signature, inputs, options.steps, oracle)
     for position, result in enumerate(results):
         print(f"result{position}: {_summary(result)}")
@@ -118,14 +131,18 @@ def _run(options: argparse.Namespace, source: SourceText) -> int:
     return 0
 
 
-def _oracle(module: ModuleOp, entry: str, against: str | None) -> Executable:
+def _is_foreign(module: ModuleOp) -> bool:
+    return any(format_of(op.name) for op in module.walk())
+
+
+def _oracle(module: ModuleOp, entry: str, options: argparse.Namespace) -> Executable:
     if (level := level_of(module)) != "grad":
-        name = "this IR" if against is None else against
+        name = "this IR" if options.against is None else options.against
         raise Error(
             f"--check needs the program as it is before `fuse`, but {name} is at {level}; "
             "name the grad, ten or StableHLO file that it came from with --against"
         )
-    return compile(module, entry=entry, target="numpy")
+    return compile(module, entry=entry, target="numpy", dynamic_axes=options.dynamic_axes)
 
 
 def _require_same_types(executable: Executable, oracle: Executable, against: str) -> None:

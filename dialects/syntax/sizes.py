@@ -6,11 +6,14 @@ tensor<8x{t}x{(t + 1) floordiv 2}x{min(t, 5)}xf32>
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
-from xdsl.parser import AttrParser
+from xdsl.context import Context
+from xdsl.parser import AttrParser, Parser
+from xdsl.utils.exceptions import ParseError
 
-from ..sizes import Dim, minimum
+from ..sizes import RESERVED, Dim, minimum
 
 MAX_NESTING = 16
 MAX_FACTORS = 64
@@ -50,6 +53,20 @@ def parse_extent(parser: AttrParser) -> int:
     """An integer, or a size."""
     size = parse_optional_size(parser)
     return parser.parse_integer(allow_boolean=False) if size is None else size
+
+
+def read_size(text: str, dims: Iterable[Dim]) -> int:
+    """A size as it stands between braces. Raises ValueError."""
+    known = {dim.name: dim + 0 for dim in dims}
+    names = re.findall(r"\b[A-Za-z_]\w*", text)
+    if unknown := [name for name in names if name not in known and name not in RESERVED]:
+        raise ValueError(f"the dim '{unknown[0]}' has no bounds")
+    try:
+        parser = Parser(Context(), f"{{{text}}}")
+        vars(parser)[_DECLARED] = known
+        return parse_extent(parser)
+    except ParseError:
+        raise ValueError(f"'{text.strip()}' is no size, such as 2 * t + 1") from None
 
 
 class _SizeParser:

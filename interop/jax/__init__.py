@@ -3,6 +3,9 @@
 text -> ops that are known by name alone (stablehlo)
      -> `ten`, by the pass `import-stablehlo` (import_pass, module, importer, rules)
 
+Where shapes are dynamic, the arguments get bounded sizes (dynamic_axes), and the arithmetic on
+shapes is evaluated to sizes (known).
+
 `import backlit` registers the format, so the rest of this folder loads only when it is needed.
 """
 
@@ -14,6 +17,7 @@ from ...dialects.foreign import Format
 from .prefixes import PREFIXES, TYPE_PREFIXES
 
 if TYPE_CHECKING:
+    from xdsl.dialects.func import FuncOp
     from xdsl.ir import Operation
     from xdsl.passes import ModulePass
 
@@ -35,6 +39,11 @@ class StableHlo(Format):
         from .stablehlo import callee_of
 
         return callee_of(op)
+
+    def declare_axes(self, function: FuncOp, dynamic_axes: Any) -> None:
+        from .dynamic_axes import declare
+
+        declare(function, dynamic_axes)
 
     def import_pass(self) -> type[ModulePass]:
         from .import_pass import ImportStablehlo

@@ -13,11 +13,14 @@ from xdsl.ir import Operation
 from xdsl.utils.exceptions import VerifyException
 
 from ...dialects import dense
+from ...dialects.base import Int, Ints
 
 
 def ints(op: Operation, name: str, default: list[int] | None = None) -> list[int]:
     """A list, flattened. `default` stands for one that is absent or empty."""
     match value := op.get_attr_or_prop(name):
+        case Ints():
+            return list(value.data) or default or []
         case DenseArrayBase():
             return (
                 [int(each) for each in value.elt_type.iter_unpack(value.data.data)] or default or []
@@ -33,6 +36,8 @@ def integer(op: Operation, name: str, default: int | None = None) -> int:
     value = op.get_attr_or_prop(name)
     if isinstance(value, IntegerAttr):
         return value.value.data
+    if isinstance(value, Int):
+        return value.data
     if value is None and default is not None:
         return default
     raise VerifyException(f"it needs an integer '{name}'")

@@ -16,6 +16,8 @@ from ...dialects.ten.movement import Movement
 from ...dialects.types import Shape, dtype_of, layout_of, shape_of, tensor
 from ...passes.calls import callee_of
 from ...passes.editing import body_ops, erase_dead, terminator
+from .dynamic_axes import OPEN
+from .known import Known
 from .prefixes import PREFIXES
 
 MAX_CALL_DEPTH = 100
@@ -41,6 +43,10 @@ class Unsupported(Exception):
     """A valid op in a form that has no translation. The text says which form."""
 
 
+class UnknownShape(Unsupported):
+    """A shape that depends on data, or on an op that had a fault."""
+
+
 def returned(region: Region) -> Sequence[SSAValue]:
     return terminator(region.block).operands
 
@@ -55,6 +61,7 @@ class Importer(ten.Builder):
         self.faults: dict[Operation, str] = {}
         self.values: dict[SSAValue, SSAValue] = {}
         self.barrier_ids = itertools.count(-1, -1)
+        self.known, self.is_dynamic = Known(), False
         self._calls: list[str] = []
         self._forwards: dict[str, list[int]] = {}
         """For functions that only return arguments, the positions of those."""
@@ -74,6 +81,16 @@ class Importer(ten.Builder):
         op.drop_all_references()
         return super().value(ten.ConstantOp(data, tensor(shape, dtype)))
 
+    def sizes(self, value: SSAValue) -> list[int]:
+        """The elements of an operand that describes a shape."""
+        if None in (elements := self.known(value)):
+            raise UnknownShape("with a shape that the arguments' sizes do not decide")
+        return [self.known.spelling(n) for n in elements]
+
+    def _respelled(self, x: SSAValue) -> SSAValue:
+        shape = [self.known.spelling(n) for n in shape_of(x)]
+        return self.slice(x, [0] * len(shape), shape) if tuple(shape) != shape_of(x) else x
+
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
         outer, self.block = self.block, block
@@ -86,7 +103,7 @@ class Importer(ten.Builder):
         """Translates a region at the current place, and gives what it returns."""
         block = region.block
         types = [argument.type for argument in arguments]
-        if self._lifted is None and list(block.arg_types) != types:
+        if self._lifted is None and not self._fit(types, block.arg_types):
             raise VerifyException(f"its body takes {listed(block.arg_types)}, not {listed(types)}")
         self.values.update(zip(block.args, arguments, strict=True))
         location = self.location
@@ -94,6 +111,17 @@ class Importer(ten.Builder):
             self.translate(op)
         self.location = location
         return [self._operand(value) for value in returned(region)]
+
+    def _fit(self, found: Sequence[Attribute], declared: Sequence[Attribute]) -> bool:
+        """Whether the types are equal, but for the axes that the text leaves open."""
+        if not self.is_dynamic or any(map(type_problem, declared)):
+            return list(found) == list(declared)
+        return len(found) == len(declared) and all(
+            dtype_of(x) is dtype_of(y)
+            and len(shape_of(x)) == len(shape_of(y))
+            and all(n in (m, OPEN) for m, n in zip(shape_of(x), shape_of(y)))
+            for x, y in zip(found, declared)
+        )
 
     def lift(self, region: Region, *arguments: SSAValue) -> list[SSAValue]:
         """Applies a region on scalars to each element of whole tensors."""
@@ -144,10 +172,12 @@ class Importer(ten.Builder):
             try:
                 results = self._translated(op, [self._operand(each) for each in op.operands])
             except Unsupported as error:
-                self.faults[op] = f"'{op.name}' {error} is not supported"
+                if not (self.faults and isinstance(error, UnknownShape)):
+                    self.faults[op] = f"'{op.name}' {error} is not supported"
             except (VerifyException, ValueError, LookupError, TypeError, ArithmeticError) as error:
                 if not self._follows_from_a_fault(op):
-                    types = f"{listed(op.operand_types)} -> {listed(op.result_types)}"
+                    given = (self.values.get(each, each).type for each in op.operands)
+                    types = f"{listed(given)} -> {listed(op.result_types)}"
                     reason = error if isinstance(error, VerifyException) else "its parts do not fit"
                     self.faults[op] = f"'{op.name}' {types} is invalid: {reason}"
         if results is None:
@@ -155,7 +185,9 @@ class Importer(ten.Builder):
         self.values.update(zip(op.results, results, strict=True))
 
     def _follows_from_a_fault(self, op: Operation) -> bool:
-        return bool(self.faults) and any(type_problem(each.type) for each in op.operands)
+        """After a fault in a dynamic module, no later shape can be trusted."""
+        is_odd = self.is_dynamic or any(type_problem(each.type) for each in op.operands)
+        return bool(self.faults) and is_odd
 
     def _translated(self, op: Operation, operands: list[SSAValue]) -> Sequence[SSAValue]:
         callee = op.get_attr_or_prop("callee")
@@ -172,8 +204,10 @@ class Importer(ten.Builder):
             return self._copied(op, operands).results
         made = RULES[op.name](self, op, *operands)
         results = [made] if isinstance(made, SSAValue) else made
+        results = list(map(self._respelled, results)) if self.is_dynamic else results
         types = [result.type for result in results]
-        if self._lifted is None and list(map(layout_of, types)) != list(map(layout_of, op.results)):
+        is_equal = lambda: list(map(layout_of, types)) == list(map(layout_of, op.results))
+        if self._lifted is None and not (is_equal() or self._fit(types, op.result_types)):
             raise VerifyException(f"its operands give {listed(types)}")
         return results
 
@@ -199,8 +233,6 @@ class Importer(ten.Builder):
 def type_problem(type: Attribute) -> str | None:
     if not isinstance(type, TensorType):
         return f"the type {type} is not supported"
-    if any(size < 0 for size in type.get_shape()):
-        return f"the dynamic shape of {type} is not supported"
     try:
         layout_of(type)
     except VerifyException:

@@ -19,22 +19,28 @@ from xdsl.ir import Attribute, Operation, Region
 from ...dialects import ten
 from ...dialects.diagnostics import CompileError, describe, position_of
 from ...passes.calls import check_inlined_sizes
-from . import rules  # noqa: F401 (it fills RULES)
+from .dynamic_axes import OPEN, declare, mark_open_axes
 from .importer import RULES, Importer, type_problem
 from .prefixes import PREFIXES
+from .rules.dynamic import called_computations  # importing the rules fills RULES
 
 MOST_FAULTS_SHOWN = 100
 
 
-def import_module(module: ModuleOp) -> None:
+def import_module(module: ModuleOp, dynamic_axes: str) -> None:
     functions = {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
     defined = {name: each for name, each in functions.items() if not each.is_declaration}
     # A function that another op names, as a custom gradient rule does, has to stay a function.
     named = {name for op in module.walk() if not _is_call(op) for name in _symbols(op)}
-    kept = [name for name, each in defined.items() if name in named or ten.is_public(each)]
+    reducers = {name for op in module.walk() for name in called_computations(op)}  # left public
+    public = {name for name, each in defined.items() if ten.is_public(each)} - reducers
+    kept = [name for name in defined if name in named or name in public]
     check_inlined_sizes(defined)
+    for name in kept:
+        declare(defined[name], dynamic_axes if name in public else "")
     importer = Importer({name: each for name, each in defined.items() if name not in named})
-    for function in _reachable(kept, defined):
+    for function in _reachable([*kept, *(reducers & set(defined))], defined):
+        importer.is_dynamic |= mark_open_axes(function)
         importer.faults |= dict(_lacking(function))
     bodies = {name: Region() for name in kept}
     for name, body in bodies.items():
@@ -45,6 +51,8 @@ def import_module(module: ModuleOp) -> None:
         if isinstance(op, FuncOp) and (body := bodies.get(op.sym_name.data)) is not None:
             op.body.erase_block(0, safe_erase=False)
             body.move_blocks(op.body)
+            if importer.is_dynamic or op.body.block.arg_types != op.function_type.inputs.data:
+                op.update_function_type()
             _translate_attributes(op)
         elif op.name.startswith(PREFIXES) or (isinstance(op, FuncOp) and not op.is_declaration):
             module.body.block.erase_op(op)
@@ -73,7 +81,7 @@ def _reachable(roots: list[str], functions: dict[str, FuncOp]) -> Iterator[FuncO
 def _lacking(function: FuncOp) -> Iterator[tuple[Operation, str]]:
     """The ops that have no rule, and those that bring in a type that backlit lacks."""
     for op in function.walk():
-        types = function.function_type.inputs.data if op is function else op.result_types
+        types = function.body.block.arg_types if op is function else op.result_types
         problems = list(dict.fromkeys(filter(None, map(type_problem, types))))
         needs_rule = op.name.startswith(PREFIXES) and not op.name.endswith(".return")
         if needs_rule and op.name not in RULES:
@@ -88,7 +96,8 @@ def _error(faults: dict[Operation, str]) -> CompileError:
 
     def problem(op: Operation) -> str:
         has_origin = isinstance(op.location, CallSiteLoc)
-        return faults[op] + (f" (from {describe(op.location.caller)})" if has_origin else "")  # pyright: ignore[reportAttributeAccessIssue]
+        text = faults[op].replace(str(OPEN), "?")
+        return text + (f" (from {describe(op.location.caller)})" if has_origin else "")  # pyright: ignore[reportAttributeAccessIssue]
 
     # The first of each kind comes before any repetition is cut off.
     firsts = {text: op for op, text in sorted(faults.items(), key=lambda item: -line(item[0]))}
@@ -98,7 +107,7 @@ def _error(faults: dict[Operation, str]) -> CompileError:
     lines = [problem(first), *(f"{describe(op)}: error: {problem(op)}" for op in others)]
     if repeats[room:]:
         lines.append(f"and {len(repeats[room:])} more of the same kinds")
-    hint = "backlit takes static shapes, the types i1 to f64, and the ops in docs/stablehlo.md"
+    hint = "backlit takes the types i1 to f64, and the ops in docs/stablehlo.md"
     return CompileError(first, "\n".join(lines), hint=hint)
 
 

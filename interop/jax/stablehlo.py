@@ -82,6 +82,8 @@ _KEYWORDS = {
         "rhs_dilate": "rhs_dilation",
         "reverse": "window_reversal",
     },
+    "stablehlo.dynamic_broadcast_in_dim": {"dims": "broadcast_dimensions"},
+    "stablehlo.dynamic_iota": {"dim": "iota_dimension"},
     "stablehlo.dynamic_slice": {"sizes": "slice_sizes"},
     "stablehlo.get_dimension_size": {"dim": "dimension"},
     "stablehlo.iota": {"dim": "iota_dimension"},
@@ -91,6 +93,7 @@ _KEYWORDS = {
         "interior": "interior_padding",
     },
     "stablehlo.reverse": {"dims": "dimensions"},
+    "stablehlo.set_dimension_size": {"dim": "dimension"},
     "stablehlo.transpose": {"dims": "permutation"},
     "chlo.top_k": {"k": "k"},
 }

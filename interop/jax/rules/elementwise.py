@@ -127,7 +127,9 @@ def _bitcast_convert(b: Importer, op: Operation, x: SSAValue) -> SSAValue:
     if BOOL in (source, dtype):
         raise Unsupported("between i1 and another type")
     narrow, wide = sorted((source.bits, dtype.bits))
-    word, long = integer_type(wide, signed=False), shape if dtype.bits == narrow else shape_of(x)
+    word, long = integer_type(wide, signed=False), shape_of(x)
+    if dtype.bits == narrow:
+        long = (*long, *shape[-1:])
     last = len(long) - 1
     shifts = b.mul(b.iota(long, last, word), narrow)
     bits = bitcast(b, x, integer_type(source.bits, signed=False))

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
+from xdsl.utils.exceptions import VerifyException
 
 from ....dialects import ten
-from ....dialects.types import I64, U64, Shape, count_of, dtype_of, shape_of
-from ....passes.editing import splat_of
+from ....dialects.sizes import maximum, minimum, surely
+from ....dialects.types import I64, U64, Shape, count_of, dtype_of, is_static, shape_of
 from ..attributes import Fields, integer, ints
 from ..importer import Importer, Unsupported, returned, rule
 from .reductions import combiner
@@ -32,15 +33,16 @@ class _Windows:
     """The axes of the tensor in the order in which they follow the batch in `ten`'s values."""
 
     def __post_init__(self) -> None:
-        if not all(0 <= n <= size for n, size in zip(self.sizes, self.shape, strict=True)):
-            raise ValueError("a window is larger than its tensor")
+        pairs = zip(self.sizes, self.shape, strict=True)
+        if not all(surely(n >= 0) and surely(n <= size) for n, size in pairs):
+            raise VerifyException(f"a window of {list(self.sizes)} may not fit {list(self.shape)}")
         free = [axis for axis in range(len(self.shape)) if axis not in self.paired]
-        self.indexed = [axis for axis in free if self.sizes[axis] < self.shape[axis]]
+        self.indexed = [axis for axis in free if self.sizes[axis] != self.shape[axis]]
         self.moved = self.indexed + [axis for axis in free if axis not in self.indexed]
 
     def indices(self, b: Importer, mode: str) -> list[SSAValue]:
         """Index tensors. A window that sticks out is moved inside ("clamp") or dropped whole."""
-        long = [axis for axis in self.indexed if self.sizes[axis] > 1]
+        long = [axis for axis in self.indexed if self.sizes[axis] not in (0, 1)]
         common = (*self.batch, *(self.sizes[axis] for axis in long))
         spread = lambda x: b.broadcast(x, common, range(len(self.batch)))
         indices: list[SSAValue] = []
@@ -58,6 +60,17 @@ class _Windows:
                 inside = b.apply("eq", self._clamped(b, axis, start), _wide(b, start))
                 indices[0] = b.select(spread(inside), _wide(b, indices[0]), -1)
         return indices
+
+    def known_start(self, b: Importer, *, clamps: bool) -> list[int] | None:
+        """Of the only window, if the sizes decide it. JAX slices a dynamic shape this way."""
+        first = [0] * len(self.shape)
+        for axis, start in self.starts.items():
+            if (known := b.known(start)[0]) is None:
+                return None
+            first[axis] = minimum(maximum(known, 0), self.shape[axis] - self.sizes[axis])
+            if not clamps and first[axis] != known:
+                return None
+        return first
 
     def _clamped(self, b: Importer, axis: int, start: SSAValue) -> SSAValue:
         last = self.shape[axis] - self.sizes[axis]
@@ -77,6 +90,12 @@ class _Windows:
 
     def write(self, b: Importer, kind: str, x: SSAValue, values: SSAValue, mode: str) -> SSAValue:
         """Combines `values`, laid out as `read` gives them, into `x`."""
+        is_slice = kind == "add" and not self.batch and dtype_of(x).is_float
+        if is_slice and (first := self.known_start(b, clamps=False)) is not None:
+            moved = b.reshape(values, [self.sizes[axis] for axis in self.moved])
+            part = b.permute(moved, ten.inverse_order(self.moved))
+            high = [n - low - size for n, low, size in zip(self.shape, first, self.sizes)]
+            return b.add(x, b.pad(part, first, high, None, -0.0))
         indices, (x, axes) = self.indices(b, mode), self._indexable(b, x)
         whole = (self.shape[axis] for axis in self.moved[len(self.indexed) :])
         values = b.reshape(values, (*shape_of(indices[0]), *whole))
@@ -92,15 +111,21 @@ def _wide(b: Importer, index: SSAValue) -> SSAValue:
 
 @rule("dynamic_slice")
 def _dynamic_slice(b: Importer, op: Operation, x: SSAValue, *starts: SSAValue) -> SSAValue:
-    shape, sizes = shape_of(x), ints(op, "slice_sizes")
-    # What is known in advance is sliced, and the rest gathered.
+    return dynamic_slice(b, x, starts, ints(op, "slice_sizes"))
+
+
+def dynamic_slice(
+    b: Importer, x: SSAValue, starts: Sequence[SSAValue], sizes: Sequence[int]
+) -> SSAValue:
+    """What is known in advance is sliced, and the rest gathered."""
+    shape = shape_of(x)
     first, stop = [0] * len(shape), list(shape)
     unknown: dict[int, SSAValue] = {}
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        if (known := 0 if 0 in sizes else splat_of(start)) is None:
+        if (known := 0 if 0 in sizes else b.known(start)[0]) is None:
             unknown[axis] = start
         else:
-            first[axis] = min(max(int(known), 0), shape[axis] - size)
+            first[axis] = minimum(maximum(known, 0), shape[axis] - size)
             stop[axis] = first[axis] + size
     x = b.slice(x, first, stop)
     windows = _Windows(shape_of(x), sizes, unknown)
@@ -153,7 +178,7 @@ class _Numbering:
 
 @rule("gather")
 def _gather(b: Importer, op: Operation, x: SSAValue, indices: SSAValue) -> SSAValue:
-    if not count_of(op.results[0]) or not count_of(x):
+    if is_static(op.results[0]) and not (count_of(op.results[0]) and count_of(x)):
         return b.full(shape_of(op.results[0]), 0, dtype_of(x))
     names = (
         "offset_dims",
@@ -165,6 +190,9 @@ def _gather(b: Importer, op: Operation, x: SSAValue, indices: SSAValue) -> SSAVa
     numbering = _Numbering(Fields(op, "dimension_numbers"), names, x)
     sizes = ints(op, "slice_sizes")
     windows, axes = numbering.windows(b, x, indices, sizes)
+    if not windows.batch and (first := windows.known_start(b, clamps=True)) is not None:
+        part = b.slice(x, first, [n + size for n, size in zip(first, sizes)])
+        return b.reshape(part, [sizes[axis] for axis in numbering.kept])
     shape = (*windows.batch, *(sizes[axis] for axis in windows.moved if axis in numbering.kept))
     return b.permute(b.reshape(windows.read(b, x, "clamp"), shape), ten.inverse_order(axes))
 

@@ -1,15 +1,24 @@
 """Rules for constants, and for the ops that move elements to places known in advance."""
 
 from collections.abc import Sequence
+from math import prod
 
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Operation, SSAValue
 
 from ....dialects import dense, ten
+from ....dialects.base import require
+from ....dialects.sizes import maximum, minimum
 from ....dialects.ten.builder import Operand
-from ....dialects.types import I32, dtype_of, layout_of, shape_of, tensor
+from ....dialects.types import I32, dtype_of, layout_of, real_count_of, shape_of, tensor
 from ..attributes import integer, ints, text
-from ..importer import Importer, Unsupported, rule
+from ..dynamic_axes import OPEN
+from ..importer import Importer, Rule, Unsupported, rule
+
+CUSTOM_CALLS: dict[str, Rule] = dict.fromkeys(
+    ("Sharding", "annotate_device_placement", "LayoutConstraint"), lambda b, op, *inputs: inputs
+)
+"""By their targets. These three say where a tensor lives, which means nothing on one device."""
 
 
 @rule("constant", "chlo.constant", pointwise=True)
@@ -25,6 +34,7 @@ def _constant(b: Importer, op: Operation) -> SSAValue:
 @rule("iota")
 def _iota(b: Importer, op: Operation) -> SSAValue:
     shape, dtype = layout_of(op.results[0])
+    require(OPEN not in shape, "its shape is not known")
     return b.iota(shape, integer(op, "iota_dimension"), dtype)
 
 
@@ -35,9 +45,16 @@ def _dimension_size(b: Importer, op: Operation, x: SSAValue) -> SSAValue:
 
 @rule("broadcast_in_dim")
 def _broadcast_in_dim(b: Importer, op: Operation, x: SSAValue) -> SSAValue:
+    """A bounded axis of the result is one of the operand's."""
+    given = dict(zip(ints(op, "broadcast_dimensions"), shape_of(x), strict=True))
+    declared = enumerate(shape_of(op.results[0]))
+    return broadcast_in_dim(b, op, x, [given[axis] if n is OPEN else n for axis, n in declared])
+
+
+def broadcast_in_dim(b: Importer, op: Operation, x: SSAValue, shape: Sequence[int]) -> SSAValue:
     axes = ints(op, "broadcast_dimensions")
     order = sorted(range(len(axes)), key=axes.__getitem__)
-    return b.broadcast(b.permute(x, order), shape_of(op.results[0]), sorted(axes))
+    return b.broadcast(b.permute(x, order), shape, sorted(axes))
 
 
 @rule("broadcast")
@@ -47,7 +64,10 @@ def _broadcast(b: Importer, op: Operation, x: SSAValue) -> SSAValue:
 
 @rule("reshape")
 def _reshape(b: Importer, op: Operation, x: SSAValue) -> SSAValue:
-    return b.reshape(x, shape_of(op.results[0]))
+    """A bounded axis of the result takes what the others leave."""
+    shape = shape_of(op.results[0])
+    rest = lambda: real_count_of(x) // prod(n for n in shape if n is not OPEN)
+    return b.reshape(x, [rest() if n is OPEN else n for n in shape])
 
 
 @rule("transpose")
@@ -79,9 +99,9 @@ def pad(
     interior: Sequence[int],
 ) -> SSAValue:
     """Pads, where a negative amount cuts."""
-    x = b.pad(x, [max(n, 0) for n in low], [max(n, 0) for n in high], interior, value)
-    stop = [size + min(n, 0) for size, n in zip(shape_of(x), high, strict=True)]
-    return b.slice(x, [max(-n, 0) for n in low], stop)
+    x = b.pad(x, [maximum(n, 0) for n in low], [maximum(n, 0) for n in high], interior, value)
+    stop = [size + minimum(n, 0) for size, n in zip(shape_of(x), high, strict=True)]
+    return b.slice(x, [maximum(-n, 0) for n in low], stop)
 
 
 @rule("pad")
@@ -102,9 +122,7 @@ def _sharding(b: Importer, op: Operation, x: SSAValue) -> SSAValue:
 
 
 @rule("custom_call")
-def _custom_call(b: Importer, op: Operation, *inputs: SSAValue) -> Sequence[SSAValue]:
-    """Only those that say where a tensor lives, which means nothing on one device."""
-    target = text(op, "call_target_name")
-    if target not in ("Sharding", "annotate_device_placement", "LayoutConstraint"):
+def _custom_call(b: Importer, op: Operation, *inputs: SSAValue) -> SSAValue | Sequence[SSAValue]:
+    if (target := text(op, "call_target_name")) not in CUSTOM_CALLS:
         raise Unsupported(f"of @{target}")
-    return inputs
+    return CUSTOM_CALLS[target](b, op, *inputs)

@@ -7,6 +7,7 @@ from string import ascii_letters
 from xdsl.ir import BlockArgument, Operation, Region, SSAValue
 
 from ....dialects import ten
+from ....dialects.sizes import bound, lowest, varies
 from ....dialects.types import BOOL, I32, DType, dtype_of, shape_of
 from ....passes.editing import splat_of
 from ..attributes import Fields, ints, text
@@ -67,6 +68,9 @@ def reduce_by_body(
     result = [shape[axis] for axis in kept]
     length, rows = prod(shape[axis] for axis in axes), prod(result)
     level = [b.reshape(b.permute(x, kept + axes), (rows, length)) for x in inputs]
+    if varies(length):  # the initial values are neutral, so they can fill each row to its bound
+        room, length = [0, bound(length) - length], bound(length)
+        level = [b.pad(x, [0, 0], room, None, start) for x, start in zip(level, starts)]
     totals = [b.broadcast(start, (rows, 1)) for start in starts]
     while length:
         columns = lambda *run, level=level: [
@@ -99,7 +103,7 @@ def _arg_reduction(
     if len(inputs) != 2 or not isinstance(iota, ten.IotaOp) or axes != [iota.axis.data]:
         return None
     length, index = shape_of(inputs[0])[axes[0]], dtype_of(inputs[1])
-    if not (index.is_integer and 0 < length <= index.highest) or splat_of(starts[1]) != 0:
+    if not (index.is_integer and 0 < lowest(length) and bound(length) <= index.highest) or splat_of(starts[1]) != 0:
         return None
     for kind, direction in (("max", "GT"), ("min", "LT")):
         wins = f"or({direction}(0,2),NE(0,0))"

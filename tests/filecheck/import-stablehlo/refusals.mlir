@@ -2,8 +2,8 @@
 
 // Everything that backlit lacks is named with its line, in one message.
 
-// CHECK: refusals.mlir:6:1: error: in 'func.func', the dynamic shape of tensor<?xf32>
-func.func @main(%x: tensor<4x4xf32>, %d: tensor<?xf32>) {
+// CHECK: refusals.mlir:6:1: error: in 'func.func', the element type of tensor<4xi4>
+func.func @main(%x: tensor<4x4xf32>, %d: tensor<4xi4>) {
   // CHECK: refusals.mlir:8:3: error: 'stablehlo.cholesky' is not supported (from model.py:3:9)
   %0 = stablehlo.cholesky %x, lower = true : tensor<4x4xf32> loc(#line)
   // CHECK: refusals.mlir:10:3: error: {{.*}}the element type of tensor<complex<f32>>
