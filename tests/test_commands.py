@@ -283,7 +283,7 @@ def test_the_version(call, capsys):
 
 VARYING = """#t = #ten.dim<2 to 50>
 func.func @main(%x: tensor<{t}x3xf32>, %i: tensor<{t + 1}xi32>) -> tensor<{t + 1}x3xf32> {
-  %y = ten.gather strict %x[%i] along [0] : tensor<{t + 1}x3xf32>
+  %y = ten.gather %x[%i] axes [0] strict : tensor<{t + 1}x3xf32>
   return %y : tensor<{t + 1}x3xf32>
 }
 """
