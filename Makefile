@@ -65,6 +65,7 @@ lit: $(VENV)/.dev ## the FileCheck tests
 
 fuzz: $(VENV)/.base ## random programs and damaged files, for an hour or two; FUZZ_FLAGS=--help
 	PYTHONPATH=tests $(VENV)/bin/python -m fuzzing $(FUZZ_FLAGS)
+	PYTHONPATH=tests $(VENV)/bin/python -m fuzzing --varying --programs 3000 $(FUZZ_FLAGS)
 	PYTHONPATH=tests $(VENV)/bin/python -m fuzzing.mutate $(DIR)
 
 stablehlo: $(VENV)/.base ## run StableHLO's test programs: make stablehlo DIR=path/to/testdata

@@ -43,6 +43,9 @@ class Profile:
 
     kernels: tuple[KernelProfile, ...]
     other_seconds: dict[str, float]  # of copies and exchanges
+    is_below_bounds: bool = (
+        False  # then flops and bytes are 0, since they are counted at the bounds
+    )
 
     def __iter__(self) -> Iterator[KernelProfile]:
         return iter(self.kernels)
@@ -60,7 +63,7 @@ class Profile:
                 [
                     *(kernel.name, str(kernel.launches), f"{kernel.seconds * 1e3:.3f}"),
                     *(f"{share:.1f}", f"{kernel.gflops:.1f}" if kernel.flops else "-"),
-                    f"{kernel.gbytes:.1f}",
+                    f"{kernel.gbytes:.1f}" if kernel.nbytes else "-",
                     *(f"{kernel.counters.get(name, 0):.0f}" for name in counters),
                     spell_lines(kernel.locations),
                 ]
@@ -70,12 +73,14 @@ class Profile:
         for name, count, seconds in (*sums, ("total", str(launches), self.seconds)):
             rows.append([name, count, f"{seconds * 1e3:.3f}", *[""] * (len(rows[0]) - 3)])
         widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join(
+        note = "\nno rates: work is counted at the bounds of the sizes, and this call is below them"
+        table = "\n".join(
             "  ".join(
                 [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), source]
             ).rstrip()
             for name, *figures, source in rows
         )
+        return table + note * self.is_below_bounds
 
 
 def spell_lines(locations: Sequence[str]) -> str:
@@ -96,13 +101,15 @@ def measure(program: Compiled, leaves: Sequence[Leaf]) -> Profile:
         if not plan.exchanged and len(runs) > 1 and time.perf_counter() - start > _ENOUGH_SECONDS:
             break
         runs.append(program.profile(leaves))
+    values = program.signature.at(leaves).values
+    is_below = any(values[dim.name] < dim.max for dim in program.signature.dims)
     kernels: list[KernelProfile] = []
     for name in plan.kernels:
         measured = [run.get(name, {}) for run in runs[1:]]  # the first one warms up
         counters = {key: statistics.median(run[key] for run in measured) for key in measured[0]}
         kernel, seconds = plan.kernels[name], counters.pop("seconds", 0.0)
         launches = int(counters.pop("launches", 0))
-        work = kernel.flops * launches, kernel.nbytes * launches
+        work = (0, 0) if is_below else (kernel.flops * launches, kernel.nbytes * launches)
         kernels.append(
             KernelProfile(name, launches, kernel.tasks, seconds, *work, kernel.locations, counters)
         )
@@ -111,4 +118,4 @@ def measure(program: Compiled, leaves: Sequence[Leaf]) -> Profile:
         for name in runs[0]
         if name not in plan.kernels and runs[0][name].get("seconds")
     }
-    return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)), other)
+    return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)), other, is_below)

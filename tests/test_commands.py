@@ -293,11 +293,11 @@ func.func @main(%x: tensor<{t}x3xf32>, %i: tensor<{t + 1}xi32>) -> tensor<{t + 1
     ("argv", "status", "message"),
     [
         ([], 0, "sizes: t=50"),
-        (["--sizes", "t=2", "--check"], 0, "f32[3, 3] ="),
+        (["--sizes", "t=2", "--check"], 0, "float32[3, 3] ="),
         (["--inputs", "good.npz"], 0, "sizes: t=4"),
         (["--inputs", "long.npz"], 1, "axis 0 of 'x' in long.npz has the size 51"),
         (["--inputs", "unequal.npz"], 1, "axis 0 of 'i' in unequal.npz has the size 4"),
-        (["--inputs", "wide.npz"], 1, "wide.npz: 'x' is f32[4, 4]"),
+        (["--inputs", "wide.npz"], 1, "wide.npz: 'x' is float64[4, 4]"),
         (["--sizes", "t=51"], 1, "'t' is from 2 to 50"),
         (["--sizes", "u=5"], 1, "the program's dims are 't'"),
         (["--sizes", "t=5", "--inputs", "good.npz"], 2, "--sizes is for random arguments"),
@@ -319,7 +319,9 @@ def test_a_dim_that_no_argument_tells_is_a_located_error():
       %t = ten.size {t} : tensor<i64>
       return %t : tensor<i64>
     }"""
-    with pytest.raises(CompileError, match=":2:5: error: no argument tells the value of the dim 't'"):
+    with pytest.raises(
+        CompileError, match=":2:5: error: no argument tells the value of the dim 't'"
+    ):
         bl.compile(text)
 
 
@@ -332,5 +334,6 @@ def test_checks_profiles_and_reports_take_sizes_and_control_flow(call, compiled_
     Path("f.mlir").write_text(jitted.compile(np.ones(3, np.float32)).ir("grad"))
     flags = "--sizes", "t=7", "--check", "--profile", "--report", "r.html"
     status, out, _ = call(run, "f.mlir", "--target", compiled_target, *flags)
-    assert status == 0 and "f32[6]" in out and "check passed" in out
+    assert status == 0 and "float32[6]" in out and "check passed" in out
+    assert "no rates" in out
     assert "{t}" in Path("r.html").read_text()

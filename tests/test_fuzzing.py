@@ -8,14 +8,30 @@ from fuzzing import cases, mutate
 from fuzzing.oracle import Oracle
 
 import backlit as bl
+from backlit.dialects import ten
+from backlit.runtime import interpreter
 
 TRIALS = {"numpy": 25, "cpu": 6, "cuda-sim": 2, "cuda": 6}
+VARYING_TRIALS = {"numpy": 8, "cpu": 3, "cuda-sim": 2, "cuda": 3}
 
 
 def test_random_programs_agree(target):
     for first in range(1, 4 * TRIALS[target], 4):
         trial = cases.trial_of(range(first, first + 4))
         assert cases.faults(trial, [target]) == {}, trial
+
+
+def test_random_programs_whose_sizes_vary_agree_with_the_static_ones(target):
+    first = cases.FIRST_VARYING
+    for start in range(first, first + 4 * VARYING_TRIALS[target], 4):
+        trial = cases.trial_of(range(start, start + 4))
+        assert cases.faults(trial, [target]) == {}, trial
+
+
+def test_a_wrong_size_is_found(monkeypatch):
+    monkeypatch.setitem(interpreter.RULES, ten.SizeOp, lambda op: np.int64(op.value.data + 1))
+    starts = range(cases.FIRST_VARYING, cases.FIRST_VARYING + 40, 4)
+    assert any(cases.faults(cases.trial_of(range(n, n + 4)), ["numpy"]) for n in starts)
 
 
 def test_damaged_files_are_refused_or_compiled():

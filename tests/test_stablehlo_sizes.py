@@ -37,29 +37,54 @@ def index(x):
 
 
 CASES = {
-    "slices": lambda x: [x[:, 1:], x[:, :-1], x[:, :3], x[:, -1], x[:, ::2], x[:, ::-1], x[0, 1::3]],
-    "halves": lambda x: [x[:, : x.shape[1] // 2], x[:, x.shape[1] % 3 :], x[:, (x.shape[1] - 3) % 2 :]],
+    "slices": lambda x: [
+        x[:, 1:],
+        x[:, :-1],
+        x[:, :3],
+        x[:, -1],
+        x[:, ::2],
+        x[:, ::-1],
+        x[0, 1::3],
+    ],
+    "halves": lambda x: [
+        x[:, : x.shape[1] // 2],
+        x[:, x.shape[1] % 3 :],
+        x[:, (x.shape[1] - 3) % 2 :],
+    ],
     "reshapes": lambda x: [x.reshape(-1, 4), x.reshape(x.shape[0], 2, -1), jnp.tile(x, (1, 2, 1))],
     "pads": lambda x: [jnp.pad(x, ((0, 0), (1, x.shape[0]), (0, 1))), jnp.hstack([x, x * x])],
     "reductions": lambda x: [x.mean(1), x.var((0, 1)), x.max(1), x.argmax(1)],
-    "a general reduction": lambda x: [lax.reduce(lax.stop_gradient(x), -np.inf, jnp.logaddexp, [1])],
+    "a general reduction": lambda x: [
+        lax.reduce(lax.stop_gradient(x), -np.inf, jnp.logaddexp, [1])
+    ],
     "running": lambda x: [x.cumsum(1), lax.cummax(lax.stop_gradient(x), 1, reverse=True)],
-    "a general running": lambda x: [lax.cumlogsumexp(lax.stop_gradient(x), 1, r) for r in (False, True)],
+    "a general running": lambda x: [
+        lax.cumlogsumexp(lax.stop_gradient(x), 1, r) for r in (False, True)
+    ],
     "products": lambda x: [x @ x.mT, jnp.einsum("btc,btd->cd", x, x), jnp.tril(x @ x.mT)],
     "gathers": lambda x: [x[:, (x[0, :, 0] > 0).astype(int) - 1], jnp.roll(x, 1, 1)],
-    "updates": lambda x: [x.at[:, 0].set(2.0), x.at[:, 1:].add(x[:, :-1]), x.at[:, index(x)].add(1)],
+    "updates": lambda x: [
+        x.at[:, 0].set(2.0),
+        x.at[:, 1:].add(x[:, :-1]),
+        x.at[:, index(x)].add(1),
+    ],
     "at an index": lambda x: [lax.dynamic_slice_in_dim(x, index(x), 1, 1)],
     "sorting": lambda x: [jnp.sort(x, 1), *lax.top_k(x.mT, x.shape[1]), jnp.argsort(x, 1)],
     "a scan": lambda x: list(lax.scan(run, x[:, 0], x.swapaxes(0, 1))),
     "a branch": lambda x: [lax.cond(x.sum() > 0, lambda: x[:, 1:] * 2, lambda: jnp.sin(x[:, :-1]))],
     "random": lambda x: [x * jax.random.uniform(jax.random.key(1), x.shape)],
     "pooling": lambda x: [pooled(x)],
-    "a convolution": lambda x: [convolved(x, 1, [(1, 1)]), convolved(lax.stop_gradient(x), 2, "SAME")],
+    "a convolution": lambda x: [
+        convolved(x, 1, [(1, 1)]),
+        convolved(lax.stop_gradient(x), 2, "SAME"),
+    ],
 }
 QUICK = ("slices", "halves", "running", "a scan")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES]
+)
 def test_functions_and_their_gradients(name):
     def function(x):
         total = lambda x: sum(jnp.sin(y).sum() for y in CASES[name](x) if y.dtype == x.dtype)
@@ -100,8 +125,8 @@ func.func @main(%x: !bounded, %y: !bounded) -> (!bounded, !bounded, tensor<i32>)
   %sum = stablehlo.add %x, %y : !bounded
   %n = stablehlo.get_dimension_size %sum, dim = 0 : (!bounded) -> tensor<i32>
   %all = stablehlo.iota dim = 0 : tensor<5x2xf32>
-  %some = stablehlo.set_dimension_size %all, %n, dim = 0 : (tensor<5x2xf32>, tensor<i32>) -> !bounded
-  return %sum, %some, %n : !bounded, !bounded, tensor<i32>
+  %cut = stablehlo.set_dimension_size %all, %n, dim = 0 : (tensor<5x2xf32>, tensor<i32>) -> !bounded
+  return %sum, %cut, %n : !bounded, !bounded, tensor<i32>
 }
 """
 

@@ -43,7 +43,8 @@ def open_axes(type: Attribute) -> list[int]:
 
 
 def _retype(value: SSAValue, sizes: Mapping[int, int]) -> None:
-    assert isinstance(type := value.type, TensorType)
+    type = value.type
+    assert isinstance(type, TensorType)
     extents = [IntAttr(sizes.get(axis, n)) for axis, n in enumerate(type.get_shape())]
     value._type = TensorType(type.element_type, extents)
 
@@ -62,7 +63,9 @@ def mark_open_axes(function: FuncOp) -> bool:
 def declare(function: FuncOp, dynamic_axes: Any) -> None:
     """Puts sizes in place of each `?` in the types of the function's arguments."""
     try:
-        given = (_from_text if isinstance(dynamic_axes, str) else _from_dict)(function, dynamic_axes)
+        given = (_from_text if isinstance(dynamic_axes, str) else _from_dict)(
+            function, dynamic_axes
+        )
     except (ValueError, VerifyException) as error:
         raise CompileError(function, f"in dynamic_axes, {error}", hint=_HINT) from None
     for position, argument in enumerate(function.args):
@@ -104,7 +107,7 @@ def _axes_of(function: FuncOp, position: object) -> list[int]:
 
 def _from_dict(function: FuncOp, dynamic_axes: Any) -> Sizes:
     if not isinstance(dynamic_axes, Mapping):
-        raise ValueError(f"a dict or text is needed, not {dynamic_axes!r}")  # noqa: TRY004
+        raise ValueError(f"a dict or text is needed, not {dynamic_axes!r}")
     found: Sizes = {}
     for position, axes in dynamic_axes.items():
         allowed, type_ = _axes_of(function, position), function.args[position].type

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.sizes import RELATIONS, Condition, bound, compare, lowest, maximum, minimum, varies
+from ...dialects.sizes import Condition, bound, compare, lowest, maximum, minimum, varies
 from ...dialects.types import BOOL, MAX_RANK, DType, count_of, dtype_of, is_static, shape_of
 
 MOST_ELEMENTS = 2 * MAX_RANK
@@ -35,9 +35,10 @@ def _remainder(x: int, y: int) -> int | None:
     return None if (quotient := _truncated(x, y)) is None else x - quotient * y
 
 
+_RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
-    **{name: partial(_compared, each) for name, each in zip("lt le gt ge eq ne".split(), RELATIONS)},  # noqa: SIM905
+    **{name: partial(_compared, relation) for name, relation in _RELATIONS.items()},
     "max": maximum,
     "min": minimum,
     "div": _truncated,
@@ -64,7 +65,7 @@ def _element(mnemonic: str, dtype: DType, *xs: Any) -> Any:
 def made_by(value: SSAValue | None, mnemonic: str) -> tuple[SSAValue, ...]:
     """The operands of the elementwise op that gives `value`; none if it is another op."""
     op = value and value.owner
-    return tuple(op.inputs) if isinstance(op, ten.Elementwise) and op.MNEMONIC == mnemonic else ()
+    return tuple(op.inputs) if isinstance(op, ten.Elementwise) and mnemonic == op.MNEMONIC else ()
 
 
 class Known:

@@ -53,7 +53,7 @@ def program_of(seed):
     size, (wild, smooth) = rng.choices(range(3), [5, 4, 1])[0], rng.choices(_MANNERS, [6, 2, 2])[0]
     steps, dims = round(5 * 9 ** rng.random()), []
     if seed >= FIRST_VARYING:  # shorter and smaller, since each runs at four sizes
-        steps, (size,) = round(3 * 4 ** rng.random()), rng.choices(range(3), [11, 7, 2])
+        steps, (size,) = round(3 * 3.3 ** rng.random()), rng.choices(range(3), [11, 7, 2])
         dims = random_dims(rng, SIZES[size][0], seed - FIRST_VARYING)
     program = Program(rng, size, wild, smooth, dims)
     favoured = {move: weight * rng.choice([0.2, 1, 1, 4]) for move, weight in MOVES.items()}
@@ -224,6 +224,7 @@ def wrong_result(trial, target, coverage):
                 return f"{fault}, in program {case.seed}" + f" at {values}" * bool(values)
     if coverage is not None and target != "numpy":
         coverage.update(op.name for oracle in oracles for op in oracle.function.walk())
+        coverage.update(op.name for op in executable.module("grad").walk())
         if trial.cases[0].seed % 13 == 0 and not trial.budget:  # the passes run again
             coverage.update(f"{target} {each}" for each in strategies(executable))
     return None

@@ -27,6 +27,16 @@ _TOKEN = re.compile(
     r'\s+|"[^"\n]*"|[%@#!^]?[A-Za-z_][\w.$]*|%\d+|-?\d+(?:\.\d+(?:e[-+]?\d+)?)?|->|.'
 )
 _NUMBERS = ["0", "1", "2", "3", "-1", "7", "65", "4294967296", "9" * 30, "0.5", "1e999", "0xFF"]
+_SIZES = [
+    "{t}",
+    "{t - 1}",
+    "{-t}",
+    "{2 * t}",
+    "{t * t}",
+    "{t floordiv 2}",
+    "{min(t, 2)}",
+    "{t mod 3}",
+]
 _ODD = ["", "\0", "\ufeff", "é", "\r", "\\", '"', "?", "*", "//", "[" * 500, "{" * 500, "<" * 500]
 
 
@@ -59,7 +69,7 @@ def mutated(text, other, rng):
     at = rng.choice([n for n, token in enumerate(tokens) if token.strip()] or [0])
     line, old = rng.randrange(len(lines)), tokens[at]
     alike = [each for each in tokens + _TOKEN.findall(other) if _kind(each) == _kind(old)] or [""]
-    match rng.randrange(12):
+    match rng.randrange(13):
         case 0:
             return text[: rng.randint(0, len(text))]
         case 1:
@@ -79,9 +89,24 @@ def mutated(text, other, rng):
         case 7 | 8:
             numbers = [n for n, token in enumerate(tokens) if _kind(token) == "0"] or [at]
             tokens[rng.choice(numbers)] = rng.choice(_NUMBERS)
+        case 9:
+            return with_a_size(text, rng)
         case _:
             tokens[at] = rng.choice(alike)
     return "".join(tokens)
+
+
+def with_a_size(text, rng):
+    """One number becomes a size that varies: in one place, or wherever it stands."""
+    found = list(re.finditer(r"(?<![A-Za-w%#@\d._])\d+(?![\d.])", text))
+    if not found:
+        return text
+    old, everywhere = rng.choice(found), rng.random() < 0.6
+    size, most = rng.choice(_SIZES + ["{t}"] * 8), max(int(old[0][:9]), 2)
+    for match in reversed([each for each in found if each[0] == old[0]] if everywhere else [old]):
+        text = text[: match.start()] + size + text[match.end() :]
+    declaration = f"#t = #ten.dim<{rng.choice([0, 1, 1])} to {most}>\n"
+    return text if "#t = " in text else declaration + text
 
 
 _TYPES = [
@@ -101,11 +126,11 @@ _TYPES = [
 ]
 
 
-def text_of(seed, groups):
+def text_of(seed, groups, sizes=False):
     rng = random.Random(seed)
     text, other = (rng.choice(rng.choice(groups)) for _ in range(2))
     for _ in range(rng.choice([1, 1, 1, 2, 4])):
-        text = mutated(text, other, rng)
+        text = with_a_size(text, rng) if sizes else mutated(text, other, rng)
     return text
 
 
@@ -144,6 +169,7 @@ def main():
     parser = argparse.ArgumentParser(prog="fuzzing.mutate", description="Compiles damaged files.")
     parser.add_argument("more", nargs="*", type=Path, help="more folders of .mlir files")
     parser.add_argument("--files", type=int, default=20_000, help="how many to try")
+    parser.add_argument("--sizes", action="store_true", help="only turn numbers into sizes")
     parser.add_argument("--seed", type=int, default=1, help="the first")
     parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="for failures")
     options = parser.parse_args()
@@ -153,7 +179,7 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     groups, outcomes, places = corpus(options.more), Counter(), set()
     for seed in range(options.seed, options.seed + options.files):
-        text, kind = text_of(seed, groups), ("cpu", "cuda")[seed % 2]
+        text, kind = text_of(seed, groups, options.sizes), ("cpu", "cuda")[seed % 2]
         try:
             outcomes[outcome(text, kind)] += 1
         except (Exception, Hang) as error:

@@ -230,14 +230,14 @@ def contract(p):
     p.add(f"contract {spec}", raw(lambda x, y: ten.ContractOp(spec, x, y, dtype)), x, y)
 
 
-@move(1)
+@move(1.5)
 def argsort(p):
     x = p.pick(rank=1)
     axis, descending = p.rng.randrange(p[x].ndim), p.chance(0.5)
     length = p[x].shape[axis]
-    count = p.rng.choice([length, p.rng.randint(0, length), min(length, 2)])
-    order = p.add("argsort", raw(lambda x: ten.ArgsortOp(x, axis, descending, count)), x)
-    if length and p.chance(0.7):
+    count = p.rng.choice([length, length, (length + 1) // 2, p.rng.randint(0, lowest(length))])
+    order = p.add("argsort", raw(lambda x: ten.ArgsortOp(x, axis, descending, now(count))), x)
+    if lowest(length) and p.chance(0.7):
         p.add("sorted", lambda x, at: bl.take_along_axis(x, at, axis, mode="clamp"), x, order)
 
 
@@ -245,11 +245,12 @@ def argsort(p):
 def ragged_dot(p):
     x = p.pick("iuf" if p.chance(0.15) else "f", rank=2)
     (*batch, m, k), groups, n = p[x].shape, p.rng.randint(1, 5), p.extent()
-    if math.prod([*batch, max(m, groups), max(k, 1), n]) > 16 * p.most:
+    if most_of([*batch, max(bound(m), groups), max(bound(k), 1), n]) > 16 * p.most:
         raise Rejected
     outer, rng = p.chance(0.4), np.random.default_rng(p.rng.getrandbits(32))
     y = p.like([*batch, m, n] if outer else [*batch, groups, k, n], p[x].dtype)
-    sizes = p.input(rng.integers(-1, 2 * m // groups + 2, [*batch, groups]))
+    drawn = rng.integers(-1, 2 * bound(m) // groups + 2, p.largest([*batch, groups]))
+    sizes = p.input(drawn, [*batch, groups])
     p.add("ragged_dot", raw(lambda *xs: ten.RaggedDotOp(*xs, outer=outer)), x, y, sizes)
 
 
@@ -295,17 +296,6 @@ def scatter(p):
     kind, updates = combiner(p, x, p[indices[0]].size, ["set"] * 3), p.like(moved, p[x].dtype)
     function = raw(lambda x, updates, *at: ten.ScatterOp(kind, x, updates, at, *how))
     p.add(f"scatter {kind} {how}", function, x, updates, *indices)
-
-
-@move(1.5)
-def sort(p):
-    x = p.pick(rank=1)
-    axis, descending = p.rng.randrange(p[x].ndim), p.chance(0.5)
-    length = p[x].shape[axis]
-    count = p.rng.choice([None, None, min(lowest(length), 3), (length + 1) // 2])
-    order = p.add("argsort", raw(lambda x: ten.ArgsortOp(x, axis, descending, now(count))), x)
-    if not p[x].may_be_empty and p.chance(0.6):
-        p.add("sorted", lambda x, order: bl.take_along_axis(x, order, axis=axis), x, order)
 
 
 @move(1.5)

@@ -76,6 +76,9 @@ def calls_of(rng, dims):
     """The dims' values in four calls: the bounds, the least, and two between."""
     between = [
         {dim.name: rng.randint(dim.min, dim.max) for dim in dims},
-        {dim.name: rng.choice([dim.min, dim.min + 1, dim.max // 2 + 1, dim.max - 1]) for dim in dims},
+        {
+            dim.name: rng.choice([dim.min, dim.min + 1, dim.max // 2 + 1, dim.max - 1])
+            for dim in dims
+        },
     ]
     return [{dim.name: dim.max for dim in dims}, {dim.name: dim.min for dim in dims}, *between]

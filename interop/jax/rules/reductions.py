@@ -103,7 +103,10 @@ def _arg_reduction(
     if len(inputs) != 2 or not isinstance(iota, ten.IotaOp) or axes != [iota.axis.data]:
         return None
     length, index = shape_of(inputs[0])[axes[0]], dtype_of(inputs[1])
-    if not (index.is_integer and 0 < lowest(length) and bound(length) <= index.highest) or splat_of(starts[1]) != 0:
+    if (
+        not (index.is_integer and lowest(length) > 0 and bound(length) <= index.highest)
+        or splat_of(starts[1]) != 0
+    ):
         return None
     for kind, direction in (("max", "GT"), ("min", "LT")):
         wins = f"or({direction}(0,2),NE(0,0))"

@@ -97,7 +97,9 @@ def _convolution(b: Importer, op: Operation, lhs: SSAValue, rhs: SSAValue) -> SS
         y = conv("input", [w, x], shape, left[-1] == "f", spreads, dilations, low, groups)
         return b.cast(b.permute(y, to_result), dtype)
     x = b.pad(x, [0] * (rank + 2), [0] * (rank + 2), [0, 0, *(n - 1 for n in spreads)])
-    if batch_groups > 1 or (groups == 1 and bound(prod(taps)) > bound(prod(counts)) and left[-1] != "f"):
+    if batch_groups > 1 or (
+        groups == 1 and bound(prod(taps)) > bound(prod(counts)) and left[-1] != "f"
+    ):
         operands, shape = [swapped(x), swapped(w)], [shape[1], shape[0], *counts]
         y = swapped(
             conv("weight", operands, shape, left[-1] == "b", dilations, strides, low, batch_groups)
