@@ -13,7 +13,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from .base import Int, Plain
+from .base import Plain
 
 MAX_THREADS = 4096
 MAX_AMOUNT = 1 << 40
@@ -137,7 +137,7 @@ class TargetAttr(Plain[Target]):
         while parser.parse_optional_punctuation(","):
             name = parser.parse_keyword_in({*vars(default), "slow_l3"} - {"kind"})
             parser.parse_punctuation("=")
-            values[name] = Int.parse_bare(parser)
+            values[name] = parser.parse_integer(allow_boolean=False)
         try:
             return default.with_fields(values)
         except ValueError as error:

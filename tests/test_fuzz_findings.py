@@ -307,3 +307,14 @@ def test_a_carry_that_only_an_inner_loop_touches_stays_live(compiled_target):
         h = h @ w
     found = bl.jit(program, target=compiled_target)(x, ws)
     np.testing.assert_allclose(found, np.reshape(wanted, (3, 2, 8, 8)), rtol=1e-10)
+
+
+def test_a_guard_on_a_varying_size_keeps_a_shifted_read_in_range(target):
+    def shifted(x):
+        t = x.shape[0]
+        return bl.compute((t,), lambda i: bl.where((i + 2 >= 0) & (i + 2 < t), x[i + 2], 0))
+
+    compiled = bl.jit(shifted, target=target, dynamic_axes={0: {0: bl.Dim("t", max=5)}})
+    for n in (1, 2, 5):
+        x = np.arange(1, n + 1, dtype=np.float32)
+        assert compiled(x).tolist() == [*x[2:], 0, 0][:n]

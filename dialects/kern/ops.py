@@ -58,7 +58,7 @@ class ScheduleAttr(Plain[NestSchedule]):
         def number() -> tuple[str, int]:
             name = parser.parse_identifier()
             parser.parse_punctuation("=")
-            return name, Int.parse_bare(parser)
+            return name, parser.parse_integer(allow_boolean=False)
 
         strategy = parser.parse_identifier()
         numbers = parser.parse_comma_separated_list(parser.Delimiter.PAREN, number)

@@ -59,3 +59,14 @@ func.func @f(%x: tensor<{t}xf32>) {
   %r = ten.all_reduce sum %x : tensor<{t}xf32>
   return
 }
+
+// -----
+
+#t = #ten.dim<1 to 8>
+kern.kernel @a_schedule_is_fixed(%x: memref<64xf32>) -> (%y: memref<64xf32>) {
+  // expected-error @+1 {{expected integer}}
+  kern.nest (i: 64) schedule cells(lanes = {t}) {
+    %v = kern.load %x[i] : f32
+    kern.store %v into %y[i]
+  }
+}
