@@ -258,10 +258,8 @@ def test_a_lone_convolution_runs_along_its_rows(target):
         executable = bl.jit(convolve, target=target).compile(x, w)
         wanted = layer(F, x)(torch.tensor(x), torch.tensor(w), None, *options)
         assert executable(x, w).tolist() == wanted.tolist()
-        assert (
-            target != "cpu"
-            or "ten.permute" not in executable.ir("ten")
-            and "stencil" in executable.ir("kern")
+        assert target != "cpu" or (
+            "ten.permute" not in executable.ir("ten") and "stencil" in executable.ir("kern")
         )
 
 
