@@ -142,15 +142,16 @@ def summarize(records, shown):
     for number, record in enumerate(records):
         if number < shown or record["note"]:
             print(line(record))
-    timed = [x for x in records if "eager" in x]
+    empty = [x for x in records if "eager" in x and x["name"].startswith("call.")]
+    timed = [x for x in records if "eager" in x and x not in empty]
     cliffs = [x for x in timed if x["backlit"] > NOTICEABLE and slowdown(x) > CLIFF]
     mean = statistics.geometric_mean(1 / slowdown(x) for x in timed) if timed else 0
     print(
-        f"{len(records)} cases, at {mean:.2f} times eager's speed as a geometric mean. "
+        f"{len(records) - len(empty)} cases, at {mean:.2f} times eager's speed (geometric mean). "
         f"{len(cliffs)} take over {NOTICEABLE * 1e3} ms and over {CLIFF} times eager's time, and "
         f"{sum(bool(x['note']) for x in records)} fail, differ or fall back."
     )
-    if fixed := {x["has_gradients"]: x["backlit"] for x in timed if x["name"].startswith("call.")}:
+    if fixed := {x["has_gradients"]: x["backlit"] for x in empty}:
         work = lambda x: x["backlit"] - fixed.get(x["has_gradients"], 0)
         left = sum(work(x) > max(NOTICEABLE, CLIFF * x["eager"]) for x in cliffs)
         costs = " and ".join(f"{fixed[key] * 1e3:.2f}" for key in sorted(fixed))
