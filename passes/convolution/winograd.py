@@ -41,6 +41,8 @@ MIN_CHANNELS = 16
 """With fewer, the transforms take longer than the multiplications that they save."""
 IMAGE_CYCLES, WEIGHT_CYCLES = 2.2, 3.2
 """To make, store and load an element of a transformed image, and of transformed weights. Tuned."""
+LONG_RUNS = range(257, 513)
+"""A matmul adds so many terms in one run. It cuts a longer sum into runs that round less."""
 PACKING = 1.15
 """How much slower than a plain matmul one is that packs windows. Tuned."""
 
@@ -59,7 +61,15 @@ def choose_tiles(p: Problem) -> Tiles:
     sizes = [min(POINTS)] if p.gives == "weight" and is_stencil(p) else POINTS
     choices = itertools.product([None, *sizes], repeat=len(suit))
     tilings = ({n: m for n, m in zip(suit, choice) if m} for choice in choices)
-    return min(tilings, key=lambda tiles: _cycles(p, tiles))
+    accurate = (tiles for tiles in tilings if not _rounds_too_much(p, tiles))
+    return min(accurate, key=lambda tiles: _cycles(p, tiles))
+
+
+def _rounds_too_much(p: Problem, tiles: Tiles) -> bool:
+    """Whether a weight's gradient would add large tiles in one long run."""
+    counts = (ceil_div(bound(axis.i.extent), tiles.get(n, 1)) for n, axis in enumerate(p.axes))
+    are_large = sum(m > min(POINTS) for m in tiles.values()) > 1
+    return p.gives == "weight" and are_large and p.count("n") * math.prod(counts) in LONG_RUNS
 
 
 def _cycles(p: Problem, tiles: Tiles) -> float:
