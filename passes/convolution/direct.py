@@ -45,7 +45,7 @@ def directly(p: Problem, repairs: bool = True) -> Named:
         return _along_rows(p)
     if p.gives != "input" and _has_thin_patches(p):
         return _im2col(p)
-    if is_stencil(p):
+    if _is_stencil(p):
         return _stencil(p)
     if _has_few_pixels(p):
         return _col2im(p, is_turned=True) if p.gives == "input" else _im2col(p, is_turned=True)
@@ -66,7 +66,7 @@ def _with_weights(p: Problem, lanes: str) -> Problem:
     names, weight = p.weight_names(lanes), p.tensors.get("weight")
     if weight is None or p.target.is_cuda or not p.channels_last or weight.names[-1] == names[-1]:
         return p
-    if p.count(p.taps) == 1 and not p.is_depthwise and not is_stencil(p):
+    if p.count(p.taps) == 1 and not p.is_depthwise and not _is_stencil(p):
         return p  # packing transposes a matrix by itself
     return replace(p, tensors={**p.tensors, "weight": p.stored(p.arranged(weight, names))})
 
@@ -138,7 +138,7 @@ def _im2col(p: Problem, is_turned: bool = False) -> Named:
     return p.contracted(p.stored(patches), other, p.names(p.gives))
 
 
-def is_stencil(p: Problem) -> bool:
+def _is_stencil(p: Problem) -> bool:
     if p.is_depthwise:
         return True
     summed, lanes = (p.extents[name] for name in ("oc" if p.gives == "input" else "co"))

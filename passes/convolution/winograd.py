@@ -27,7 +27,7 @@ from ...dialects.ten.convolution import Matrix
 from ...dialects.types import F32
 from ..costs.roofline import flops_per_cycle
 from ..rounding import ceil_div
-from .direct import directly, is_stencil
+from .direct import directly
 from .problem import Axis, Named, Problem
 from .sums import repaired
 
@@ -57,9 +57,7 @@ def choose_tiles(p: Problem) -> Tiles:
     suit = [n for n, a in enumerate(p.axes) if (a.k.extent, a.stride, a.dilation) == (TAPS, 1, 1)]
     suit = [n for n in suit if not varies(p.axes[n].h.extent * p.axes[n].i.extent)]
     suit = suit[-2:]  # a third axis would round too much
-    # A stencil's gradient adds short runs, and rounds so little that only the least tile keeps up.
-    sizes = [min(POINTS)] if p.gives == "weight" and is_stencil(p) else POINTS
-    choices = itertools.product([None, *sizes], repeat=len(suit))
+    choices = itertools.product([None, *POINTS], repeat=len(suit))
     tilings = ({n: m for n, m in zip(suit, choice) if m} for choice in choices)
     accurate = (tiles for tiles in tilings if not _rounds_too_much(p, tiles))
     return min(accurate, key=lambda tiles: _cycles(p, tiles))
