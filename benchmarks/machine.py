@@ -28,16 +28,16 @@ class Machine(NamedTuple):
         return f"{self.name}: {self.flops / 1e9:,.0f} GFLOP/s, {self.bandwidth / 1e9:,.0f} GB/s"
 
 
-def best_rate(work, repeats=25):
+def best_rate(work, clock=time.perf_counter, repeats=25):
     """`work()` returns how much it did."""
     rates = []
     for _ in range(repeats):
-        start = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - start))
+        start = clock()
+        rates.append(work() / (clock() - start))
     return max(rates)
 
 
-def cpu(threads):
+def cpu(threads, clock=time.perf_counter):
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         source, built = Path(__file__).with_name("limits.c"), Path(folder, "limits.so")
@@ -50,7 +50,7 @@ def cpu(threads):
         with ThreadPoolExecutor(threads) as pool:
             arrays = list(pool.map(lambda _: np.full(floats, 0.5, np.float32), range(threads)))
             aligned = [-(-x.ctypes.data // 64) * 64 for x in arrays]
-            return best_rate(lambda: sum(pool.map(lambda data: loop(count, data), aligned)))
+            return best_rate(lambda: sum(pool.map(lambda data: loop(count, data), aligned)), clock)
 
     share = max((1 << 28) // threads, 1 << 23)  # together 1 GiB, far more than any cache
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

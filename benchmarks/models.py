@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -199,7 +200,8 @@ def main():
         if kept["method"] != method:
             sys.exit(f"{options.json} was measured with {kept['method']}; name another file")
     if "machine" not in kept:
-        kept["machine"] = machine.cpu(options.threads)._asdict()
+        clock = time.process_time if options.cpu_time else time.perf_counter
+        kept["machine"] = machine.cpu(options.threads, clock)._asdict()
     results, limits = kept["results"], machine.Machine(**kept["machine"])
     with tempfile.TemporaryDirectory() as empty, ExitStack() as stack:
         Path(cache := options.cache or empty).mkdir(parents=True, exist_ok=True)
