@@ -37,11 +37,11 @@ _Extent = int if TYPE_CHECKING else object  # so that `int` can go on annotating
 
 
 class VaryingSizeError(VerifyException):
-    """Something needs one value of a size that varies."""
+    """Something needs one value of a size that varies: of one of `sizes`, if they are given."""
 
-    def __init__(self, problem: str, hint: str | None = None) -> None:
+    def __init__(self, problem: str, hint: str | None = None, sizes: Sequence[int] = ()) -> None:
         super().__init__(problem)
-        self.hint = hint
+        self.hint, self.sizes = hint, sizes
 
 
 class Size(_Extent):
@@ -173,6 +173,7 @@ class Size(_Extent):
             f"a fixed number is needed, but {self} varies ({ranges_of([self])})",
             "write bl.scan or bl.arange in place of `range`, t ** 0.5 in place of math.sqrt(t), "
             "and bl.asarray(table)[:t] to slice a NumPy array; or leave this axis fixed",
+            [self],
         )
 
     __int__ = __float__ = __index__
@@ -284,6 +285,7 @@ class Condition:
             f"whether {self} differs from call to call ({ranges})",
             "write bl.where or bl.cond in place of `if`, and a slice or bl.minimum in place of "
             "`min`; or give the Dim bounds that decide it",
+            [self.left, self.right],
         )
 
     def __repr__(self) -> str:

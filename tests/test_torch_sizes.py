@@ -1,5 +1,6 @@
 """Under torch.compile, one program serves all sizes up to a bound, and gives eager's results."""
 
+import math
 import warnings
 
 import pytest
@@ -61,6 +62,52 @@ def test_one_program_for_all_sizes(name, programs):
     assert len(programs) == 4
 
 
+OF_TWO_LENGTHS = {
+    "after a prefix": lambda x, y: x[:, length(y) :].mT.sin() * y.sum(),
+    "the last few": lambda x, y: x[:, length(x) - length(y) :] * y,
+    "split": lambda x, y: x.split([length(y), length(x) - length(y)], 1)[1].sum() * y,
+    "rounded": lambda x, y: x[:, : math.ceil(length(x) / 4)].sum() * y[:, : int(length(y) * 0.75)],
+    "doubled": lambda x, y: F.interpolate(x[None], scale_factor=2).sin() * y.sum(),
+}
+
+
+@pytest.mark.parametrize("name", OF_TWO_LENGTHS)
+def test_sizes_that_pytorch_derives(name, programs):
+    fast = compiled(OF_TWO_LENGTHS[name], dynamic=True)
+    for batch, long, short in [(2, 9, 5), (3, 12, 4), (4, 14, 11)]:
+        agree(fast, OF_TWO_LENGTHS[name], (batch, long), (batch, short))
+    assert len(programs) == 2
+
+
+def test_a_skip_connection_makes_sizes_multiples(programs):
+    function = lambda x: x + F.interpolate(F.max_pool2d(x, 4), scale_factor=4)
+    fast = compiled(function, dynamic=True)
+    for image in [(8, 12), (20, 16)]:
+        agree(fast, function, (1, 1, *image))
+    assert len(programs) == 2
+
+
+def test_a_branch_on_a_size(programs):
+    function = lambda x: torch.cond(len(x) > 10, lambda x: x.sin() * len(x), torch.cos, (x,))
+    fast = compiled(function, dynamic=True)
+    for size in (9, 17, 2):
+        torch.testing.assert_close(fast(x := torch.randn(size)), function(x))
+    assert len(programs) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: F.scaled_dot_product_attention(x, x, x), lambda x: F.conv1d(x, x[:1])],
+    ids=["head", "window"],
+)
+def test_only_the_size_at_fault_is_fixed(function, programs):
+    fast = compiled(function, dynamic=True)
+    with pytest.warns(RuntimeWarning, match="needs fixed sizes"):
+        for shape in [(2, 5, 8), (3, 7, 8), (3, 7, 4)]:
+            torch.testing.assert_close(fast(x := torch.randn(shape)), function(x))
+    assert len(programs) == 2
+
+
 def test_a_size_past_its_bound_compiles_again(programs, caplog, compiled_target):
     function = lambda x: x.sin().mean(0) * len(x)
     fast = compiled(function, compiled_target, dynamic=True)
@@ -107,6 +154,26 @@ def test_a_budget_holds_at_every_size(programs):
         kept = sum(each.nbytes for each in saved if each.data_ptr() not in given)
         assert kept + max(each.stats.arena_bytes for each in programs[-2:]) <= budget
     assert len(programs) == 4
+
+
+def test_a_budget_counts_a_tensor_that_grows_as_a_size_shrinks():
+    table = torch.nn.Parameter(torch.randn(300, 64))
+    marked = torch.randn(256)
+    torch._dynamo.mark_dynamic(marked, 0, min=2, max=256)
+
+    def noisy(x):  # PyTorch's draw cannot be made again, so it is saved
+        rest = table[len(x) :]
+        return (rest * torch.poisson(rest.detach().abs())).sum()
+
+    with pytest.raises(Exception, match="do not fit"):
+        compiled(noisy, memory_budget=table.nbytes // 3)(marked)
+
+
+def test_a_padding_that_turns_negative_under_a_budget():
+    function = lambda x, amount: F.pad(x, (amount, 0)).sin()
+    fast = compiled(function, dynamic=True, memory_budget="1MiB")
+    for amount in (3, -2):
+        agree(lambda x, n=amount: fast(x, n), lambda x, n=amount: function(x, n), 9)
 
 
 def test_padded_batches_of_bert(programs):

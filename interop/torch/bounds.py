@@ -29,13 +29,14 @@ class Bounds:
     """
 
     def __init__(self, sizes: Sizes, values: Values, limits: Values) -> None:
-        """The symbols in `limits` vary up to those. The others keep their `values`."""
+        """The symbols in `limits` vary up to those, unless negative. Others keep their `values`."""
         self.sizes: dict[sympy.Symbol, int] = dict(values)
         self.dims: dict[sympy.Symbol, tuple[Dim, int]] = {}
         """A symbol is its dim times a number, if PyTorch has found it to be a multiple of that."""
         equal: dict[int, list[sympy.Symbol]] = {}
         for symbol in limits:
-            equal.setdefault(values[symbol], []).append(symbol)
+            if values[symbol] >= 0:  # under a budget, the limits are those of an earlier call
+                equal.setdefault(values[symbol], []).append(symbol)
         for number, (value, symbols) in enumerate(equal.items()):
             unit = math.gcd(value, math.lcm(*map(sizes.unit, symbols)))
             low = min(value, max(0, *(sizes.range(symbol)[0] for symbol in symbols)))

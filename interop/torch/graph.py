@@ -132,7 +132,7 @@ class Graph:
             bounds = Bounds(self.sizes, values, limits)
             try:
                 steps = Steps(self._graph(bounds.sizes, absent), self.module, bounds)
-                self._compile_segments(steps, target, {**values, **limits}, reason)
+                self._compile_segments(steps, target, reason)
                 settings.warn_once(steps.lacking())
                 return bounds, steps
             except NeedsFixedSizes as error:
@@ -146,8 +146,8 @@ class Graph:
                     raise
                 settings.fix(bounds.dims, f"the op at {describe(error.position)}")
 
-    def _compile_segments(self, steps: Steps, target: str, largest: Values, reason: str) -> None:
-        budget = self.settings.working_budget(largest)
+    def _compile_segments(self, steps: Steps, target: str, reason: str) -> None:
+        budget = self.settings.working_budget(steps.bounds.sizes)
         for number, segment in enumerate(steps.segments, 1):
             part = f", part {number} of {len(steps.segments)}" * (len(steps.segments) > 1)
             name = f"{self.settings.function.name} ({self.direction}{part})"

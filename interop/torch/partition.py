@@ -47,7 +47,7 @@ from .operators import ours
 from .rules.experts import GROUPED_PRODUCTS
 from .rules.reductions import REDUCTIONS
 from .rules.table import rule_for
-from .sizes import LIKELY_SIZE, NeedsFixedSizes, Sizes, Values, bytes_at
+from .sizes import LIKELY_SIZE, NeedsFixedSizes, Sizes, bytes_at
 from .steps import Steps
 
 _NEVER = 1 << 90
@@ -103,7 +103,7 @@ def partition(
         limits = {x: n for x, n in candidates[0].items() if x not in settings.fixed}
         bounds = Bounds(sizes, values, limits)
         try:
-            graphs = _fitted(cut, settings, target, bounds, {**values, **limits})
+            graphs = _fitted(cut, settings, target, bounds)
         except NeedsFixedSizes as error:
             settings.fix(error.symbols or bounds.dims, str(error.node.target))
         except BudgetError:
@@ -116,9 +116,9 @@ def partition(
 
 
 def _fitted(
-    cut: "_Cut", settings: Settings, target: str, bounds: Bounds, largest: Values
+    cut: "_Cut", settings: Settings, target: str, bounds: Bounds
 ) -> tuple[GraphModule, GraphModule]:
-    """The cheapest split that fits the budget at the `largest` sizes."""
+    """The cheapest split that fits the budget at all sizes within the bounds."""
     budget = settings.budget
     assert budget is not None
     counted = lambda saved: [x for node in cut.counted(saved) for x in tensors_of(node)]
@@ -128,7 +128,7 @@ def _fitted(
     always = choices[:: -math.ceil(len(choices) / _ALWAYS_PLANNED)]
     working = 0
     for saved in choices:
-        size = bytes_at(counted(saved), largest)
+        size = bytes_at(counted(saved), bounds.sizes)
         if size + (0 if saved in always else working) <= budget:
             graphs = cut.split(saved)
             if not (working := _shortfall(graphs, target, bounds, budget - size)):
@@ -136,7 +136,7 @@ def _fitted(
                 return graphs
     least = math.inf
     for saved in always:
-        if (size := bytes_at(counted(saved), largest)) < least:
+        if (size := bytes_at(counted(saved), bounds.sizes)) < least:
             least = min(least, size + _shortfall(cut.split(saved), target, bounds, 0))
     raise BudgetError(
         None,

@@ -126,10 +126,10 @@ class Segment:
                 place = "{}:{}: ".format(*line) if (line := source_line(node)) else ""
                 raise RuntimeError(f"{place}ZeroDivisionError: an integer was divided by zero")
         for at, input in self._updated.items():
-            made[at] = _updated(values[input], results[at], likes[at])
+            made[at] = _updated(values[input], results[at], likes[at], orders[self.outputs[at]])
         return [
-            made[at] if at in made else received(result, like, copy=node in self._returned)
-            for at, (result, like, node) in enumerate(zip(results, likes, self.outputs))
+            made[at] if at in made else received(x, like, orders[node], copy=node in self._returned)
+            for at, (x, like, node) in enumerate(zip(results, likes, self.outputs))
         ]
 
     def _trace(self, *arguments: Tracer) -> list[Any]:
@@ -190,10 +190,12 @@ def _trace_rows(rows: list[Row], values: Mapping[Node, Any]) -> dict[Node, Any]:
     return found
 
 
-def _updated(tensor: torch.Tensor, result: Array, like: torch.Tensor) -> torch.Tensor:
+def _updated(
+    tensor: torch.Tensor, result: Array, like: torch.Tensor, order: list[int]
+) -> torch.Tensor:
     """An input with its new elements. They are copied if the kernels could not write it."""
     if result.buffer.address != tensor.data_ptr():
-        tensor.detach().copy_(received(result, like, copy=False))
+        tensor.detach().copy_(received(result, like, order, copy=False))
     return tensor
 
 

@@ -18,15 +18,17 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...dialects.sizes import MAX_BOUND, VaryingSizeError, maximum, minimum, varies
+from ...dialects.sizes import MAX_BOUND, VaryingSizeError, bound, lowest, maximum, minimum, varies
 from .bounded import bounded
 from .nodes import SYMBOLIC, fake, is_number, likely_size, tensors_of
-from .rules.table import rule_for, takes_numbers
+from .rules.table import numbers_to_know
 
 Values = Mapping[sympy.Symbol, int]
 
 LIKELY_SIZE = 4096
 """Assumed for a size that depends on data."""
+_LARGEST_UNIT = 1024
+"""No model needs its sizes to be multiples of more, and the search for one must end."""
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -37,6 +39,9 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
 }
 """By the names of SymPy's functions and of PyTorch's own."""
+_ROUNDINGS = ("FloorToInt", "CeilToInt", "TruncToInt")
+_FINEST_FACTOR = 1 << 10
+"""A float holds a size times a multiple of 1 over this without rounding."""
 
 
 class NeedsFixedSizes(Exception):
@@ -71,10 +76,8 @@ class Sizes:
         self.of_tensors = {symbol for x in tensors for symbol in _symbols_in(x)}
         """Those that may become dims. Any other, such as the number of an axis, is fixed."""
         self._tensors, needed = tensors, set(self.of_tensors)
-        for node in graph.nodes:
-            if rule_for(node.target) and not takes_numbers(node.target):
-                numbers = filter(is_number, node.all_input_nodes)
-                needed.update(symbol for each in numbers for symbol in _symbols_in(fake(each)))
+        numbers = (x for node in graph.nodes for x in numbers_to_know(node))
+        needed.update(symbol for x in numbers for symbol in _symbols_in(fake(x)))
         self._places: dict[sympy.Symbol, tuple[int, int]] = {}
         self._sizes: list[torch.SymInt] = []
         inputs = list(enumerate(graph.find_nodes(op="placeholder")))
@@ -99,9 +102,18 @@ class Sizes:
         return int(max(known.lower, 0)), int(min(known.upper, MAX_BOUND))
 
     def unit(self, symbol: sympy.Symbol) -> int:
-        """A number that PyTorch's guards make it a multiple of."""
-        pairs = (remainder.args for remainder in self._shape_env.divisible)
-        return math.lcm(*(int(n) for of, n in pairs if of == symbol and n.is_Integer))
+        """A number that PyTorch's guards seem to make it a multiple of.
+
+        A U-Net's skip connection leaves the guard s == 4 * (s // 4). With s = 4 * dim, its two
+        shapes are one polynomial. A wrong guess is harmless, since `Bounds.fit` checks each call.
+        """
+        own = (x for x in self._equations if x.free_symbols == {symbol})
+        return math.lcm(*(_period(x, symbol, self.traced()[symbol]) for x in own))
+
+    @cached_property
+    def _equations(self) -> set[sympy.Eq]:
+        guards = (x.expr for x in self._shape_env.guards if isinstance(x.expr, sympy.Eq))
+        return {self._shape_env.replace(x) for x in guards}
 
     def largest_bytes(self, values: Values) -> int:
         """Of a tensor whose shape varies."""
@@ -135,6 +147,13 @@ class Sizes:
         }
 
 
+def _period(equation: sympy.Eq, symbol: sympy.Symbol, value: int) -> int:
+    """The least divisor of `value` in whose steps the equation goes on holding, or else 1."""
+    holds = lambda n: equation.xreplace({symbol: sympy.Integer(n)}) is sympy.true
+    steps = (n for n in range(1, min(value, _LARGEST_UNIT) + 1) if value % n == 0)
+    return next((n for n in steps if holds(value + n) and holds(value + 2 * n)), 1)
+
+
 def _marked(tensor: Any, context: Any) -> Iterator[tuple[sympy.Symbol, bool]]:
     """The symbols of an input that PyTorch may never fix, and whether each was given a range."""
     for name, inner in getattr(context, "inner_contexts", {}).items():
@@ -153,7 +172,8 @@ def evaluated(size: Any, values: Values) -> Any:
 
 
 def bytes_at(tensors: Sequence[torch.Tensor], values: Values) -> int:
-    counts = (likely_size(evaluated(x.numel(), values), LIKELY_SIZE) for x in tensors)
+    """If `values` vary, the most that each may take. One of 100 - t rows is largest at t = 0."""
+    counts = (bound(likely_size(evaluated(x.numel(), values), LIKELY_SIZE)) for x in tensors)
     return sum(count * x.element_size() for count, x in zip(counts, tensors))
 
 
@@ -166,7 +186,9 @@ def _converted(expression: Any, values: Values) -> int | None:
         return int(known) if known.is_Integer else None
     if expression.is_Symbol:
         return values[expression]
-    function = _ARITHMETIC.get(type(expression).__name__)
+    if (name := type(expression).__name__) in _ROUNDINGS:
+        return _rounded(name, expression.args[0], values)
+    function = _ARITHMETIC.get(name)
     operands = [_converted(each, values) for each in expression.args] if function else []
     if function is None or None in operands:
         return None
@@ -174,6 +196,23 @@ def _converted(expression: Any, values: Values) -> int | None:
         return reduce(function, operands)  # pyright: ignore[reportArgumentType]
     except (TypeError, VaryingSizeError):  # such as a power that varies
         return None
+
+
+def _rounded(rounding: str, number: Any, values: Values) -> int | None:
+    """`math.ceil(t / 4)` or `int(t * 0.5)` in integers, where the float is sure to round alike."""
+    factor, rest = number.as_coeff_Mul()
+    times, parts = float(factor).as_integer_ratio()
+    kind, operands = type(rest).__name__, [_converted(each, values) for each in rest.args]
+    match operands:
+        case [size] if kind == "ToFloat" and size is not None and parts <= _FINEST_FACTOR:
+            dividend, divisor = size * times, parts
+        case [size, int(divisor)] if kind == "IntTrueDiv" and size is not None and factor == 1:
+            dividend = size
+        case _:
+            return None
+    if divisor <= 0 or (rounding == "TruncToInt" and lowest(dividend) < 0):
+        return None
+    return -(-dividend // divisor) if rounding == "CeilToInt" else dividend // divisor
 
 
 def varying_symbols(node: Node, values: Values) -> set[sympy.Symbol]:
@@ -193,7 +232,9 @@ def specialized(graph: Graph, values: Values) -> Graph:
             return like
         shape, strides = integers[: like.dim()], integers[like.dim() :]
         if any(map(varies, integers)):
-            return bounded(tuple(shape), tuple(strides), like.dtype, like.device)
+            # Of a difference of two sizes, only PyTorch's guards know that it is not negative.
+            shape, strides = (tuple(maximum(n, 0) for n in each) for each in (shape, strides))
+            return bounded(shape, strides, like.dtype, like.device)
         empty = torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
         return FakeTensor(mode, empty, like.device)
 
@@ -215,8 +256,7 @@ def specialized(graph: Graph, values: Values) -> Graph:
 def _is_beyond_sizes(node: Node, values: Values) -> bool:
     """Whether a shape, or a number that a rule must know, is no polynomial in the dims."""
     unknown = [x for x in tensors_of(node) if is_symbolic(x) and x.layout == torch.strided]
-    if rule_for(node.target) and not takes_numbers(node.target):
-        unknown += map(fake, filter(is_number, node.all_input_nodes))
+    unknown += map(fake, numbers_to_know(node))
     symbols = [set(_symbols_in(x)) for x in unknown]
     return any(
         own <= values.keys() and any(varies(values[symbol]) for symbol in own) for own in symbols

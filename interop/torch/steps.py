@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from ...dialects.sizes import Values, dims_in, evaluated
+from ...dialects.sizes import Values, VaryingSizeError, dims_in, evaluated
 from .bounds import Bounds
 from .nodes import (
     ADDRESSING,
@@ -31,7 +31,7 @@ from .nodes import (
     writes,
 )
 from .operators import ours
-from .rules.table import Unsupported, element, rule_for, takes_numbers
+from .rules.table import Unsupported, element, numbers_to_know, rule_for
 from .segment import Segment, Untranslatable
 from .sizes import NeedsFixedSizes, is_symbolic, varying_symbols
 from .tensors import is_dense
@@ -56,9 +56,7 @@ def obstacle(node: Node, gpu: torch.device | None) -> str | None:
         return obstacle(node.all_input_nodes[0], gpu)
     if rule_for(node.target) is None or (writes(node) and not is_update(node)):
         return ""
-    operands = [
-        x for x in node.all_input_nodes if not (is_number(x) and takes_numbers(node.target))
-    ]
+    operands = [x for x in node.all_input_nodes if not is_number(x)] + numbers_to_know(node)
     try:
         for each in (node, *operands):
             if not tensors_of(each) or any(map(is_symbolic, tensors_of(each))):
@@ -121,7 +119,10 @@ class Steps:
     def _leave(self, error: Untranslatable) -> None:
         node, cause = error.node, error.__cause__
         if not isinstance(cause, Unsupported) and self.bounds.dims:
-            raise NeedsFixedSizes(node, varying_symbols(node, self.bounds.sizes)) from cause
+            symbols = varying_symbols(node, self.bounds.sizes)
+            dims = dims_in(cause.sizes) if isinstance(cause, VaryingSizeError) else []
+            at_fault = {x for x, (dim, _) in self.bounds.dims.items() if dim in dims}
+            raise NeedsFixedSizes(node, at_fault or symbols) from cause
         parts = (user for user in node.users if user.target is operator.getitem)
         self.left |= dict.fromkeys([node, *parts], str(cause))
         self._updates.discard(node)

@@ -85,16 +85,21 @@ def memory_of(tensor: torch.Tensor, order: list[int], device: Device) -> Buffer:
     return array.buffer
 
 
-def received(result: Array, like: torch.Tensor, *, copy: bool) -> torch.Tensor:
-    """A result with the shape and the strides of `like`; with `copy`, in PyTorch's memory."""
+def received(result: Array, like: torch.Tensor, order: list[int], *, copy: bool) -> torch.Tensor:
+    """A result with the shape and the strides of `like`; with `copy`, in PyTorch's memory.
+
+    It crosses in `order`, which was chosen for all sizes. Strides that have gaps in some calls may
+    be dense in this one, and yet in another order.
+    """
     if not like.numel():
         return empty_as(like)
-    if like.device.type == result.buffer.device.name == "cpu" and is_dense(like) and not copy:
+    lies_alike = is_dense(like) and (order != sorted(order) or like.is_contiguous())
+    if like.device.type == result.buffer.device.name == "cpu" and lies_alike and not copy:
         memory: Any = (ctypes.c_char * result.nbytes).from_address(result.buffer.address)
         memory.owner = result  # and the tensor keeps `memory` alive
         return torch.frombuffer(memory, dtype=like.dtype).as_strided_(like.shape, like.stride())
     tensor = torch.from_dlpack(result)
-    if is_dense(like):
+    if lies_alike:
         # Autograd forbids writing to a view that a function returns, so hide that it is one.
         tensor = tensor.as_strided(like.shape, like.stride()).detach()
         if tensor.device == like.device and not copy:

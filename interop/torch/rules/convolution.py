@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ....dialects.sizes import VaryingSizeError, varies
 from ....frontend import api as bl
 from ....frontend.array.convolution import convolve
 from ....nn import pooling
@@ -11,9 +12,11 @@ from ....nn.windows import Window
 from .table import Unsupported, rule
 
 
-def _window(x: Any, stride: Any, padding: Any, dilation: Any) -> list[list[int]]:
+def _window(weight: Any, stride: Any, padding: Any, dilation: Any) -> list[list[int]]:
     """As `ten.conv` takes them. PyTorch lets one number stand for all axes."""
-    rank = x.ndim - 2
+    if varying := list(filter(varies, weight.shape[2:])):
+        raise VaryingSizeError("a convolution's window must be fixed", sizes=varying)
+    rank = weight.ndim - 2
     return [list(each) * (rank // len(each)) for each in (stride, dilation, padding)]
 
 
@@ -21,14 +24,14 @@ def _window(x: Any, stride: Any, padding: Any, dilation: Any) -> list[list[int]]
 def _convolution(out: Tensor, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     stride, padding, dilation, transposed, _, groups = options
     operands = ("input", weight, x) if transposed else ("output", x, weight)
-    y = convolve(*operands, out.shape, *_window(x, stride, padding, dilation), groups)
+    y = convolve(*operands, out.shape, *_window(weight, stride, padding, dilation), groups)
     return y if bias is None else y + bl.reshape(bias, (bias.shape[0], *[1] * (x.ndim - 2)))
 
 
 @rule("convolution_backward")
 def _convolution_backward(out: Any, grad: Any, x: Any, weight: Any, _: Any, *options: Any) -> Any:
     stride, padding, dilation, transposed, _, groups, _ = options
-    window = *_window(x, stride, padding, dilation), groups
+    window = *_window(weight, stride, padding, dilation), groups
     if transposed:
         dx = convolve("output", grad, weight, x.shape, *window)
         dw = convolve("weight", grad, x, weight.shape, *window)

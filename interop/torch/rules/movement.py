@@ -1,11 +1,12 @@
 """The table's rules for making tensors, and for moving their elements."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 
-from ....dialects.sizes import maximum, minimum, surely
+from ....dialects.sizes import bound, lowest, maximum, minimum, surely
 from ....dialects.types import F64, I64
 from ....frontend import api as bl
 from ....frontend.tracing import Tracer, builder
@@ -94,12 +95,11 @@ def _along(x: Any, dim: int, entry: Any) -> tuple[Any, ...]:
 
 def _sliced(x: Any, dim: int, start: Any, count: int, step: Any) -> tuple[Any, ...]:
     """The key of `count` elements along an axis, from a start that may be traced."""
-    length = x.shape[dim]
-    if isinstance(start, Tracer) or isinstance(step, Tracer):
-        start = converted(0 if start is None else start, I64)
+    length, start = x.shape[dim], 0 if start is None else start
+    if isinstance(start, Tracer) or isinstance(step, Tracer) or lowest(start) < 0 <= bound(start):
+        start = converted(start, I64)
         first = bl.maximum(bl.where(start < 0, start + length, start), 0)
         return _along(x, dim, first + bl.arange(count, dtype=bl.int64) * step)
-    start = start or 0
     first = maximum(start + length, 0) if start < 0 else minimum(start, length)
     stop = first + (count - 1) * step + 1
     if count == 0 or (surely(first <= stop) and surely(stop <= length)):
@@ -131,7 +131,8 @@ def _select_scatter(out: torch.Tensor, x: Any, part: Any, dim: int, index: Any) 
 
 @rule("split_with_sizes")
 def _split(out: Any, x: Any, sizes: Sequence[int], dim: int = 0) -> Any:
-    return bl.split(x, [sum(sizes[:at]) for at in range(1, len(sizes))], dim)
+    starts = accumulate((part.shape[dim] for part in out), initial=0)
+    return [_slice(part, x, dim, start) for part, start in zip(out, starts)]
 
 
 @rule("cat")
@@ -140,7 +141,9 @@ def _cat(out: torch.Tensor, parts: Sequence[Any], dim: int = 0) -> Any:
     if not parts:
         return _empty(out)
     parts, (places, *_) = zip(*(in_memory_order(x, out) for x in parts))
-    return bl.permute_dims(bl.concat(parts, places[dim]), places)
+    joined = bl.permute_dims(bl.concat(parts, places[dim]), places)
+    # s + max(t - s, 0) is t only by PyTorch's guards.
+    return joined if joined.shape == tuple(out.shape) else _slice(out, joined, dim)
 
 
 @rule("constant_pad_nd")

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import Node
 
 from ....dialects.sizes import varies
 from ....dialects.types import BY_NUMPY_NAME, DType
 from ....frontend import api as bl
 from ....frontend.tracing import Tracer, builder
+from ..nodes import is_number
 from ..tensors import crossing_order
 
 Rule = Callable[..., Any]
@@ -52,8 +54,12 @@ def rule_for(target: Any) -> Rule | None:
     return RULES.get(f"{name}.{target._overloadname}") or RULES.get(name)
 
 
-def takes_numbers(target: Any) -> bool:
-    return rule_for(target) in _TAKING_NUMBERS
+def numbers_to_know(node: Node) -> list[Node]:
+    """The operands that are Python numbers, and that the node's rule cannot take traced."""
+    if (function := rule_for(node.target)) is None or function in _TAKING_NUMBERS:
+        return []
+    is_cond = node.target is torch.ops.higher_order.cond
+    return [x for x in node.all_input_nodes if is_number(x) and not (is_cond and x is node.args[0])]
 
 
 def element(dtype: torch.dtype) -> DType:
