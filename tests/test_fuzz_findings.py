@@ -318,3 +318,13 @@ def test_a_guard_on_a_varying_size_keeps_a_shifted_read_in_range(target):
     for n in (1, 2, 5):
         x = np.arange(1, n + 1, dtype=np.float32)
         assert compiled(x).tolist() == [*x[2:], 0, 0][:n]
+
+
+def test_a_product_whose_operand_turns_out_to_be_constant(target):
+    product = lambda a, b, w: (bl.sign(a @ b) + 1).T @ w
+    a, b, w = (
+        np.ones((16, 0), np.float32),
+        np.ones((0, 5), np.float32),
+        np.eye(16, dtype=np.float32),
+    )
+    np.testing.assert_array_equal(bl.jit(product, target=target)(a, b, w), np.ones((5, 16)))

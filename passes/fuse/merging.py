@@ -8,7 +8,7 @@ from __future__ import annotations
 from itertools import islice
 
 from ...dialects.target import Target
-from ..nests import Buffer, Dot, Nest, Reduce, form_of
+from ..nests import Buffer, Dot, Form, Nest, Reduce, form_of
 from .groups import Graph, Group
 from .joining import NewAxis, align, in_slices, inlined, overlaid, with_epilogue
 from .profit import Scales, why_not_inline, why_not_overlay
@@ -32,8 +32,7 @@ MAX_READERS, MAX_SIBLINGS = 64, 6
 class Merger:
     def __init__(self, graph: Graph, new_axis: NewAxis, target: Target) -> None:
         self.graph, self.new_axis, self.scales = graph, new_axis, Scales(target)
-        self.slices_products = not target.is_cuda
-        """Whether the target can compute several dots in one nest."""
+        self.is_cuda = target.is_cuda
         self.refused: dict[tuple[Nest, Nest], str] = {}
 
     def run(self) -> None:
@@ -110,10 +109,17 @@ class Merger:
             nest = why_not_inline(first, second) or inlined(first, second)
             if not isinstance(nest, str):
                 nest = nest.normalized()
-                if isinstance(form := form_of(nest), str):
+                if isinstance(form := self._form_of(nest), str):
                     return form
                 return self.scales.why_slower(nest, first, second) or nest
         return nest
+
+    def _form_of(self, nest: Nest) -> Form | str:
+        form = form_of(nest)
+        product = None if isinstance(form, str) else form.product
+        if self.is_cuda and product and not (product.left and product.right):
+            return "on a GPU, a matmul multiplies two matrices"
+        return form
 
     def _side_by_side(
         self, first: Nest, second: Nest, passed: list[Buffer], dead: list[Buffer]
@@ -126,7 +132,8 @@ class Merger:
         if any(dots) and not passed:
             return "a matmul joins only work on its own result"
         loads = [load for load in second.loads if load.buffer is passed[0]] if passed else []
-        if self.slices_products and len(dots[0]) == 1 and 1 < len(loads) <= MAX_SLICES:
+        can_slice = not self.is_cuda  # a GPU computes one dot in a nest
+        if can_slice and len(dots[0]) == 1 and 1 < len(loads) <= MAX_SLICES:
             first = in_slices(first, loads, self.new_axis)
         alignment = align(first, second, self.new_axis, by_inputs=not any(dots))
         if isinstance(alignment, str):
@@ -134,7 +141,7 @@ class Merger:
         nest = overlaid(first, second, alignment, dead)
         if any(load.buffer in passed for load in nest.loads):
             return "it reads the tensor in another order than it is written in"
-        if isinstance(form := form_of(nest), str):
+        if isinstance(form := self._form_of(nest), str):
             return form
         shared = frozenset(alignment.sides[0]) & frozenset(alignment.sides[1])
         if reason := why_not_overlay(nest, form, shared):
