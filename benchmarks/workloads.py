@@ -75,8 +75,8 @@ class Gpt(Workload):
     vocabulary: int
     checkpoints: bool = False  # round every block
 
-    def data(self):
-        random, width = Random(), self.width
+    def data(self, random=None):
+        random, width = random or Random(), self.width
         block = lambda: {
             "norm1": random.norm(width),
             "qkv": random.linear(width, 3 * width),

@@ -4,6 +4,7 @@ The checks are assertions, since any rank's failure ends the job.
 """
 
 import os
+import signal
 import sys
 
 import numpy as np
@@ -109,6 +110,36 @@ def check_training(target, budget):
     return {"params": params, "state": state}
 
 
+def check_transforms(target):
+    """Gathers in a loop, a checkpoint and a branch, at a batch size that differs by rank."""
+    rank, size = bl.world()
+    whole = bl.tree.map(lambda x: x.astype(np.float64), weights()["layers"][0])
+    batches = [np.random.default_rng(r).normal(size=(2, 3 + r, 61)) for r in range(size)]
+
+    def value(unshard, params, xs):
+        layer = lambda x: bl.tanh(x @ unshard(params)["w"])
+        total = bl.scan(lambda c, x: (c + bl.mean(bl.checkpoint(layer)(x)), None), 0.0, xs)[0]
+        bias = lambda: bl.sum(unshard(params)["b"] ** 3)
+        return total + bl.cond(bl.max(unshard(params)["w"]) > 0, bias, lambda: np.float64(0))
+
+    wanted = bl.grad(lambda p: sum(value(lambda p: p, p, xs) for xs in batches) / size)(whole)
+    gradient = bl.grad(lambda p, xs: value(bl.unshard, p, xs))
+    jitted = bl.jit(gradient, target=target, dynamic_axes={1: {1: bl.Dim("b", max=16)}})
+    for fn in (jitted, gradient):
+        close(bl.unshard(fn(bl.shard(whole), batches[rank])), wanted, 1e-12)
+
+    params, x = bl.shard(weights()), np.ones((4, 61), np.float32)
+    gradient = bl.grad(lambda p, x: loss(bl.unshard(p), x))
+    uneven = bl.jit(gradient, target=target, memory_budget="120KiB" if rank else None)
+    refused("with the same budget", uneven, params, x)
+
+
+def die_while_saving(folder):
+    if bl.world().rank == 1:
+        shared_files._write_at = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    bl.save(os.path.join(folder, "saved.safetensors"), bl.shard(weights()))
+
+
 def check_files(folder, trained):
     rank, size = bl.world()
     path, tree = os.path.join(folder, "saved.safetensors"), bl.shard(odd_arrays())
@@ -133,7 +164,11 @@ def check_files(folder, trained):
     close(bl.load(path), tree)
 
 
-def main(folder, target):
+def main(folder, target, scenario="training"):
+    if scenario == "dies":
+        return die_while_saving(folder)
+    if scenario == "transforms":
+        return check_transforms(target)
     if target == "cuda":
         import nccl_stand_in
         import stand_in

@@ -73,10 +73,10 @@ def test_a_budget_has_weights_gathered_again_and_exchanges_overlap_products():
         free(bl.tree.map(lambda x: np.zeros(x.shape, x.dtype), params), bl.zeros((16, 512)))
 
 
-def launch(size, folder, target):
-    command = [MPIEXEC, "-n", str(size), sys.executable, job.__file__, folder, target]
+def launch(size, *arguments, succeeds=True):
+    command = [MPIEXEC, "-n", str(size), sys.executable, job.__file__, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
 
 
 def test_a_lone_process_has_the_one_share(tmp_path):
@@ -96,6 +96,20 @@ def test_ranks_follow_the_lone_run_and_share_a_checkpoint(tmp_path, size, target
     assert sorted(os.listdir(tmp_path)) == ["earlier.safetensors", path.name]
     job.close(bl.unshard(bl.load(path)), whole)
     job.close(load_file(path), whole)
+
+
+@pytest.mark.slow
+def test_gathers_work_under_the_other_transformations(tmp_path):
+    launch(2, tmp_path, "cpu", "transforms")
+
+
+def test_a_kill_leaves_the_last_checkpoint_whole(tmp_path):
+    bl.save(path := tmp_path / "saved.safetensors", shares := bl.shard(job.odd_arrays()))
+    launch(2, tmp_path, "numpy", "dies", succeeds=False)
+    assert len(os.listdir(tmp_path)) == 2  # it had begun
+    job.close(bl.load(path), shares)
+    bl.save(path, shares)
+    assert os.listdir(tmp_path) == [path.name]
 
 
 def test_a_checkpoint_with_a_missing_part_is_refused(tmp_path):
