@@ -174,8 +174,9 @@ def compile_module(
         donated = sum(plan.results[at].nbytes for at in plan.aliases)
         sends = (step.nbytes * times for step, times in plan.weighted() if isinstance(step, Send))
         sent = bound(sum(sends)) * (plan.ranks - 1)
-    held = (sum(spec.nbytes for spec in specs) for specs in (program.arguments, program.results))
-    stats = Stats(*figures, *flops, time.perf_counter() - started, copies, *held, donated, sent)
+    arguments, results = (sum(x.nbytes for x in xs) for xs in (program.arguments, program.results))
+    nbytes = arguments, results, donated, sent
+    stats = Stats(*figures, *flops, time.perf_counter() - started, copies, *nbytes)
     if is_cached:
         _LOGGER.debug("found %s for %s in the cache: %s", name, target, reason)
     else:

@@ -73,7 +73,7 @@ def test_every_differentiable_op_has_a_rule_and_a_case():
     exempt = {op for op in ten.ELEMENTWISE.values() if not is_real(op)}
     exempt |= {ten.ConstantOp, ten.IotaOp, ten.SizeOp, ten.YieldOp}  # no operand, or no result
     exempt |= {ten.FoldOp}  # only in a foreach, whose rule expands it
-    exempt |= {ten.ExchangeOp, ten.UndefinedOp}  # made after autodiff
+    exempt |= {ten.ExchangeOp}  # made after autodiff
     exempt |= {grad.OfOp, grad.RuleOp, grad.AttributeOp}  # gone before anything is pulled back
     differentiable = {*ten.Ten.operations, *grad.Grad.operations} - exempt
     assert all(op.has_trait(ZeroGradient) for op in differentiable - set(PULLBACKS))
