@@ -25,7 +25,7 @@ from harness import KEEP_PAGES
 
 RUNNERS = ("backlit:nn", "backlit:plain", "torch:eager", "torch:compile")
 SHARDING_RUNNERS = ("backlit:nn", "backlit:sharded", "backlit:budget", "torch:fsdp")
-BUDGET_SHARE = 0.5
+BUDGET_SHARE = 0.7
 """The budget of the runner `backlit:budget`, as a share of the bytes of the weights."""
 
 
