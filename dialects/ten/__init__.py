@@ -93,7 +93,7 @@ from .movement import (
 from .ragged import RaggedDotOp
 from .reductions import COMBINERS, ContractOp, CumulateOp, ReduceOp, identity
 from .regions import YieldOp
-from .scan import ScanOp
+from .scan import CHUNKS, ScanOp
 from .shares import AllGatherOp, ReduceScatterOp
 from .sorting import ArgsortOp
 

@@ -31,6 +31,10 @@ from ..sizes import bound, lowest
 from ..types import dtype_of, layout_of, shape_of, tensor
 from .regions import check_body, parse_binding, print_binding, yielded
 
+CHUNKS = "ten.chunks"
+"""A unit attribute on a scan over chunks of rows. It is there to save memory, so no pass spends
+memory to make it faster."""
+
 
 @irdl_op_definition
 class ScanOp(Op, HasRegionFlow):

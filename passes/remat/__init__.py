@@ -2,8 +2,9 @@
 
 1. `cheap` always runs: by a minimum cut, the backward pass recomputes what is cheaper than a store.
 2. Under a budget, `search` asks the real memory planner about ever leaner programs. They come
-   from `eviction`, which simulates the kernels of `tasks` in a memory of limited size, and for
-   long loops from `tiling`, which checkpoints their carries.
+   from `eviction`, which simulates the kernels of `tasks` in a memory of limited size. It works
+   on variants of the body: `updates` moves the optimizer into the backward pass, `rows` runs large
+   tensors in chunks, and `tiling` checkpoints the carries of long loops.
 """
 
 from dataclasses import dataclass

@@ -17,6 +17,9 @@ from .tasks import Task, Tasks
 
 MAX_GROWTH, SPARE_RUNS = 6, 64
 """An order may have this many times the program's steps, and so many more for short programs."""
+LONG, LONG_GROWTH, LONG_PARTS = 100, 2, 6
+"""The steps past this many may grow less, and the lowest limit of such a program is sought more
+coarsely: a simulation near that limit takes as long as a compile."""
 MAX_CANDIDATES = 96
 MAX_NEIGHBOURS = 200
 """These two bound the time of one choice."""
@@ -42,8 +45,14 @@ class RunOrder:
     def cost(self) -> float:
         return sum(run.task.cost for run in self.runs)
 
+    @property
+    def repeated_flops(self) -> int:
+        return sum(run.task.flops for run in self.runs if run.is_repeat)
+
 
 def schedule_within(tasks: Tasks, limit: float) -> RunOrder | None:
+    if limit < tasks.floor:
+        return None
     try:
         return _Memory(tasks, limit).play()
     except _DoesNotFit:
@@ -56,9 +65,10 @@ def unlimited(tasks: Tasks) -> RunOrder:
 
 def leanest(tasks: Tasks) -> RunOrder:
     """The order for the lowest limit that bisection finds."""
-    failed, best = 0, unlimited(tasks)
-    while best.peak - failed > best.peak // BISECTION_PARTS + 1:
-        limit = (failed + best.peak) // 2
+    failed, best = max(tasks.floor - 1, 0), unlimited(tasks)
+    parts = LONG_PARTS if len(tasks.steps) > LONG else BISECTION_PARTS
+    while best.peak - failed > best.peak // parts + 1:
+        limit = max(math.isqrt(failed * best.peak), failed + 1)
         schedule = schedule_within(tasks, limit)
         failed, best = (failed, schedule) if schedule else (limit, best)
     return best
@@ -82,7 +92,8 @@ class _Memory:
         self.awaited: Counter[SSAValue] = Counter()  # by the recipes that the next step needs
         self.dependents: defaultdict[SSAValue, dict[SSAValue, None]] = defaultdict(dict)
         self.runs: list[Run] = []
-        self.most_runs = MAX_GROWTH * len(tasks.steps) + SPARE_RUNS
+        first = min(len(tasks.steps), LONG)
+        self.most_runs = MAX_GROWTH * first + LONG_GROWTH * (len(tasks.steps) - first) + SPARE_RUNS
         self.now = self.used = self.peak = 0
 
     def play(self) -> RunOrder:
@@ -143,7 +154,7 @@ class _Memory:
             outputs = [x for x in outputs if x is task.outputs[0] or not self._is_done(x)]
         dying = [x for x in task.inputs if x in self.held and self._is_done(x)]
         reused = Counter(self.size[x] for x in dying if x in task.streamed)
-        fresh = sum((Counter(self.size[x] for x in outputs) - reused).elements())
+        fresh = sum((Counter(self.size[x] for x in outputs) - reused).elements()) + task.inside
         self.locks.update(task.inputs)
         while self.used + fresh > self.limit:
             self._drop(self._victim())

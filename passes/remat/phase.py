@@ -1,10 +1,11 @@
-"""Writes one phase of a chunked loop: a loop over chunks, and beside it a last, shorter chunk."""
+"""Writes each phase of a chunking: a loop over chunks, and beside it a last, shorter chunk."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from ...dialects import ten
 from ...dialects.base import block_of
@@ -12,25 +13,64 @@ from ...dialects.interfaces import (
     HasAxisMaps,
     bodies_of,
 )
-from ...dialects.types import I64, DType, dtype_of, layout_of, shape_of, tensor
-from ..editing import mark_recomputed, rewire, splat_of
+from ...dialects.types import I64, dtype_of, layout_of, shape_of, tensor
+from ..costs import is_view
+from ..editing import ancestors, body_ops, copy, erase, mark_recomputed, rewire, splat_of, users
+from .axes import chunk_shape
 from .chunking import Chunking
-from .time_axes import chunk_shape
 
 State = dict[SSAValue, SSAValue]
 """For each result that is built up from chunk to chunk, its value so far."""
 
 
-class Phase:
-    def __init__(self, chunking: Chunking, number: int, wanted: Sequence[SSAValue]) -> None:
+def write_phases(chunking: Chunking) -> None:
+    """Replaces the ops that are cut by one loop for each phase."""
+    block = chunking.block
+    untouched = [op for op in block.ops if op not in chunking.cuts]
+    sums = {} if chunking.has_loops else _running_sums(chunking)
+    starts = {y: next(x for x in op.operands if x is not y) for y, op in sums.items()}
+    wholes: State = {}
+    for number, wanted in chunking.wanted.items():
+        wholes |= _Phase(chunking, number, wanted, starts).build(ten.Builder(untouched[-1]))
+    wholes |= {op.results[0]: wholes[y] for y, op in sums.items()}
+    for op in block.ops:
+        rewire(op, wholes)
+    # The new ops stand last: move each to before its first user.
+    kept = (wholes.get(y, y) for op in untouched for y in op.results)
+    order = ancestors([*kept, *untouched[-1].operands], lambda x: x.owner is block)
+    for op in {*body_ops(block)} - {*order}:
+        erase(op)
+    for op in order:
+        block.insert_op_before(block.detach_op(op), untouched[-1])
+
+
+def _running_sums(chunking: Chunking) -> dict[SSAValue, Operation]:
+    """Each sum over the chunks that is only added to an earlier value, and that addition.
+
+    The sum can start from that value. So a loop inside a loop needs no total of its own.
+    """
+    ops = body_ops(chunking.block)
+    earlier = {chunking.block, *ops[: ops.index(next(iter(chunking.phases)))]}
+    sums: dict[SSAValue, Operation] = {}
+    for op, cut in chunking.cuts.items():
+        y, dtype = op.results[0], dtype_of(op.results[0])
+        assert isinstance(op, HasAxisMaps)
+        is_sum = cut.results == (None,) and cut.combiner == "add" and op.updated_operand is None
+        if is_sum and dtype.accumulator is dtype and y.has_one_use():
+            (user,) = users(y)
+            is_plain = isinstance(user, ten.AddOp) and user not in chunking.cuts
+            if is_plain and any(x.owner in earlier for x in user.operands):
+                sums[y] = user
+    return sums
+
+
+class _Phase:
+    def __init__(
+        self, chunking: Chunking, number: int, wanted: Sequence[SSAValue], starts: State
+    ) -> None:
+        self.starts = starts
         self.chunking, self.is_reversed, self.wanted = chunking, number % 2 == 1, wanted
-        needed = {y.owner for y in wanted}
-        for op in reversed(chunking.phases):
-            if op in needed:
-                needed.update(
-                    x.owner for at, x in enumerate(op.operands) if chunking.is_streamed(op, at)
-                )
-        self.ops = [op for op in chunking.phases if op in needed]
+        self.ops = chunking.ops_for(wanted)
         self.stacked = [y for y in wanted if chunking.axes.get(y) == 0 and not chunking.rest]
         self.carries = [
             y for y in wanted if y not in chunking.axes and isinstance(y.owner, ten.ScanOp)
@@ -51,6 +91,8 @@ class Phase:
 
     def _start(self, b: ten.Builder, y: SSAValue) -> SSAValue:
         op, (shape, dtype) = y.owner, layout_of(y)
+        if y in self.starts:
+            return self.starts[y]
         if y in self.chunking.axes:
             return b.full(shape, 0, dtype)
         if isinstance(op, ten.ScanOp):
@@ -104,6 +146,8 @@ class Phase:
         loop = ten.ScanOp(
             chunking.count, [*state.values()], sequences, outer, body, self.is_reversed
         )
+        if not chunking.has_loops:
+            loop.attributes[ten.CHUNKS] = UnitAttr()
         results = iter(b.insert(loop).results)
         state = {y: next(results) for y in state}
         chunking.checkpoints |= {y: next(results) for y in self.carries}
@@ -115,7 +159,7 @@ class _Chunk:
 
     def __init__(
         self,
-        phase: Phase,
+        phase: _Phase,
         b: ten.Builder,
         steps: int,
         start: SSAValue,
@@ -127,6 +171,8 @@ class _Chunk:
         self.rows_of: Callable[[SSAValue], SSAValue] | None = None
         """Gives the chunk of a tensor whose first axis is time, without a copy."""
         self.values: dict[SSAValue, SSAValue] = {}
+        self.parts: dict[tuple[SSAValue, int], SSAValue] = {}
+        """The chunks of whole tensors, along an axis."""
 
     def run(self) -> State:
         b, chunking = self.b, self.chunking
@@ -158,11 +204,17 @@ class _Chunk:
         return b.add(b.iota([extent], 0, I64), first)
 
     def _operand(self, op: Operation, position: int) -> SSAValue:
-        b, x, axis = self.b, op.operands[position], self.chunking.cuts[op].operands[position]
+        x, axis = op.operands[position], self.chunking.cuts[op].operands[position]
         if axis is None:
-            return x
+            return x if self.chunking.has_loops else self._whole(x)
         if self.chunking.is_streamed(op, position):
             return self.values[x]
+        if (x, axis) not in self.parts:
+            self.parts[x, axis] = self._part(x, axis)
+        return self.parts[x, axis]
+
+    def _part(self, x: SSAValue, axis: int) -> SSAValue:
+        b = self.b
         if (number := splat_of(x)) is not None:
             return b.full(self._shape(x, axis), number, dtype_of(x))
         positions, mode, source = self._positions(x, axis), "clamp", x.owner
@@ -173,6 +225,12 @@ class _Chunk:
         order = _to_front(x, axis)
         rows = b.value(ten.GatherOp(x, [positions], [axis], (), mode))
         return b.permute(rows, ten.inverse_order(order))
+
+    def _whole(self, x: SSAValue) -> SSAValue:
+        """A view is taken inside the loop, since an operand of the loop would be a copy."""
+        if not is_view(op := x.owner) or op in self.chunking.cuts:
+            return x
+        return copy(self.b, op, {op.input: self._whole(op.input)}).results[0]
 
     def _scan(self, op: ten.ScanOp, operands: Sequence[SSAValue]) -> Operation:
         count, (_, sequences, invariants) = op.carry_count.data, op.split(operands)
@@ -187,14 +245,13 @@ class _Chunk:
         return new
 
     def _map(self, op: Operation, operands: Sequence[SSAValue]) -> Operation:
-        b, (y,) = self.b, op.results
-        shape, axis = self._shape(y, self.chunking.axes[y]), self.chunking.axes[y]
-        new = self._resized(op, operands, shape, dtype_of(y))
-        self.values[y] = new.results[0]
-        if isinstance(op, ten.IotaOp) and op.axis.data == axis:
-            self.values[y] = b.broadcast(
-                b.cast(self._positions(y, axis), dtype_of(y)), shape, [axis]
-            )
+        b, axes = self.b, self.chunking.axes
+        types = [tensor(self._shape(y, axes[y]), dtype_of(y)) for y in op.results]
+        new = self._resized(op, operands, types)
+        self.values |= zip(op.results, new.results, strict=True)
+        if isinstance(op, ten.IotaOp) and (axis := op.axis.data) == axes[y := op.result]:
+            positions = b.cast(self._positions(y, axis), dtype_of(y))
+            self.values[y] = b.broadcast(positions, shape_of(types[0]), [axis])
         return new
 
     def _fold(self, op: Operation, operands: list[SSAValue]) -> Operation:
@@ -208,7 +265,7 @@ class _Chunk:
             operands = [
                 b.cast(x, dtype.accumulator) if dtype_of(x) is dtype else x for x in operands
             ]
-        new = self._resized(op, operands, shape_of(y), dtype.accumulator)
+        new = self._resized(op, operands, [tensor(shape_of(y), dtype.accumulator)])
         (part,) = new.results
         self.state[y] = (
             b.apply(self.phase.combiner(op), self.state[y], part) if total is None else part
@@ -216,10 +273,10 @@ class _Chunk:
         return new
 
     def _resized(
-        self, op: Operation, operands: Sequence[SSAValue], shape: Sequence[int], dtype: DType
+        self, op: Operation, operands: Sequence[SSAValue], types: Sequence[Attribute]
     ) -> Operation:
         assert isinstance(op, HasAxisMaps)
-        new = self.b.insert(op.resized(operands, [tensor(shape, dtype)]))
+        new = self.b.insert(op.resized(operands, types))
         new.attributes |= op.attributes
         return new
 

@@ -1,52 +1,59 @@
-"""Finds a program that fits a budget.
+"""Finds a program that fits a budget, for the fewest flops.
 
-`eviction` proposes candidates from a simulation that knows no scratch space and no fragmentation.
-The real `fuse`, `schedule` and memory planner then say whether one fits.
+Each variant of the body proposes candidates, from a simulation that knows no scratch space and no
+fragmentation. The real `fuse`, `schedule` and memory planner then say whether one fits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Region, SSAValue
+from xdsl.ir import Region
 
 from ...dialects import ten
 from ...dialects.budget import format_size
 from ...dialects.diagnostics import BudgetError
-from ...dialects.interfaces import (
-    bodies_of,
-)
+from ...dialects.interfaces import bodies_of
 from ...dialects.target import Target, target_of
 from ...dialects.types import bytes_of
-from ..editing import barrier_ids, terminator
+from ..editing import barrier_ids
 from ..fuse import Fuse
 from ..loops.prune import prune
 from ..plan_memory import Layout, lay_out
 from ..schedule import ScheduleKernels
+from ..simplify import simplify
 from .cheap import recompute_cheap
 from .control_flow import recompute_in_branches, whiles_as_scans
-from .eviction import RunOrder, leanest, schedule_within, unlimited
-from .rewrite import write
-from .tasks import Tasks
+from .eviction import leanest, schedule_within, unlimited
+from .rows import cut_all, cut_large
 from .tiling import tilings
+from .updates import update_early, waiting_gradients
+from .variant import Candidate, Variant, replace_region, tasks_of, written
 
 # These are tuned: each try takes as long as the back half of a compile.
 MAX_TRIES = 4
-MARGIN = 0.02
+"""For each variant."""
+MARGIN = 0.01
 """The share of a budget that the simulation leaves for scratch space and gaps, at first."""
-SPARE = 0.15
-"""The share of a budget that may stay unused, without a try at recomputing less."""
+CHUNK_SHARES = ((0.55, 0.95), (0.2, 0.5))
+"""The shares of a budget that one chunk of a large tensor and one microbatch may take, in turn."""
+MINOR_SHARE = 1 / 256
+"""A tensor with less than this share of the peak without a budget is never cut."""
+LITTLE_OUTSIDE = 0.05
+"""Microbatches are taken to be the leanest, if they leave less than this share of it whole."""
 INSIDE_SHARES = (0.6, 0.35, 0.2, 0)
 """The shares of its own memory that the inside of a loop is cut to, in turn."""
 LARGE_INSIDE = 0.25
 """That is tried where the inside takes more than this share of what the loops' results take."""
 WORTH_PLANNING = 1.25
 """The simulation may be too high, so a program that it puts this far over is still planned."""
-NEAR_LEANEST = 1.2
-"""An order for this many times the lowest limit is tried too. It recomputes less, and may fit."""
+FLOOR_SHARE = 0.5
+"""A refusal blames the gradients that wait for a norm if they are this share of the least need."""
 
 
 def fit(ctx: Context, function: FuncOp, budget: int) -> None:
@@ -54,31 +61,159 @@ def fit(ctx: Context, function: FuncOp, budget: int) -> None:
 
     The last candidates do not depend on the budget, so the least that they need is always met.
     """
-    variants: list[_Variant] = []
-    for region in _bodies(function):
-        variants.append(_Variant(ctx, function, region))
-        if (fitting := variants[-1].aim_at(budget)) is not None:
-            return _replace(function.body, fitting)
-    layouts: list[Layout] = []
-    for variant in variants:
-        for candidate in variant.leanest():
-            layouts.append(variant.plan(candidate))
-            if layouts[-1].arena_bytes <= budget:
-                return _replace(function.body, candidate)
-    least = min(layouts, key=lambda layout: layout.arena_bytes)
-    raise BudgetError(
-        function,
+    search = _Search(ctx, function, budget)
+    if (found := search.cheapest() or search.in_loops() or search.leanest()) is not None:
+        return replace_region(function.body, found.body)
+    least = min(search.last_resorts, key=lambda layout: layout.arena_bytes)
+    problem = (
         f"the program needs {format_size(least.arena_bytes)} of working memory even with "
-        f"recomputation, and the budget is {format_size(budget)}; {least.describe_peak()}",
-        minimum_bytes=least.arena_bytes,
-        hint=f"raise the budget to {least.arena_bytes} bytes, or use smaller shapes",
+        f"recomputation, and the budget is {format_size(budget)}; "
+    )
+    hint = f"raise the budget to {least.arena_bytes} bytes, or use smaller shapes"
+    if (waiting := waiting_gradients(function.body.block)) >= FLOOR_SHARE * least.arena_bytes:
+        problem += (
+            f"{format_size(waiting)} of gradients set the floor: no weight is updated before their "
+            "global norm is known, as clip_by_global_norm and LossScale ask; "
+        )
+        hint += ", or clip each gradient by its own norm"
+    raise BudgetError(
+        function, problem + least.describe_peak(), minimum_bytes=least.arena_bytes, hint=hint
     )
 
 
-def _bodies(function: FuncOp) -> Iterator[Region]:
-    """The body; then with ever leaner insides of branches and loops; then with loops in chunks."""
-    body = start = function.body
-    yield body.clone()
+class _Search:
+    def __init__(self, ctx: Context, function: FuncOp, budget: int) -> None:
+        self.ctx, self.function, self.budget = ctx, function, budget
+        module = function.parent_op()
+        self.target = (target_of(module) if isinstance(module, ModuleOp) else None) or Target()
+        self.plain = self.early = Variant(function, function.body.clone(), self.target)
+        self.least_limit = MINOR_SHARE * self.plain.unlimited.peak
+        self.start = function.body
+        """The body with early updates, once those have been tried."""
+        self.cut: dict[Hashable, Variant] = {}
+        self.looped: list[Variant] = []
+        self.layouts: dict[Candidate, Layout] = {}
+        self.last_resorts: list[Layout] = []
+
+    def cheapest(self) -> Candidate | None:
+        """The first candidate that fits with no more flops, or else the one with the fewest."""
+        aims: list[_Aim] = []
+        for variant in self._variants():
+            if all(aim.variant is not variant for aim in aims):
+                aims.append(_Aim(variant, self.budget))
+                if (found := self._first_to_fit(aims[-1:], self.plain.flops)) is not None:
+                    return found
+        return self._first_to_fit(aims)
+
+    def in_loops(self) -> Candidate | None:
+        for body in _leaner_loops(self.start, self.target):
+            self.looped.append(Variant(self.function, body, self.target))
+            if (found := self._first_to_fit([_Aim(self.looped[-1], self.budget)])) is not None:
+                return found
+        return None
+
+    def leanest(self) -> Candidate | None:
+        """Plans the leanest candidates of those variants that may be the leanest of all."""
+        lowest, hopeful = math.inf, list[Variant]()
+        for variant in sorted([self.early, *self.finest], key=lambda each: each.floor):
+            if variant.floor < lowest and variant.leanest.peak < lowest:
+                lowest, hopeful = variant.leanest.peak, [variant]
+        # The simulation does not look inside the program's own loops, so it cannot rank these.
+        for variant in [*hopeful, *self.looped]:
+            for candidate in variant.near_leanest():
+                self.last_resorts.append(self._plan(candidate))
+                if self.last_resorts[-1].arena_bytes <= self.budget:
+                    return candidate
+        return None
+
+    def _variants(self) -> Iterator[Variant]:
+        """The body; then with early updates; then in ever smaller chunks of rows."""
+        yield self.plain
+        body = self.function.body.clone()
+        if update_early(body.block, ten.replaced_by(self.function)):
+            self.start, self.early = body, Variant(self.function, body.clone(), self.target)
+            yield self.early
+        for tensor, microbatch in CHUNK_SHARES:
+            if (limit := tensor * self.budget) <= self.least_limit:
+                yield from self.finest
+                return
+            yield from self._in_chunks(limit)
+            yield from self._in_microbatches(limit, microbatch * self.budget)
+
+    @cached_property
+    def finest(self) -> list[Variant]:
+        """The variants with the smallest chunks, whatever the budget."""
+        found = list(self._in_microbatches(self.least_limit, 0))
+        if found and found[0].outside < LITTLE_OUTSIDE * self.plain.unlimited.peak:
+            return found
+        return [*self._in_chunks(self.least_limit), *found]
+
+    def _in_chunks(self, limit: float) -> Iterator[Variant]:
+        """With tensors of at most `limit` bytes, if any is larger and can be cut."""
+        body = self.start.clone()
+        if cut_large(body.block, limit, self.target):
+            yield self._variant(body, None)
+
+    def _in_microbatches(self, limit: float, room: float) -> Iterator[Variant]:
+        """Likewise, inside a loop over microbatches that fit `room`."""
+        body = self.function.body.clone()
+        outside = cut_all(body.block, self.plain.unlimited.peak, room, self.target)
+        if outside is not None:
+            cut_large(body.block, limit, self.target)
+            yield self._variant(body, outside)
+
+    def _variant(self, body: Region, outside: int | None) -> Variant:
+        key = outside, *((op.name, *op.result_types) for op in body.walk())
+        if key not in self.cut:
+            prune(body.block)
+            simplify(body.block)
+            self.cut[key] = Variant(self.function, body, self.target, outside)
+        return self.cut[key]
+
+    def _first_to_fit(self, aims: Sequence[_Aim], most_flops: float = math.inf) -> Candidate | None:
+        while hopeful := [(aim.next, aim) for aim in aims if aim.next is not None]:
+            candidate, aim = min(hopeful, key=lambda each: each[0].flops)
+            if candidate.flops > most_flops:
+                break
+            if (excess := self._plan(candidate).arena_bytes - self.budget) <= 0:
+                return candidate
+            aim.missed(candidate, excess)
+        return None
+
+    def _plan(self, candidate: Candidate) -> Layout:
+        """What the rest of the pipeline will make of a candidate."""
+        if candidate not in self.layouts:
+            function = self.function.clone_without_regions()
+            candidate.body.clone_into(function.body)
+            module = ModuleOp([function])
+            self.target.attach(module)
+            Fuse().apply(self.ctx, module)
+            ScheduleKernels().apply(self.ctx, module)
+            self.layouts[candidate] = lay_out(function)
+        return self.layouts[candidate]
+
+
+class _Aim:
+    """Lowers the simulation's limit for one variant by what its real plans are over the budget."""
+
+    def __init__(self, variant: Variant, budget: int) -> None:
+        self.variant, self.limit, self.misses = variant, budget * (1 - MARGIN), 0
+        is_near = variant.as_it_is.peak <= WORTH_PLANNING * budget
+        self.next = variant.as_it_is if is_near else variant.within(self.limit)
+
+    def missed(self, candidate: Candidate, excess: int) -> None:
+        if candidate.order is not None:
+            self.misses += 1
+            # Gaps differ from plan to plan, so the first miss may be bad luck.
+            self.limit = candidate.peak - 1 - excess * self.misses / 2
+        self.next = self.variant.within(self.limit) if self.misses < MAX_TRIES else None
+
+
+def _leaner_loops(body: Region, target: Target) -> Iterator[Region]:
+    """With ever leaner insides of branches and loops; then with loops in chunks of time."""
+    start = body
+    if not any(map(bodies_of, body.block.ops)):
+        return
     if recompute_in_branches((merged := body.clone()).block):
         body = start = merged
         yield body.clone()
@@ -89,90 +224,14 @@ def _bodies(function: FuncOp) -> Iterator[Region]:
             region = block.parent
             assert region is not None
             recompute_cheap(block, barrier_ids(region))
-            tasks = Tasks(block, {}, _target(function))
+            tasks = tasks_of(block, target)
             peak = unlimited(tasks).peak
             if peak > LARGE_INSIDE * sum(sizes):
                 schedule = schedule_within(tasks, share * peak) or leanest(tasks)
-                _replace(region, _written(tasks, schedule))
+                replace_region(region, written(tasks, schedule))
                 is_changed |= schedule.peak < peak
         if not is_changed:
             break
         body = lean
         yield body.clone()
     yield from tilings(whiles_as_scans(body))
-
-
-def _target(function: FuncOp) -> Target:
-    module = function.parent_op()
-    return (target_of(module) if isinstance(module, ModuleOp) else None) or Target()
-
-
-def _written(tasks: Tasks, schedule: RunOrder) -> Region:
-    block = write(tasks.block, schedule.runs)
-    prune(block)
-    return Region(block)
-
-
-def _replace(old: Region, new: Region) -> None:
-    old.erase_block(0, safe_erase=False)
-    new.move_blocks(old)
-
-
-class _Variant:
-    """One way to write the function's body, from which eviction makes candidates."""
-
-    def __init__(self, ctx: Context, function: FuncOp, body: Region) -> None:
-        self.ctx, self.function, self.body, block = ctx, function, body, body.block
-        recompute_cheap(block, barrier_ids(body))
-        arguments, results = list[SSAValue](block.args), terminator(block).operands
-        replaced = {arguments[a]: results[r] for a, r in ten.replaced_by(function).items()}
-        self.tasks = Tasks(block, replaced, _target(function))
-        self.unlimited = unlimited(self.tasks)
-        self.layouts: dict[Region, Layout] = {}
-
-    def plan(self, body: Region) -> Layout:
-        """What the rest of the pipeline will make of `body`."""
-        if body not in self.layouts:
-            function = self.function.clone_without_regions()
-            body.clone_into(function.body)
-            module = ModuleOp([function])
-            self.tasks.target.attach(module)
-            Fuse().apply(self.ctx, module)
-            ScheduleKernels().apply(self.ctx, module)
-            self.layouts[body] = lay_out(function)
-        return self.layouts[body]
-
-    def aim_at(self, budget: int) -> Region | None:
-        """Lowers the simulation's limit by what the real plan is over, until that fits.
-
-        If that leaves much of the budget unused, it bisects back up.
-        """
-        if (
-            self.unlimited.peak <= WORTH_PLANNING * budget
-            and self.plan(self.body).arena_bytes <= budget
-        ):
-            return self.body
-        limit, too_high = budget * (1 - MARGIN), 0
-        best: tuple[RunOrder, Region] | None = None
-        for attempt in range(1, MAX_TRIES + 1):
-            if (schedule := schedule_within(self.tasks, limit)) is None:
-                break
-            candidate = _written(self.tasks, schedule)
-            excess = self.plan(candidate).arena_bytes - budget
-            if excess > 0:
-                too_high = schedule.peak
-            elif best is None or schedule.cost < best[0].cost:
-                best = schedule, candidate
-            if excess <= 0 and (not too_high or -excess <= SPARE * budget):
-                break
-            lower = too_high - excess - attempt * MARGIN * budget
-            limit = lower if best is None else (best[0].peak + too_high) / 2
-        return best and best[1]
-
-    def leanest(self) -> Iterator[Region]:
-        """The body as it is, and the orders at and near the simulation's lowest limit."""
-        yield self.body
-        best = leanest(self.tasks)
-        if (limit := best.peak * NEAR_LEANEST) < self.unlimited.peak:
-            yield _written(self.tasks, schedule_within(self.tasks, limit) or best)
-        yield _written(self.tasks, best)

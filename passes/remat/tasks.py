@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from ...dialects import ten
 from ...dialects.interfaces import (
+    HasAxisMaps,
     HasCost,
     bodies_of,
     is_pure,
@@ -35,15 +37,24 @@ class Task:
     """In cycles."""
     streamed: list[SSAValue]
     """The inputs that an output can probably overwrite."""
+    flops: int
+    inside: int
+    """The working memory of its bodies."""
 
 
 class Tasks:
     """`steps` are the launches in order, and the terminator. A recipe makes one value again."""
 
-    def __init__(self, block: Block, replaced: Mapping[SSAValue, SSAValue], target: Target) -> None:
+    def __init__(
+        self,
+        block: Block,
+        replaced: Mapping[SSAValue, SSAValue],
+        target: Target,
+        inside: Mapping[Operation, int],
+    ) -> None:
         _read_from_homes(block)
         partition = Partition(block, replaced, target)
-        self.block, self.target = block, target
+        self.block, self.target, self._inside = block, target, inside
         launches = [
             (launch, [partition.values[each] for each in launch.writes if each in partition.values])
             for launch in partition.launches
@@ -55,6 +66,7 @@ class Tasks:
                 self.size[value] = 0
         for buffer in partition.launches[-1].reads:
             self.size[partition.values[buffer]] = 0
+        self.size |= {x: 0 for x in free_values(block) if x in self.size}
         self.size |= dict.fromkeys(block.args, 0)
 
         made: set[SSAValue] = set(block.args)
@@ -76,6 +88,15 @@ class Tasks:
         self._ties = {op for op in block.ops if self._finds_ties(op)}
         compared = (x for op in self._ties for x in self._task([], op.operands).inputs)
         self._recipes: dict[SSAValue, Task | None] = dict.fromkeys(compared)
+
+    @cached_property
+    def floor(self) -> int:
+        """What the largest step needs on its own. No order needs less."""
+        total = lambda values: sum(self.size[x] for x in values)
+        return max(
+            total(step.inputs) + max(total(step.outputs) - total(step.streamed), 0) + step.inside
+            for step in self.steps
+        )
 
     def recipe(self, value: SSAValue) -> Task | None:
         if value not in self._recipes:
@@ -112,13 +133,7 @@ class Tasks:
         Neither it nor what it reads is repeated. A sum before it could be taken in another order
         the second time, and a value that is off in its last bit no longer equals the maximum.
         """
-        inner = () if bodies_of(op) else op.walk()
-        if not any(
-            isinstance(each, ten.EqOp)
-            and dtype_of(each.inputs[0]).is_float
-            and all(splat_of(x) is None for x in each.inputs)
-            for each in inner
-        ):
+        if not compares_floats(op):
             return False
         task = self._task([], op.operands)
         return any(map(_takes_extremum, (*task.ops, *(viewed(x).owner for x in task.inputs))))
@@ -137,12 +152,16 @@ class Tasks:
 
         ops, inputs = ancestors([*outputs, *wanted], is_input, sources_of), list(read)
         traffic = sum(map(bytes_of, (*inputs, *outputs)))
-        cost = cycles(work_of(ops)._replace(bytes=traffic, launches=1), self.target)
+        work = work_of(ops)
+        cost = cycles(work._replace(bytes=traffic, launches=1), self.target)
         reread: set[SSAValue] = set()
         for op in reversed(ops):
             if is_heavy(op) or not reread.isdisjoint(op.results):
-                reread.update(op.operands)
-        return Task(ops, inputs, outputs, cost, [x for x in inputs if x not in reread])
+                carried = len(op.carried) if isinstance(op, ten.ScanOp) else 0
+                reread.update(op.operands[carried:])
+        streamed = [x for x in inputs if x not in reread]
+        inside = max((self._inside.get(op, 0) for op in ops), default=0)
+        return Task(ops, inputs, outputs, cost, streamed, work.flops + work.half_flops, inside)
 
     def _order(self, replaced: Mapping[SSAValue, SSAValue]) -> None:
         """Runs a step that frees more than it takes, such as a weight's update, once it can.
@@ -178,6 +197,34 @@ def _is_repeatable(op: Operation) -> bool:
 def _is_in_flight(value: SSAValue) -> bool:
     """Whether `value` comes from a scatter, whose sum stands where it has had time to arrive."""
     return isinstance(value.owner, ten.ExchangeOp) and value.owner.scatter is not None
+
+
+def free_values(block: Block) -> set[SSAValue]:
+    """What takes no working memory: arguments, results, and what is updated into a result."""
+    free: set[SSAValue] = set(block.args)
+    pending = list(terminator(block).operands)
+    while pending:
+        if (value := viewed(pending.pop())) in free or not isinstance(value, OpResult):
+            continue
+        free.add(value)
+        op, at = value.op, None
+        if isinstance(op, ten.ScanOp):
+            at = op.carried.get(value.index)
+        elif isinstance(op, HasAxisMaps):
+            at = op.updated_operand
+        if at is not None and op.operands[at].has_one_use():
+            pending.append(op.operands[at])
+    return free
+
+
+def compares_floats(op: Operation) -> bool:
+    """Whether `op` asks if two computed floats are equal."""
+    return any(
+        isinstance(each, ten.EqOp)
+        and dtype_of(each.inputs[0]).is_float
+        and all(splat_of(x) is None for x in each.inputs)
+        for each in (() if bodies_of(op) else op.walk())
+    )
 
 
 def _takes_extremum(op: object) -> bool:

@@ -17,17 +17,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
-from xdsl.ir import Region, SSAValue
+from xdsl.ir import Region
 
 from ...dialects import ten
 from ...dialects.sizes import bound
 from ...dialects.types import bytes_of
-from ..editing import ancestors, body_ops, erase, rewire
 from ..loops.prune import prune
 from ..simplify import simplify
+from .axes import follow, time_cuts
 from .chunking import Chunking
-from .phase import Phase
+from .phase import write_phases
 
 SHORTEST = 4
 """A loop of fewer steps does not make two chunks of two."""
@@ -57,7 +58,10 @@ def tilings(body: Region) -> Iterator[Region]:
     for plan in dict.fromkeys(map(tuple, plans)) if lengths else ():
         tiled = body.clone()
         for length, steps in zip(lengths, plan, strict=True):
-            _rewrite(Chunking(tiled.block, length, steps))
+            ways = partial(time_cuts, length=length)
+            loops = [op for op in tiled.block.ops if isinstance(op, ten.ScanOp)]
+            cuts = follow(((op, cut) for op in loops for cut in ways(op)), ways)
+            write_phases(Chunking(tiled.block, cuts, length, steps))
         prune(tiled.block)
         simplify(tiled.block)
         yield tiled
@@ -69,27 +73,3 @@ def _steps(length: int, wanted: float) -> int:
     nearby = range(math.ceil(nearest / DIVISOR_REACH), int(nearest * DIVISOR_REACH) + 1)
     divisors = [n for n in nearby if length % n == 0]
     return min(divisors, key=lambda n: abs(n - wanted), default=nearest)
-
-
-def _rewrite(chunking: Chunking) -> None:
-    """Replaces the ops that are cut by one loop for each phase."""
-    block = chunking.block
-    untouched = [op for op in block.ops if op not in chunking.cuts]
-    wanted: dict[int, list[SSAValue]] = {}
-    for op, number in chunking.phases.items():
-        for y in op.results:  # a carry is always wanted, for its checkpoints
-            is_read = any(not chunking.is_streamed(use.operation, use.index) for use in y.uses)
-            if is_read or y not in chunking.axes:
-                wanted.setdefault(number, []).append(y)
-    wholes: dict[SSAValue, SSAValue] = {}
-    for number in sorted(wanted):
-        wholes |= Phase(chunking, number, wanted[number]).build(ten.Builder(untouched[-1]))
-    for op in block.ops:
-        rewire(op, wholes)
-    # The new ops stand last: move each to before its first user.
-    values = [*(y for op in untouched for y in op.results), *untouched[-1].operands]
-    order = ancestors(values, lambda x: x.owner is block)
-    for op in {*body_ops(block)} - {*order}:
-        erase(op)
-    for op in order:
-        block.insert_op_before(block.detach_op(op), untouched[-1])

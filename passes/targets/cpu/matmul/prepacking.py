@@ -27,6 +27,7 @@ def pack_before_loops(module: ModuleOp, target: Target) -> None:
     kernels = {op.sym_name.data: op for op in module.ops if isinstance(op, kern.KernelOp)}
     table = KernelTable(module)
     loops = [op for op in module.walk() if isinstance(op, ten.ScanOp)]
+    loops = [op for op in loops if ten.CHUNKS not in op.attributes]
     for loop in (each for each in loops if bound(each.length.data) >= MIN_STEPS):
         for call in [op for op in loop.body.ops if isinstance(op, kern.CallOp)]:
             if (op := kernels.get(call.kernel_name)) is not None and op.flops:

@@ -1,0 +1,66 @@
+"""Budgets that are met by chunks of rows, and by updates inside the backward pass."""
+
+import numpy as np
+import pytest
+from staging import assert_trees_close, normal, ops_named, run_module, staged_module
+from test_remat import BEFORE_REMAT, KEY, MIB, measure, placeholder, rematerialized, weights
+
+import backlit as bl
+
+
+def language_loss(params, tokens):
+    table, w = params
+    logits = bl.nn.dropout(KEY, bl.tanh(table[tokens] @ w), 0.1) @ table.T
+    return bl.nn.cross_entropy(logits.reshape(-1, len(table)), tokens.reshape(-1))
+
+
+def test_a_large_vocabulary_fits_for_no_more_flops():
+    args = [placeholder(50257, 128), placeholder(128, 128)], np.zeros((4, 512), np.int32)
+    module = staged_module(bl.value_and_grad(language_loss), *args, passes=BEFORE_REMAT)
+    arena, flops = measure(rematerialized(module, 20 * MIB))
+    assert arena <= 20 * MIB and flops.recomputed == 0
+
+
+@pytest.mark.parametrize("shape", [(2, 256), (3, 211)])
+def test_a_loss_in_chunks_gives_the_same_gradients(shape):
+    args = weights((1001, 8), (8, 8)), np.arange(np.prod(shape)).reshape(shape) * 7 % 1001
+    module = staged_module(bl.value_and_grad(language_loss), *args, passes=BEFORE_REMAT)
+    fitted = rematerialized(module, MIB)
+    assert ops_named(fitted, "ten.scan") and measure(fitted)[0] <= MIB
+    assert_trees_close(run_module(fitted, *args), run_module(module, *args), 1e-5)
+
+
+def test_rows_that_vary_run_in_chunks():
+    step = bl.value_and_grad(lambda w, x: bl.mean(bl.tanh(x @ w) @ w.T))
+    axes = {"x": {0: bl.Dim("n", max=2000)}}
+    lean = bl.jit(lambda w, x: step(w, x), target="cpu", memory_budget=MIB, dynamic_axes=axes)
+    (w,) = weights((8, 500))
+    for rows in (2000, 777, 3):
+        x = normal(rows, 8, dtype=np.float32)
+        assert_trees_close(lean(w, x), bl.jit(step, target="numpy")(w, x), 1e-5)
+
+
+def training_step(optimizer):
+    def loss(params, x):
+        for w in params:
+            x = bl.tanh(x @ w)
+        return bl.mean(x * x)
+
+    params = weights(*[(64, 64)] * 8)
+    args = params, bl.tree.map(np.asarray, optimizer.init(params)), normal(2, 64, dtype=np.float32)
+    step = lambda params, state, x: optimizer.update(params, bl.grad(loss)(params, x), state)
+    return staged_module(step, *args, passes=BEFORE_REMAT), args
+
+
+@pytest.mark.parametrize("optimizer", [bl.optim.SGD(0.1), bl.optim.LAMB(0.1)])
+def test_a_gradient_lives_only_until_its_update(optimizer):
+    module, args = training_step(optimizer)
+    fitted = rematerialized(module, 64 << 10)
+    assert measure(fitted)[0] <= 64 << 10
+    assert_trees_close(run_module(fitted, *args), run_module(module, *args), 1e-6)
+
+
+def test_a_refusal_names_the_global_norm():
+    module, _ = training_step(bl.optim.LossScale(bl.optim.SGD(0.1)))
+    with pytest.raises(bl.BudgetError, match=r"gradients set the floor.*LossScale"):
+        rematerialized(module, 64 << 10)
