@@ -435,7 +435,7 @@ def bounds(index: Index, guards: Sequence[Guard]) -> tuple[int, int]:
     for position, guard in enumerate(guards):
         # Write index as scale * guard.index + rest, and bound the two apart.
         scales = (divide(factors.get(atom, 0), factor)[0] for atom, factor in guard.index.terms)
-        for scale in filter(None, dict.fromkeys(scales)):
+        for scale in filter(None, dict.fromkeys(scales if index.terms else [1])):
             least, most = bounds(index - guard.index * scale, guards[position + 1 :])
             ends = _scaled_range(guard.low, guard.high - 1, scale)
             low, high = maximum(low, least + ends[0]), minimum(high, most + ends[1])

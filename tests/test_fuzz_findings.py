@@ -328,3 +328,19 @@ def test_a_product_whose_operand_turns_out_to_be_constant(target):
         np.eye(16, dtype=np.float32),
     )
     np.testing.assert_array_equal(bl.jit(product, target=target)(a, b, w), np.ones((5, 16)))
+
+
+def test_the_gradient_of_a_stride_under_narrow_bounds(target):
+    gradient = bl.grad(lambda x: bl.sum(x[::2] ** 2))
+    compiled = bl.jit(gradient, target=target, dynamic_axes={0: {0: bl.Dim("t", min=3, max=4)}})
+    for n in (3, 4):
+        np.testing.assert_array_equal(compiled(np.ones(n, np.float32)), [2, 0, 2, 0][:n])
+
+
+def test_a_varying_size_guards_a_fixed_index(target):
+    def fourth(x):
+        return bl.compute([2], lambda i: bl.where(0 * i + 3 < x.shape[0], x[0 * i + 3], 0))
+
+    compiled = bl.jit(fourth, target=target, dynamic_axes={0: {0: bl.Dim("t", max=6)}})
+    for n, expected in ((3, 0), (4, 3)):
+        np.testing.assert_array_equal(compiled(np.arange(n, dtype=np.float32)), [expected] * 2)

@@ -123,7 +123,7 @@ class ReshapeOp(Movement):
     @staticmethod
     def infer(input: SSAValue, shape: Sequence[int]) -> TensorType:
         result = tensor(shape, dtype_of(input))
-        if math.prod(shape) != real_count_of(input):
+        if math.prod(shape) - real_count_of(input):  # 0 also where only the bounds make it so
             raise VerifyException(f"cannot reshape {input.type} to {result}: the sizes differ")
         return result
 

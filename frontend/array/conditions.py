@@ -56,7 +56,7 @@ def _below(index: Index, limit: int) -> Condition:
 
 
 def _compared(mnemonic: str, left: Index, right: Index) -> Condition:
-    if not left.terms:
+    if not left.terms and (right.terms or not right.has_sizes):
         mnemonic = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}.get(mnemonic, mnemonic)
         left, right = right, left
     index, value = (left - right, 0) if right.terms else (left, right.constant)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.types import DType, count_of, dtype_of, is_static, tensor
+from ...dialects.sizes import bound, varies
+from ...dialects.types import DType, dtype_of, real_count_of, tensor
 from ...passes.editing import body_ops, terminator
 
 
@@ -43,15 +44,11 @@ class PerElement:
 
     @staticmethod
     def of(block: Block, captures: Sequence[SSAValue]) -> PerElement | None:
-        """None if some op does more than elementwise work or a reduction of the whole tensor.
-
-        Also None if a shape varies, since a foreach kernel has a fixed table of sizes.
-        """
-        if not all(is_static(x) for op in block.ops for x in (*op.operands, *op.results)):
-            return None
+        """None if some op does more than elementwise work or a reduction of the whole tensor."""
         first_capture = len(block.args) - len(captures)
-        used = {n: count_of(x) for n, x in enumerate(block.args) if x.first_use is not None}
-        size = max((count for n, count in used.items() if n < first_capture), default=0)
+        used = {n: real_count_of(x) for n, x in enumerate(block.args) if x.first_use is not None}
+        counts = (count for n, count in used.items() if n < first_capture)
+        size = max(counts, key=lambda count: (varies(count), bound(count)), default=0)
         over = [n for n, count in used.items() if n < first_capture and count == size]
         if not size or any(count != 1 for n, count in used.items() if n not in over):
             return None
@@ -62,9 +59,9 @@ class PerElement:
         varying = set(over)
         for op in body_ops(block):
             operands = tuple(numbers[x] for x in op.operands)
-            varies = not varying.isdisjoint(operands)
+            is_varying = not varying.isdisjoint(operands)
             if isinstance(op, ten.ReshapeOp | ten.BroadcastOp):
-                if varies and count_of(op.result) != size:
+                if is_varying and real_count_of(op.result) != size:
                     return None
                 numbers[op.result] = operands[0]
                 continue
@@ -73,7 +70,7 @@ class PerElement:
             numbers[op.results[0]] = number = len(block.args) + len(found.steps)
             found.steps.append(_Step(kind, operands, dtype_of(op.results[0])))
             found.ops.append(op)
-            if varies and isinstance(op, ten.Elementwise):
+            if is_varying and isinstance(op, ten.Elementwise):
                 varying.add(number)
         found.results = [numbers[x] for x in terminator(block).operands]
         return found
@@ -111,7 +108,7 @@ def _kind_of(op: Operation, size: int) -> str | None:
     if isinstance(op, ten.ConstantOp) and op.is_splat:
         return "constant"
     if isinstance(op, ten.ReduceOp) and op.kind.data in ten.COMBINERS:
-        is_whole = (count_of(op.input), count_of(op.result)) == (size, 1)
+        is_whole = (real_count_of(op.input), real_count_of(op.result)) == (size, 1)
         return f"fold {op.kind.data}" if is_whole else None
     return None
 

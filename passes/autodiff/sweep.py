@@ -161,6 +161,13 @@ class Backward(ten.Builder):
         return [total(value) for value in wrt]
 
 
+def _spelled_as(b: Backward, x: SSAValue, like: SSAValue) -> SSAValue:
+    """Sizes may be equal only within their bounds, as t and t // 2 + 2 are from 3 to 4."""
+    ours, theirs = shape_of(x), shape_of(like)
+    is_equal = len(ours) == len(theirs) and not any(n - m for n, m in zip(ours, theirs))
+    return b.reshape(x, theirs) if is_equal else x
+
+
 def _apply_rule(b: Backward, op: Operation, incoming: Cotangents) -> Cotangents:
     if has_trait(op, ZeroGradient):
         return [None] * len(op.operands)
@@ -171,6 +178,8 @@ def _apply_rule(b: Backward, op: Operation, incoming: Cotangents) -> Cotangents:
             hint=f"stop the gradient here, or add @pullback({type(op).__name__})",
         )
     cotangents = rule(b, op, *incoming)
+    if len(cotangents) == len(op.operands):
+        cotangents = [x and _spelled_as(b, x, like) for x, like in zip(cotangents, op.operands)]
     if len(cotangents) != len(op.operands) or any(
         cotangent and layout_of(cotangent) != layout_of(operand)
         for cotangent, operand in zip(cotangents, op.operands, strict=True)
