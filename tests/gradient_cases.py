@@ -205,6 +205,44 @@ for reverse in (False, True):
         (4, 2, 3),
     )
 
+
+def branches(m, w):
+    return [lambda x: m.sin(x @ w), lambda x: x * x, lambda x: m.tanh(x) @ w.T]
+
+
+def doubling(m, w):
+    """The condition and the body of a loop that ends before its eighth step."""
+    return lambda x: m.sum(x * x) < 200, lambda x: 2 * x + m.sin(x @ w)
+
+
+def while_loop(holds, step, x):
+    while holds(x):
+        x = step(x)
+    return x
+
+
+case(
+    "switch",
+    lambda x, w: bl.switch(2 * (bl.sum(x * x) > 0), branches(bl, w), x),
+    lambda x, w: branches(torch, w)[2](x),
+    (2, 3),
+    (3, 3),
+)
+case(
+    "while",
+    lambda x, w: bl.while_loop(*doubling(bl, w), x, max_steps=8) / 16,
+    lambda x, w: while_loop(*doubling(torch, w), x) / 16,
+    (2, 3),
+    (3, 3),
+)
+MATRIX = ((1.0, 0.0, -2.0), (0.5, 3.0, 1.0))
+case(
+    "transform",
+    lambda x: emit(lambda x: ten.TransformOp(x, [1], [MATRIX]), x),
+    lambda x: x @ torch.tensor(MATRIX, dtype=torch.float64).T,
+    (4, 3),
+)
+
 layer = lambda m, x, w: m.tanh(m.sin(x) @ w)
 case(
     "checkpoint",

@@ -71,7 +71,8 @@ def test_rule_agrees_with_pytorch_and_finite_differences(name):
 def test_every_differentiable_op_has_a_rule_and_a_case():
     is_real = lambda op: "f" in op.KINDS and op.SIGNATURE != "compare"
     exempt = {op for op in ten.ELEMENTWISE.values() if not is_real(op)}
-    exempt |= {ten.ConstantOp, ten.IotaOp, ten.SizeOp, ten.YieldOp}  # no operand, or no result
+    exempt |= {ten.ConstantOp, ten.IotaOp, ten.SizeOp, ten.UndefinedOp}  # no operand
+    exempt |= {ten.YieldOp}  # no result
     exempt |= {ten.FoldOp}  # only in a foreach, whose rule expands it
     exempt |= {ten.ExchangeOp}  # made after autodiff
     exempt |= {grad.OfOp, grad.RuleOp, grad.AttributeOp}  # gone before anything is pulled back

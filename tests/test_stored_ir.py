@@ -54,7 +54,7 @@ def test_ir_scheduled_for_a_wider_machine_runs_on_the_threads_at_hand(wide, monk
     for level in ("kern", "simd"):
         executable = bl.compile(wide[level], target="cpu")
         assert target_of(executable.module("simd")) == WIDE
-        assert executable.program._executor._program[0] == 2
+        assert executable.program._executor._program.at(())[0] == 2
         assert_right(executable)
 
 

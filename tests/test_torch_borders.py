@@ -17,7 +17,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_conformance.compare import Call, difference, observe
 
 from backlit.interop.torch import backend, graph, operators, segment, steps
+from backlit.interop.torch.bounds import Bounds
 from backlit.interop.torch.rules import table
+from backlit.interop.torch.sizes import Sizes
 
 falls_back = pytest.mark.usefixtures("ops_may_fall_back")
 sdpa = F.scaled_dot_product_attention
@@ -436,7 +438,7 @@ def test_each_graph_runs_on_the_gpu_of_its_tensors():
         module = make_fx(lambda x, y: (x.sin().cos(), y.exp()))(x, y)
     for target in (None, "cuda"):
         assert graph.Settings(target, None, None, False).target_for(module.graph.nodes) == "cuda:1"
-    assert steps.Steps(module.graph, module).lacking() == [
+    assert steps.Steps(module.graph, module, Bounds(Sizes(module.graph), {}, {})).lacking() == [
         "aten.exp.default on torch.strided tensors on cuda:0"
     ]
 

@@ -100,7 +100,7 @@ FAULTS = [
     (lambda x: x.astype(bl.int8) + 300, "300 is no value of tensor<i8>"),
     (lambda x: x.astype(complex), "no element type complex128"),
     (lambda x: x + {"a": 1}, "expected an array or a number, but got dict"),
-    (lambda x: x if x.sum() > 0 else -x, "use bl.where in place of `if`"),
+    (lambda x: x if x.sum() > 0 else -x, "use bl.cond or bl.where in place of `if`"),
     (lambda x: x[: x.argmax()], "x[i + bl.arange(n)]"),
     (lambda x: float(x.sum()), "not those of math"),
     (lambda x: np.exp(x), "use backlit's functions, not NumPy's"),

@@ -121,7 +121,7 @@ class Diagonals:
         return np.concatenate([matrix[0, :0:-1], matrix[:, 0]])
 
     def _on_indices(self, node: Apply) -> Known:
-        """Sums and comparisons of positions, where their type holds them exactly."""
+        """Sums, comparisons and idle clamps of positions, where their type holds them exactly."""
         indices: list[Index] = []
         for arg in node.args:
             found = self.known[arg]
@@ -137,6 +137,11 @@ class Diagonals:
             result = indices[0] + indices[1] * (1 if node.op is ten.AddOp else -1)
         elif node.op is ten.CastOp:
             result = indices[0]
+        elif node.op in (ten.MinOp, ten.MaxOp):
+            least, most = sorted(indices, key=lambda index: index.high)
+            if least.high > most.low:
+                return None
+            result = least if node.op is ten.MinOp else most
         else:
             return None
         return result if result.terms and _is_exact(result, node) else None

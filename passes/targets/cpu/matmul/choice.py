@@ -153,20 +153,23 @@ def choose_tiling(matrices: Matrices, target: Target) -> tuple[Tiling, int]:
         depth, budget = length, BUDGET
     each, cache = len(matrices.rights) * matrices.dtype.bytes, _blocking_bytes(target)
     most_sums = TILE_SLACK * budget.sums * cache
+    candidates = [
+        _Blocks(rows, columns, matrices)
+        for columns in _sizes(matrices.width, panel)
+        if columns == panel or columns * depth * each <= budget.panels * cache
+        for rows in _sizes(matrices.height, tile_rows)
+        if rows == tile_rows or depth == length or rows * columns * each <= most_sums
+    ]
+
+    def cost(blocks: _Blocks, sizes: Extents) -> float:
+        return blocks.cycles(sizes, lanes, packs_left, packs_right, target) / math.prod(sizes)
+
     samples = _samples(matrices)
-    best = min(
-        (
-            _Blocks(rows, columns, matrices)
-            for columns in _sizes(matrices.width, panel)
-            if columns == panel or columns * depth * each <= budget.panels * cache
-            for rows in _sizes(matrices.height, tile_rows)
-            if rows == tile_rows or depth == length or rows * columns * each <= most_sums
-        ),
-        key=lambda blocks: sum(
-            blocks.cycles(each, lanes, packs_left, packs_right, target) / max(math.prod(each), 1)
-            for each in samples
-        ),
-    )
+    best = min(candidates, key=lambda blocks: cost(blocks, samples[0]))
+    if len(samples) > 1:
+        # A block that is wider than the best one at the bound would need more scratch.
+        narrow = [blocks for blocks in candidates if blocks.columns <= best.columns]
+        best = min(narrow, key=lambda blocks: sum(cost(blocks, sizes) for sizes in samples))
     by_rows = ceil_div(matrices.height, best.rows) >= ceil_div(matrices.width, best.columns)
     if not packs_right and best.tasks > 1 and _splits_by_rows(matrices, tile_rows, target):
         best, by_rows = _Blocks(matrices.height // target.threads, panel, matrices), True
