@@ -45,6 +45,22 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, values, scope="module")
 
 
+@pytest.fixture
+def cpu_with(monkeypatch):
+    """Makes the target `cpu` the default AVX2 machine with two threads, or with other fields.
+
+    For a test of a choice that the cost model rightly makes otherwise on other machines.
+    """
+    from backlit.dialects.target import Target
+    from backlit.runtime.targets import open_device
+
+    def describe(threads=2, **fields):
+        target = Target(threads=threads, **fields)
+        monkeypatch.setattr(open_device("cpu"), "target", lambda: target)
+
+    return describe
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("slow"):

@@ -179,7 +179,7 @@ def decode_by_scan(w, cache, n):
 
 @pytest.mark.parametrize("fn", [decode, decode_by_scan])
 def test_a_cache_is_updated_in_place_in_loops_and_branches(compiled_target, fn):
-    w, cache = normal(8, 8) / 4, np.zeros((2, 2, 64, 8), np.float32)
+    w, cache = normal(8, 8) / 4, np.zeros((2, 2, 128, 8), np.float32)
     executable = bl.jit(fn, target=compiled_target, donate_argnums=1).compile(w, cache, 0)
     assert executable.stats.arena_bytes < cache.nbytes / 4
     copies = [op for op in executable.module("host").walk() if op.name == "host.copy"]

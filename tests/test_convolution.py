@@ -177,7 +177,8 @@ def test_without_its_passes_a_convolution_is_one_plain_sum():
 WINOGRAD = (2, 64, 15, 16), (48, 64, 3, 3), (1, 1, 1, 1)
 
 
-def test_winograd_rounds_within_ten_times_the_direct_method_and_stays_finite_where_that_does():
+def test_winograd_rounds_within_ten_times_the_direct_method_and_stays_as_finite(cpu_with):
+    cpu_with(vector_bytes=32)
     given = sample(*WINOGRAD, normal)
     executable = check_all("cpu", [WINOGRAD], [given], 1e-5)
     convolve = lambda x, w: bl.nn.conv2d(x, w, padding=1, precision="highest")

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 from staging import assert_trees_close, normal, ops_named, run_module, staged_module
-from test_remat import BEFORE_REMAT, KEY, MIB, measure, placeholder, rematerialized, weights
+from test_remat import (
+    BEFORE_REMAT,
+    KEY,
+    MIB,
+    least_budget,
+    measure,
+    placeholder,
+    rematerialized,
+    weights,
+)
 
 import backlit as bl
 
@@ -19,6 +28,14 @@ def test_a_large_vocabulary_fits_for_no_more_flops():
     module = staged_module(bl.value_and_grad(language_loss), *args, passes=BEFORE_REMAT)
     arena, flops = measure(rematerialized(module, 20 * MIB))
     assert arena <= 20 * MIB and flops.recomputed == 0
+    assert least_budget(module) <= arena
+
+
+def test_huge_logits_run_in_chunks_without_a_budget():
+    args = [placeholder(50257, 128), placeholder(128, 128)], np.zeros((4, 512), np.int32)
+    module = staged_module(bl.value_and_grad(language_loss), *args, passes=BEFORE_REMAT)
+    arena, flops = measure(rematerialized(module))
+    assert arena <= 150 * MIB and flops == measure(module)[1]
 
 
 @pytest.mark.parametrize("shape", [(2, 256), (3, 211)])
@@ -64,3 +81,18 @@ def test_a_refusal_names_the_global_norm():
     module, _ = training_step(bl.optim.LossScale(bl.optim.SGD(0.1)))
     with pytest.raises(bl.BudgetError, match=r"gradients set the floor.*LossScale"):
         rematerialized(module, 64 << 10)
+
+
+def test_threads_give_way_where_their_scratch_would_break_the_budget(cpu_with):
+    params, x = weights(*[(256, 256)] * 3), normal(512, 256, dtype=np.float32)
+    loss = lambda params, x: bl.mean(bl.tanh(bl.tanh(x @ params[0]) @ params[1]) @ params[2])
+    step = lambda budget: bl.jit(bl.grad(loss), target="cpu", memory_budget=budget)
+    cpu_with(threads=2)
+    with pytest.raises(bl.BudgetError) as error:
+        step(1)(params, x)
+    least = error.value.minimum_bytes
+    cpu_with(threads=64)
+    assert "threads = 64" in step(32 * MIB).compile(params, x).ir("kern")
+    lean = step(least).compile(params, x)
+    assert lean.stats.arena_bytes <= least and "threads = 64" not in lean.ir("kern")
+    assert_trees_close(lean(params, x), bl.jit(bl.grad(loss), target="numpy")(params, x), 1e-5)

@@ -39,7 +39,9 @@ def test_a_learned_bias(bias, features, in_chunks, segments):  # noqa: F811
     assert ("ten.scan" in segments[1].executable.ir("ten")) == in_chunks
 
 
-def test_gelu_saves_its_derivative_and_computes_erf_once(segments):  # noqa: F811
+def test_gelu_saves_its_derivative_and_computes_erf_once(segments, cpu_with):  # noqa: F811
+    cpu_with(vector_bytes=32)
+
     def function(x, w, v, u):
         return F.gelu(x @ w) @ v @ u / 100
 

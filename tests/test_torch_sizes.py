@@ -134,7 +134,9 @@ def test_an_op_that_needs_fixed_sizes_fixes_those_alone(programs):
     assert len(caught) == 1 and len(programs) == 3
 
 
-def test_a_budget_holds_at_every_size(programs):
+def test_a_budget_holds_at_every_size(programs, cpu_with):
+    cpu_with(vector_bytes=32)
+
     def function(x):
         for _ in range(6):
             x = (x @ weight).tanh()

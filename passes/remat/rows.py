@@ -26,7 +26,7 @@ from ...dialects.sizes import bound, gcd, varies
 from ...dialects.target import Target
 from ...dialects.types import bytes_of, count_of, shape_of
 from ..costs import Work, cycles, is_heavy, is_view, viewed, work_of
-from ..editing import ancestors, body_ops, splat_of, users
+from ..editing import ancestors, body_ops, splat_of, terminator, users
 from .axes import Cuts, Ways, extents_of, follow, makers, readers, row_cuts
 from .chunking import Chunking
 from .phase import write_phases
@@ -44,18 +44,24 @@ MAX_GROWTH = 2
 REREADING_FOR_LARGE, REREADING_FOR_ALL = 1, 0.25
 """Each chunk reads the weights and updates their gradients. That may take this many times its
 arithmetic. Microbatches must be cheap, since recomputation is another way to the same end."""
+HUGE, REREADING_FOR_HUGE = 128 << 20, 0.05
+"""With no budget, a tensor of twice so many bytes is cut to that, if that takes next to no time."""
 ROW_MULTIPLE = 16
 """Chunks that do not divide the rows are a multiple of this, to fill a matmul's tiles."""
 DIVISOR_REACH = 0.6
 """A chunk may be this much shorter than it could be, if that leaves no short last chunk."""
 
 
-def cut_large(block: Block, limit: float, target: Target) -> bool:
-    """Cuts each tensor of more than `limit` bytes, where that helps. Returns whether any was."""
+def cut_large(block: Block, limit: float, target: Target, *, for_free: bool = False) -> bool:
+    """Cuts each tensor of more than `limit` bytes, where that helps. Returns whether any was.
+
+    `for_free` leaves those of less than twice that, and those whose cut would take time.
+    """
     limit, is_changed = max(limit, SMALLEST_CHUNK), False
+    least, rereading = (2 * limit, REREADING_FOR_HUGE) if for_free else (limit, REREADING_FOR_LARGE)
     tried: set[SSAValue] = set()
     ways = cache(row_cuts)
-    pending = _seeds(block, limit)
+    pending = _seeds(block, least)
     while pending:
         if (seed := pending.pop()) in tried:
             continue
@@ -67,16 +73,18 @@ def cut_large(block: Block, limit: float, target: Target) -> bool:
             for stretch in _stretches_round(block, seed, axis, ways):
                 tried.update(x for x in stretch.chunking.axes if shape_of(x) == shape_of(seed))
                 share = limit / bytes_of(seed)
-                if stretch.gains and stretch.choose_steps(share, REREADING_FOR_LARGE, target):
+                if for_free and (stretch.repeated_flops or varies(stretch.chunking.length)):
+                    continue
+                if stretch.gains and stretch.choose_steps(share, rereading, target):
                     is_short = stretch.chunking.steps > share * bound(stretch.chunking.length)
                     keeps_much = stretch.border_bytes >= bytes_of(seed)
                     options.append(((stretch.repeated_flops, keeps_much, is_short), stretch))
         if options:
             write_phases(min(options, key=lambda option: option[0])[1].chunking)
-            pending, is_changed = _seeds(block, limit), True
+            pending, is_changed = _seeds(block, least), True
     for op in block.ops:  # one example may still be too large, and have another axis to cut
         for body in bodies_of(op):
-            is_changed |= cut_large(body.block, limit, target)
+            is_changed |= cut_large(body.block, limit, target, for_free=for_free)
     return is_changed
 
 
@@ -130,7 +138,7 @@ def _is_added_in_place(x: SSAValue) -> bool:
 
 def _flops(ops: Iterable[Operation]) -> int:
     work = work_of(ops)
-    return work.flops + work.half_flops
+    return int(work.flops + work.half_flops)
 
 
 def _stretches_round(block: Block, seed: SSAValue, axis: int, ways: Ways) -> Iterator[_Stretch]:
@@ -170,7 +178,10 @@ class _Stretch:
                     self.shared.add(viewed(x)) if axis is None else self.border.add(x)
             for y in filter(chunking.is_wanted, op.results):
                 (self.border if y in chunking.axes else self.shared).add(y)
-        self.border_bytes = sum(bytes_of(x) for x in self.border if viewed(x) not in self.free)
+        # A loop's carry that is written a chunk at a time can no longer be updated in place.
+        yielded = terminator(block).operands if isinstance(block.parent_op(), ten.ScanOp) else ()
+        free = self.free - {viewed(x) for x in yielded if viewed(x).owner in cuts}
+        self.border_bytes = sum(bytes_of(x) for x in self.border if viewed(x) not in free)
 
     @property
     def gains(self) -> bool:

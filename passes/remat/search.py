@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from xdsl.context import Context
@@ -40,12 +41,12 @@ MAX_TRIES = 4
 """For each variant."""
 MARGIN = 0.01
 """The share of a budget that the simulation leaves for scratch space and gaps, at first."""
-CHUNK_SHARES = ((0.55, 0.95), (0.2, 0.5))
+CHUNK_SHARES = ((0.55, 0.95), (0.3, 0.7), (0.15, 0.4))
 """The shares of a budget that one chunk of a large tensor and one microbatch may take, in turn."""
 MINOR_SHARE = 1 / 256
 """A tensor with less than this share of the peak without a budget is never cut."""
-LITTLE_OUTSIDE = 0.05
-"""Microbatches are taken to be the leanest, if they leave less than this share of it whole."""
+LEAN_SHARE = 0.02
+"""Microbatches are taken to be the leanest, if they may need less than this share of it."""
 INSIDE_SHARES = (0.6, 0.35, 0.2, 0)
 """The shares of its own memory that the inside of a loop is cut to, in turn."""
 LARGE_INSIDE = 0.25
@@ -54,6 +55,9 @@ WORTH_PLANNING = 1.25
 """The simulation may be too high, so a program that it puts this far over is still planned."""
 FLOOR_SHARE = 0.5
 """A refusal blames the gradients that wait for a norm if they are this share of the least need."""
+FEW_THREADS = 2
+"""Each CPU thread has its own scratch space. A program gives up threads, down to this many, rather
+than miss its budget. The simulation always takes this many, so that all see the same candidates."""
 
 
 def fit(ctx: Context, function: FuncOp, budget: int) -> None:
@@ -61,8 +65,16 @@ def fit(ctx: Context, function: FuncOp, budget: int) -> None:
 
     The last candidates do not depend on the budget, so the least that they need is always met.
     """
-    search = _Search(ctx, function, budget)
-    if (found := search.cheapest() or search.in_loops() or search.leanest()) is not None:
+    module = function.parent_op()
+    machine = (target_of(module) if isinstance(module, ModuleOp) else None) or Target()
+    search = _Search(ctx, function, budget, machine)
+    found = search.cheapest() or search.in_loops()
+    if found is None and search.machine != search.target:
+        search.machine = search.target
+        found = search.cheapest() or search.in_loops()
+    if (found := found or search.leanest()) is not None:
+        if search.machine != machine and isinstance(module, ModuleOp):
+            search.with_most_threads(found, machine).attach(module)
         return replace_region(function.body, found.body)
     least = min(search.last_resorts, key=lambda layout: layout.arena_bytes)
     problem = (
@@ -82,17 +94,19 @@ def fit(ctx: Context, function: FuncOp, budget: int) -> None:
 
 
 class _Search:
-    def __init__(self, ctx: Context, function: FuncOp, budget: int) -> None:
+    def __init__(self, ctx: Context, function: FuncOp, budget: int, machine: Target) -> None:
         self.ctx, self.function, self.budget = ctx, function, budget
-        module = function.parent_op()
-        self.target = (target_of(module) if isinstance(module, ModuleOp) else None) or Target()
+        self.machine = self.target = machine
+        """Candidates are planned for the first, and made for the second."""
+        if not machine.is_cuda:
+            self.target = replace(machine, threads=min(machine.threads, FEW_THREADS))
         self.plain = self.early = Variant(function, function.body.clone(), self.target)
         self.least_limit = MINOR_SHARE * self.plain.unlimited.peak
         self.start = function.body
         """The body with early updates, once those have been tried."""
         self.cut: dict[Hashable, Variant] = {}
         self.looped: list[Variant] = []
-        self.layouts: dict[Candidate, Layout] = {}
+        self.layouts: dict[tuple[Candidate, Target], Layout] = {}
         self.last_resorts: list[Layout] = []
 
     def cheapest(self) -> Candidate | None:
@@ -106,6 +120,7 @@ class _Search:
         return self._first_to_fit(aims)
 
     def in_loops(self) -> Candidate | None:
+        self.looped.clear()
         for body in _leaner_loops(self.start, self.target):
             self.looped.append(Variant(self.function, body, self.target))
             if (found := self._first_to_fit([_Aim(self.looped[-1], self.budget)])) is not None:
@@ -126,13 +141,22 @@ class _Search:
                     return candidate
         return None
 
+    def with_most_threads(self, candidate: Candidate, machine: Target) -> Target:
+        """Halves the machine's threads until a candidate fits that does so with few."""
+        self.machine = machine
+        while self._plan(candidate).arena_bytes > self.budget:
+            threads = max(self.machine.threads // 2, self.target.threads)
+            self.machine = replace(machine, threads=threads)
+        return self.machine
+
     def _variants(self) -> Iterator[Variant]:
         """The body; then with early updates; then in ever smaller chunks of rows."""
         yield self.plain
-        body = self.function.body.clone()
-        if update_early(body.block, ten.replaced_by(self.function)):
-            self.start, self.early = body, Variant(self.function, body.clone(), self.target)
-            yield self.early
+        if self.early is self.plain:
+            body = self.function.body.clone()
+            if update_early(body.block, ten.replaced_by(self.function)):
+                self.start, self.early = body, Variant(self.function, body.clone(), self.target)
+        yield self.early
         for tensor, microbatch in CHUNK_SHARES:
             if (limit := tensor * self.budget) <= self.least_limit:
                 yield from self.finest
@@ -144,7 +168,7 @@ class _Search:
     def finest(self) -> list[Variant]:
         """The variants with the smallest chunks, whatever the budget."""
         found = list(self._in_microbatches(self.least_limit, 0))
-        if found and found[0].outside < LITTLE_OUTSIDE * self.plain.unlimited.peak:
+        if found and found[0].floor < LEAN_SHARE * self.plain.unlimited.peak:
             return found
         return [*self._in_chunks(self.least_limit), *found]
 
@@ -182,15 +206,15 @@ class _Search:
 
     def _plan(self, candidate: Candidate) -> Layout:
         """What the rest of the pipeline will make of a candidate."""
-        if candidate not in self.layouts:
+        if (key := (candidate, self.machine)) not in self.layouts:
             function = self.function.clone_without_regions()
             candidate.body.clone_into(function.body)
             module = ModuleOp([function])
-            self.target.attach(module)
+            self.machine.attach(module)
             Fuse().apply(self.ctx, module)
             ScheduleKernels().apply(self.ctx, module)
-            self.layouts[candidate] = lay_out(function)
-        return self.layouts[candidate]
+            self.layouts[key] = lay_out(function)
+        return self.layouts[key]
 
 
 class _Aim:

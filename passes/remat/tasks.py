@@ -161,7 +161,7 @@ class Tasks:
                 reread.update(op.operands[carried:])
         streamed = [x for x in inputs if x not in reread]
         inside = max((self._inside.get(op, 0) for op in ops), default=0)
-        return Task(ops, inputs, outputs, cost, streamed, work.flops + work.half_flops, inside)
+        return Task(ops, inputs, outputs, cost, streamed, int(work.flops + work.half_flops), inside)
 
     def _order(self, replaced: Mapping[SSAValue, SSAValue]) -> None:
         """Runs a step that frees more than it takes, such as a weight's update, once it can.
