@@ -174,7 +174,7 @@ class CPrinter(Printer):
 
     @prints(simd.DotPairsOp)
     def print_dot_pairs(self, op: simd.DotPairsOp) -> None:
-        self.define(op.result, self.call("dot_pairs", op.result, self[op.lhs], self[op.rhs]))
+        self.define(op.result, self.call("dot_pairs", op.result, *(self[x] for x in op.operands)))
 
     @prints(simd.HoldOp)
     def print_hold(self, op: simd.HoldOp) -> None:

@@ -18,6 +18,7 @@ F32_ROUTINES = {
     **dict.fromkeys(("exp", "expm1", "tanh", "sigmoid", "erf", "erfc"), "BL_EXPONENTIALS"),
     **dict.fromkeys(("log", "log1p"), "BL_LOGARITHMS"),
     **dict.fromkeys(("sin", "cos"), "BL_SINUSOIDS"),
+    "pow": "BL_POWERS",
 }
 """The math functions that the header has for f32, and the macro that defines each."""
 
@@ -56,7 +57,9 @@ def header_for(kernels: Iterable[str]) -> str:
         if family:
             operations.add(_operations("f32", lanes))
             routines.add(f"{family}({lanes}, {4 * lanes})")
-        if not count:
+        if not count and name == "pow":
+            scalars.add("BL_SCALAR_OF_TWO(pow_f32)")
+        elif not count:
             result = element if name == "narrow" else "f32"
             operand = element if name == "widen" else "f32"
             scalars.add(f"BL_SCALAR({result}, {name}_{element}, {operand})")

@@ -77,14 +77,18 @@
   BL_INLINE f32x##N round_f16x##N(f32x##N x) { return widen_f16x##N(narrow_f16x##N(x)); }
 
 #define BL_EXPONENTIALS(N, BYTES) \
-  /* exp(x) = 2^n exp(r). 2^n may be no f32, so it is two factors. The result is rounded once. */ \
+  /* exp(x) = 2^n exp(r). 2^n may be no f32, so it is two factors. The result is rounded once. \
+   * Where it is 0, as under a mask, so is exp(r): an underflow takes Intel's cores 150 cycles. */ \
   BL_INLINE f32x##N exp_f32x##N(f32x##N x) { \
     BL_LOCAL_TYPES(N) \
     x = below_f32x##N(BL_ALL(90.0f), above_f32x##N(BL_ALL(-160.0f), x)); \
     BL_REDUCE_BY_LN2(N, x, 254); \
-    V y = BL_REDUCED_EXP(N, r, 1.0f); \
-    BL_IF_AVX512(BL_IF_REGISTER_##BYTES( \
-        __asm__("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(n)); return y, ), ); \
+    V y = BL_REDUCED_EXP(N, r, 1.0f), least = BL_ALL(-104.0f); \
+    BL_IF_AVX512(BL_IF_REGISTER_##BYTES(u16 k; \
+        __asm__("vcmpnltps %2, %1, %0" : "=k"(k) : "v"(x), "v"(least)); \
+        __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(y) : "v"(y), "v"(n), "Yk"(k)); \
+        return y, ), ); \
+    y = (V)((I)y & ~(x < least)); \
     U half = (U)shifted >> 1 << 23; \
     return y * (V)half * (V)(((U)shifted << 23) - half); \
   } \
@@ -169,6 +173,34 @@
     return BL_WHERE(N, u == 1.0f, x, log_plus_f32x##N(u, (x - (u - 1.0f)) / u)); \
   }
 
+/* pow(x, y) = 2^t with t = y log2 |x|. It is worked out in f64, so a power that is an f32 is exact. */
+#define BL_POWERS(N, BYTES) \
+  BL_INLINE f32x##N pow_f32x##N(f32x##N x, f32x##N y) { \
+    BL_LOCAL_TYPES(N) \
+    typedef f64x##N W; \
+    V size = fabs_f32x##N(x); \
+    V finite = below_f32x##N(BL_ALL(0x1p127f), above_f32x##N(BL_ALL(-0x1p127f), y)); \
+    U bits = (U)BL_WHERE(N, size < 0x1p-126f, (V)((U)(size * 0x1p23f) - (23 << 23)), size) - 0x3f3504f3; \
+    /* |x| = 2^e m. For 0 and infinity, e is so far out that no y but 0 brings it back. */ \
+    W e = bl_convert(W, bl_convert(V, (I)bits >> 23)), m = bl_convert(W, (V)((bits & 0x7fffff) + 0x3f3504f3)); \
+    e += bl_convert(W, BL_WHERE(N, size == 0.0f, BL_ALL(-1.0f), (V)((size == INFINITY) & 0x3f800000))) * 1e60; \
+    /* ln m = 2 artanh(s), and exp(r), by their series. */ \
+    W s = (m - 1.0) / (m + 1.0), square = s * s, series = square * (1.0 / 13) + 1.0 / 11; \
+    _Pragma("GCC unroll 8") for (int k = 9; k > 0; k -= 2) series = series * square + 1.0 / k; \
+    W t = bl_convert(W, finite) * (e + s * series * 2.8853900817779268); \
+    W shifted = t + (0x1.8p52 + 1023), r = (t - (shifted - (0x1.8p52 + 1023))) * 0.6931471805599453; \
+    f64 factor = 1.0 / 362880; \
+    W power = factor - (W){0}; \
+    _Pragma("GCC unroll 16") for (int k = 9; k > 0; k--) power = power * r + (factor *= k); \
+    V z = bl_convert(V, power * (W)((u64x##N)shifted << 52)), rough = bl_convert(V, t); \
+    z = BL_WHERE(N, rough > 200.0f, BL_ALL(INFINITY), BL_WHERE(N, rough < -200.0f, (V){0}, z)); \
+    I is_whole = rint_f32x##N(finite) == finite; \
+    I is_odd = is_whole & (rint_f32x##N(finite * 0.5f) * 2.0f != finite); \
+    z = (V)((U)z | ((U)x & (U)is_odd & 0x80000000)); \
+    I is_undefined = (x != x) | (y != y) | ((x < 0.0f) & (x > -INFINITY) & ~is_whole); \
+    return BL_WHERE(N, (y == 0.0f) | (x == 1.0f), BL_ALL(1.0f), BL_WHERE(N, is_undefined, BL_ALL(NAN), z)); \
+  }
+
 /* x = n pi/2 + r; the quadrant, n + quarter_turns, picks +-sin(r) or +-cos(r). libm takes the
  * arguments that three terms of pi/2 cannot reduce, which is all of them without an FMA. */
 #define BL_SINUSOID(N, name, quarter_turns) \
@@ -191,15 +223,25 @@
 #define BL_SINUSOIDS(N, BYTES) BL_SINUSOID(N, sin, 0) BL_SINUSOID(N, cos, 1)
 
 #define BL_SCALAR(To, name, From) BL_INLINE To name(From x) { return name##x4(splat_##From##x4(x))[0]; }
+#define BL_SCALAR_OF_TWO(name) \
+  BL_INLINE f32 name(f32 x, f32 y) { return name##x4(splat_f32x4(x), splat_f32x4(y))[0]; }
 
 BL_INLINE f64 sigmoid_f64(f64 x) {
   f64 e = __builtin_exp(-__builtin_fabs(x));
   return (x < 0 ? e : 1) / (1 + e);
 }
 
-/* For each lane, the products of the low and of the high 16 bits, added. */
+#if defined(__AVX512VNNI__)
+#define BL_DOT_PAIRS __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#else
+#define BL_DOT_PAIRS __asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); sums += (__typeof__(sums))a
+#endif
+
+/* For each lane, `from` plus the products of the low and of the high 16 bits. */
 #define BL_PAIRS(N, BYTES) \
-  BL_INLINE i32x##N dot_pairs_i32x##N(i32x##N a, i32x##N b) { \
-    BL_IF_X86_REGISTER(BYTES, __asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a, ); \
-    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); \
+  BL_INLINE i32x##N dot_pairs_i32x##N(i32x##N a, i32x##N b, i32x##N from) { \
+    u32x##N sums = (u32x##N)from; \
+    BL_IF_X86_REGISTER(BYTES, BL_DOT_PAIRS; return (i32x##N)sums, ); \
+    sums += (u32x##N)((a << 16 >> 16) * (b << 16 >> 16)) + (u32x##N)((a >> 16) * (b >> 16)); \
+    return (i32x##N)sums; \
   }

@@ -107,16 +107,18 @@ class HoldOp(shared.Instruction):
 
 @irdl_op_definition
 class DotPairsOp(shared.PureOp):
-    """Each i32 is two signed halves. The product of the low ones, plus that of the high ones."""
+    """Each i32 is two signed halves. Adds the low ones' product and the high ones' to `sums`."""
 
     name = "simd.dot_pairs"
     lhs = operand_def()
     rhs = operand_def()
-    SYNTAX = "$lhs, $rhs"
+    sums = operand_def()
+    SYNTAX = "$lhs, $rhs, $sums"
 
     def verify_(self) -> None:
         is_vector = element_of(self.lhs) is I32 and lanes_of(self.lhs) > 1
-        require(is_vector and self.lhs.type == self.rhs.type, "it takes two like vectors of i32")
+        are_alike = self.lhs.type == self.rhs.type == self.sums.type
+        require(is_vector and are_alike, "it takes three like vectors of i32")
         self.expect(self.lhs.type)
 
 

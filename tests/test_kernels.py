@@ -42,6 +42,16 @@ def heads(x):
 
 
 CELLS = {
+    "interleaved": (lambda x: bl.stack([x, -x], axis=-1), normal(9, 37)),
+    "interleaved with a row": (
+        lambda x, y: bl.stack([bl.broadcast_to(y, x.shape), x * 2], axis=-1),
+        *(normal(5, 43), normal(5, 1)),
+    ),
+    "windows": (
+        lambda x: x.reshape(2, 37, 3, 7, 5, 7).transpose(0, 2, 4, 3, 5, 1) * 2,
+        normal(2, 37, 21, 35),
+    ),
+    "windows joined": (lambda x: x.transpose(0, 5, 1, 3, 2, 4) * 2, normal(2, 3, 5, 7, 7, 37)),
     "scalar": (lambda x: x * 2 + 1, normal()),
     "tail": (lambda x, y: bl.tanh(x) * y, normal(37, 19), normal(19)),
     "pieces": (lambda x: bl.exp(x) + bl.flip(x), normal(70001)),

@@ -161,6 +161,21 @@ def test_accuracy_in_ulps(machine):
 
 
 @machines()
+def test_pow_is_nearly_always_the_nearest_f32(machine):
+    """For results of all sizes, subnormal ones too, and for whole powers of whole numbers."""
+    rng, count = np.random.default_rng(0), 1 << 19
+    x = rng.integers(1, 0x7F800000, count, np.uint32).view(np.float32)
+    x[::3] = 1 + rng.normal(size=len(x[::3])) * 0.1
+    y = np.float32(rng.uniform(-149, 127.9, count) / np.log2(x.astype(np.float64) + 1e-12 * x))
+    x[:400], y[:400] = np.repeat(np.arange(-20, 20), 10), np.tile(np.arange(10), 40)
+    kernels = Kernels()
+    got = add_map(kernels, "pow", F32, F32, [x, y], machine.vector_bytes // 4)
+    kernels.run(machine)
+    true = x.astype(np.float64) ** y.astype(np.float64)
+    assert np.max(abs(got - true) / 2.0 ** np.maximum(np.frexp(true)[1] - 24, -149)) <= 0.51
+
+
+@machines()
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_16_bit_floats_convert_exactly(machine, dtype):
     """Every value widens, and every point between two of them rounds to the right one."""

@@ -530,8 +530,8 @@ def test_a_weight_at_an_odd_address_is_read_in_place(monkeypatch):
     """As `from_pretrained` maps them from a file."""
     weight = torch.frombuffer(bytearray(4 * 40 * 24 + 3), dtype=torch.float32, offset=3)
     weight = weight.view(40, 24).copy_(torch.randn(40, 24))
-    lent, addresses = segment.lent, []
+    lent, addresses = segment.Crossing.lent, []
     note = lambda *args: addresses.append((leaf := lent(*args)).buffer.address) or leaf
-    monkeypatch.setattr(segment, "lent", note)
+    monkeypatch.setattr(segment.Crossing, "lent", note)
     agree(lambda x: (x @ weight.T).tanh() @ weight + weight[3], random(9, 24), target="cpu")
     assert weight.data_ptr() in addresses

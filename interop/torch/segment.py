@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,18 +25,12 @@ from .bounded import at_sizes
 from .nodes import ADDRESSING, Memory, fake, is_number, source_line
 from .rules import pointwise
 from .rules.table import element, rule_for
-from .tensors import (
-    can_be_written,
-    crossing_order,
-    empty_as,
-    lent,
-    memory_of,
-    overlapping,
-    received,
-)
+from .tensors import Crossing, can_be_written, crossing_order, overlapping
 from .updates import Row, is_update, with_rows
 
 _EMPTY = np.dtype(np.int8)
+_MOST_KEPT = 128
+"""Sets of sizes whose crossings are remembered."""
 _NUMBER_TYPES = {torch.SymInt: bl.int64, torch.SymFloat: bl.float64, torch.SymBool: bl.bool}
 
 
@@ -45,6 +39,14 @@ class Untranslatable(Exception):
 
     def __init__(self, node: Node) -> None:
         self.node = node
+
+
+class _Crossings(NamedTuple):
+    inputs: Sequence[Crossing | None]
+    """None for a number."""
+    outputs: Sequence[Crossing]
+    tellers: Sequence[Any]
+    """An empty array for each dim, which tells its value."""
 
 
 class Segment:
@@ -67,6 +69,7 @@ class Segment:
         self.nodes, self.inputs, self.outputs, self._returned = nodes, inputs, outputs, returned
         tensors = [node for node in (*inputs, *outputs) if not is_number(node)]
         self._orders = {node: crossing_order(fake(node)) for node in tensors}
+        self._known_crossings: dict[tuple[int, ...], _Crossings] = {}
         self._written_in_place: list[int] = []
         self._divisions: list[Node] = []  # each has one more result: whether it divided by zero
         positions = {node: at for at, node in enumerate(inputs)}
@@ -105,17 +108,17 @@ class Segment:
 
     def __call__(self, values: Sequence[Any], sizes: Values) -> list[torch.Tensor]:
         assert self.executable is not None
-        program, orders = self.executable.program, self._orders
+        program = self.executable.program
         device = program.device
-        given, likes = (at_sizes([*map(fake, x)], sizes) for x in (self.inputs, self.outputs))
+        given, wanted, tellers = self._crossings(*(sizes[dim.name] for dim in self._dims))
         leaves = [
-            lent(_as_traced(x, like, node), orders[node], device) if node in orders else x
-            for x, like, node in zip(values, given, self.inputs, strict=True)
+            each.lent(_as_traced(x, each, node), device) if each else x
+            for x, each, node in zip(values, given, self.inputs, strict=True)
         ]
-        leaves += (np.empty((sizes[dim.name], 0), _EMPTY) for dim in self._dims)
-        made = {at: empty_as(likes[at]) for at in self._written_in_place}
+        leaves += tellers
+        made = {at: wanted[at].empty() for at in self._written_in_place}
         if isinstance(program, Compiled):
-            places = {at: memory_of(x, orders[self.outputs[at]], device) for at, x in made.items()}
+            places = {at: wanted[at].memory_of(x, device) for at, x in made.items()}
             if writable := set(self._updated.values()):
                 writable -= overlapping(leaves)
             results = program.run_into(leaves, places, writable)
@@ -126,11 +129,27 @@ class Segment:
                 place = "{}:{}: ".format(*line) if (line := source_line(node)) else ""
                 raise RuntimeError(f"{place}ZeroDivisionError: an integer was divided by zero")
         for at, input in self._updated.items():
-            made[at] = _updated(values[input], results[at], likes[at], orders[self.outputs[at]])
+            made[at] = _updated(values[input], results[at], wanted[at])
         return [
-            made[at] if at in made else received(x, like, orders[node], copy=node in self._returned)
-            for at, (x, like, node) in enumerate(zip(results, likes, self.outputs))
+            made[at] if at in made else each.received(x, copy=node in self._returned)
+            for at, (x, each, node) in enumerate(zip(results, wanted, self.outputs))
         ]
+
+    def _crossings(self, *values: int) -> _Crossings:
+        if (found := self._known_crossings.get(values)) is None:
+            sizes = {dim.name: n for dim, n in zip(self._dims, values)}
+            nodes = list(self._orders)
+            likes = at_sizes([*map(fake, nodes)], sizes)
+            made = {x: Crossing(like, self._orders[x]) for x, like in zip(nodes, likes)}
+            found = _Crossings(
+                [*map(made.get, self.inputs)],
+                [made[x] for x in self.outputs],
+                [np.empty((n, 0), _EMPTY) for n in values],
+            )
+            if len(self._known_crossings) >= _MOST_KEPT:
+                self._known_crossings.clear()
+            self._known_crossings[values] = found
+        return found
 
     def _trace(self, *arguments: Tracer) -> list[Any]:
         values: dict[Node, Any] = dict(zip(self.inputs, arguments))
@@ -190,16 +209,14 @@ def _trace_rows(rows: list[Row], values: Mapping[Node, Any]) -> dict[Node, Any]:
     return found
 
 
-def _updated(
-    tensor: torch.Tensor, result: Array, like: torch.Tensor, order: list[int]
-) -> torch.Tensor:
+def _updated(tensor: torch.Tensor, result: Array, crossing: Crossing) -> torch.Tensor:
     """An input with its new elements. They are copied if the kernels could not write it."""
     if result.buffer.address != tensor.data_ptr():
-        tensor.detach().copy_(received(result, like, order, copy=False))
+        tensor.detach().copy_(crossing.received(result, copy=False))
     return tensor
 
 
-def _as_traced(tensor: torch.Tensor, like: torch.Tensor, node: Node) -> torch.Tensor:
+def _as_traced(tensor: torch.Tensor, like: Crossing, node: Node) -> torch.Tensor:
     if tensor.shape != like.shape or tensor.dtype != like.dtype:
         given, traced = (f"{x.dtype} {list(x.shape)}" for x in (tensor, like))
         raise Error(

@@ -144,6 +144,8 @@ def _is_stencil(p: Problem) -> bool:
     summed, lanes = (p.extents[name] for name in ("oc" if p.gives == "input" else "co"))
     if not p.is_tuned or p.count(p.taps) == 1 or lanes == 1:
         return False
+    if p.dtype.accumulator is not p.dtype and min(summed, lanes) >= THIN:
+        return False  # packing widens an element once, and a stencil at each use
     if p.gives == "weight" and p.axes[-1].k.extent > MAX_GRADIENT_TAPS:
         return False
     if p.gives == "input" and any(axis.stride > 1 for axis in p.axes) and summed >= DEEP:

@@ -92,15 +92,34 @@ class Point:
         """Does all the loads that the stores need, and then the stores."""
         code = self.code
         self.values([arg for store in stores for arg in store.args])
+        pairs = {} if code.narrow else self._interleaved(stores)
         for store in stores:
             code.location = store.location or code.location
+            if store in pairs.values():
+                continue
             memory, offset, mask = self.memory[store.buffer], self.offset(store), self.guard(store)
             value = self.known[store.value]
+            if store in pairs:
+                odds = self.known[pairs[store].value]
+                runs.store_interleaved(code, value, odds, memory, offset, mask)
+                continue
             if store.kind:
                 value = code.apply(
                     store.kind, store.dtype, code.load(memory, offset, mask=mask), value
                 )
             runs.store(code, value, memory, offset, mask)
+
+    def _interleaved(self, stores: Sequence[Store]) -> dict[Store, Store]:
+        """For a store of every other element, as in a stack of two, that of those in between."""
+        plain = [x for x in stores if not (x.kind or x.symbols or x.access.guards)]
+        return {
+            even: odd
+            for even in (plain if len(plain) > 1 else ())
+            if even.dtype is not BOOL and runs.skips_one(self.code, self.offset(even))
+            for odd in plain
+            if odd.buffer is even.buffer and odd.offset == even.offset + 1
+            if sum(each.buffer is even.buffer for each in stores) == 2
+        }
 
     def _mask_of(self, node: Node) -> SSAValue | None:
         """The point's mask, unless that only tells lanes apart and the node is the same in all."""

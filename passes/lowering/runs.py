@@ -63,6 +63,30 @@ def store(
     _split(code, offset, 1, by_runs, lambda: code.store(value, memory, offset, mask) or [])
 
 
+def skips_one(code: Code, offset: Index) -> bool:
+    """Whether a vector's lanes are every other element."""
+    lanes = code.lanes_in(offset)
+    return lanes > 1 and code.lanes_in(offset - code.lane(lanes) * 2) == 1
+
+
+def store_interleaved(
+    code: Code,
+    evens: SSAValue,
+    odds: SSAValue,
+    memory: SSAValue,
+    offset: Index,
+    mask: SSAValue | None,
+) -> None:
+    """Two whole vectors in place of two scatters. `offset` is that of `evens`, and `skips_one`."""
+    lanes = code.lanes_in(offset)
+    start = offset - code.lane(lanes) * 2
+    for first in (0, lanes):
+        picks = [n // 2 + n % 2 * lanes for n in range(first, first + lanes)]
+        mixed = code.shuffle(code.splat(evens, lanes), code.splat(odds, lanes), picks)
+        own = mask and code.shuffle(code.splat(mask, lanes), code.splat(mask, lanes), picks)
+        code.store(mixed, memory, start + first, own)
+
+
 def _usual_stride(code: Code, offset: Index) -> int | None:
     """From lane 0 to lane 1 of the first vector; None unless runs could pay."""
     lanes = code.lanes_in(offset)

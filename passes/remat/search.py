@@ -41,10 +41,13 @@ MAX_TRIES = 4
 """For each variant."""
 MARGIN = 0.01
 """The share of a budget that the simulation leaves for scratch space and gaps, at first."""
-CHUNK_SHARES = ((0.55, 0.95), (0.3, 0.7), (0.15, 0.4))
-"""The shares of a budget that one chunk of a large tensor and one microbatch may take, in turn."""
+TENSOR_SHARE, MICROBATCH_SHARE = 0.55, 0.95
+"""The shares of a budget that one chunk of a large tensor and one microbatch may take, at first."""
 MINOR_SHARE = 1 / 256
 """A tensor with less than this share of the peak without a budget is never cut."""
+DEEP_CUT = 1 / 32
+"""Below this share of it, the whole batch would need a loop for each layer, and long to compile.
+Microbatches alone are then tried, if they leave little outside."""
 LEAN_SHARE = 0.02
 """Microbatches are taken to be the leanest, if they may need less than this share of it."""
 INSIDE_SHARES = (0.6, 0.35, 0.2, 0)
@@ -157,12 +160,18 @@ class _Search:
             if update_early(body.block, ten.replaced_by(self.function)):
                 self.start, self.early = body, Variant(self.function, body.clone(), self.target)
         yield self.early
-        for tensor, microbatch in CHUNK_SHARES:
-            if (limit := tensor * self.budget) <= self.least_limit:
-                yield from self.finest
-                return
-            yield from self._in_chunks(limit)
-            yield from self._in_microbatches(limit, microbatch * self.budget)
+        # Down to the finest, so that a budget sees all that a smaller one does.
+        limit, room = TENSOR_SHARE * self.budget, MICROBATCH_SHARE * self.budget
+        while limit > self.least_limit:
+            is_deep_cut = limit < DEEP_CUT * self.plain.unlimited.peak
+            if not is_deep_cut:
+                yield from self._in_chunks(limit)
+            microbatched = list(self._in_microbatches(limit, room))
+            if is_deep_cut and not any(each.outside < limit for each in microbatched):
+                yield from self._in_chunks(limit)
+            yield from microbatched
+            limit, room = limit / 2, room / 2
+        yield from self.finest
 
     @cached_property
     def finest(self) -> list[Variant]:

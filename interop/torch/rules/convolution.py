@@ -1,5 +1,6 @@
 """The table's rules for convolution and pooling."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from ....frontend import api as bl
 from ....frontend.array.convolution import convolve
 from ....nn import pooling
 from ....nn.windows import Window
-from .table import Unsupported, rule
+from .table import Unsupported, in_memory_order, rule
 
 
 def _window(weight: Any, stride: Any, padding: Any, dilation: Any) -> list[list[int]]:
@@ -41,6 +42,13 @@ def _convolution_backward(out: Any, grad: Any, x: Any, weight: Any, _: Any, *opt
     return dx, dw, bl.sum(grad, axis=(0, *range(2, grad.ndim)))
 
 
+def _adaptive_average(x: Any, counts: Sequence[int], like: Tensor) -> Any:
+    """What it stores between the axes lies in memory as `like` does."""
+    x, places = in_memory_order(x, like)
+    by_place = dict(zip(places[-len(counts) :], counts))
+    return bl.permute_dims(pooling.adaptive_average(x, [*map(by_place.get, range(x.ndim))]), places)
+
+
 def _pooling_rules(rank: int) -> None:
     def windows(x: Any, size: Any, stride=(), padding=0, dilation=1, ceil=False) -> list[Window]:
         options = stride or size, padding, dilation, ceil
@@ -69,11 +77,11 @@ def _pooling_rules(rank: int) -> None:
 
     @rule(f"_adaptive_avg_pool{rank}d")
     def adaptive_pool(out: Tensor, x: Any, counts: Any) -> Any:
-        return pooling.adaptive_average(x, out.shape[-rank:])
+        return _adaptive_average(x, out.shape[-rank:], out)
 
     @rule(f"_adaptive_avg_pool{rank}d_backward")
     def adaptive_pool_backward(out: Tensor, grad: Any, x: Any) -> Any:
-        return bl.vjp(lambda x: pooling.adaptive_average(x, grad.shape[-rank:]), x)[1](grad)[0]
+        return bl.vjp(lambda x: _adaptive_average(x, grad.shape[-rank:], out), x)[1](grad)[0]
 
 
 _pooling_rules(2)

@@ -1,7 +1,7 @@
 """The instructions that multiply: an FMA, a product of integers, or one of pairs of 16-bit ones.
 
-The last is x86's `vpmaddwd`, with two products in each 32-bit lane. A dot of narrow integers is
-rewritten for it, so that packing builds the pairs and the loops see a K of half the length:
+The last is VNNI's `vpdpwssd`, or else `vpmaddwd` and an addition: two products in each 32-bit lane.
+A dot of narrow integers is rewritten for it, so that packing builds the pairs and halves K:
 
     dot(a[k], b[k] over k)  ->  dot of pairs((a[2h], a[2h + 1]), (b[2h], b[2h + 1]) over h)
 """
@@ -32,8 +32,7 @@ def multiply_add(code: Code, left: SSAValue, right: SSAValue, sums: SSAValue) ->
 
 
 def multiply_add_pairs(code: Code, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
-    products = code.pure(simd.DotPairsOp, code.matched(left, right), sums.type)
-    return code.apply("add", I32, sums, products)
+    return code.pure(simd.DotPairsOp, code.matched(left, right, sums), sums.type)
 
 
 class _DotOfPairs(Dot):

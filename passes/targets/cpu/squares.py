@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
 
 from xdsl.ir import SSAValue
 
 from ....dialects.base import require
 from ....dialects.index import ZERO, Guard, Index, Var, magnitude
+from ....dialects.sizes import varies
 from ....dialects.target import Target
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import Form, Load, Nest, Node, extent_of, volume
+from ...nests import Addressed, Dataflow, Form, Load, Nest, Node, Store, extent_of, volume
 from ...rounding import ceil_div
 from ..ordering import spread
 from ..strategy import Choice
@@ -50,6 +52,10 @@ class Squares(CpuStrategy):
         """For elementwise work that loads along another axis than it stores along."""
         if form.kind != "cells" or len(nest.axes) < 2:
             return None
+        return cls._of_last_two(nest, target) or cls._of_last_two(_with_long_sides(nest), target)
+
+    @classmethod
+    def _of_last_two(cls, nest: Nest, target: Target) -> Choice | None:
         along = next(
             (a for a in nest.axes if all(s.offset.stride(a) == 1 for s in nest.stores)), None
         )
@@ -129,6 +135,35 @@ class Squares(CpuStrategy):
                 fetch_run(start, access, first, min(self.side, volume([run])), ZERO, 1)
 
 
+def _with_long_sides(nest: Nest) -> Nest:
+    """Joins the short axes that lie one inside another in the stores, and those in a lone load.
+
+    So cutting an image into windows, channels last, is a transpose of long rows.
+    """
+    if len(nest.loads) != 1 or nest.loads[0].access.guards:
+        return nest
+    along = _run_of(nest.axes, nest.stores)
+    down = _run_of((axis for axis in nest.axes if axis not in along), nest.loads)
+    if not (along and down) or len(along) == len(down) == 1:
+        return nest
+    runs = {Var(f"{run[0].name}_", volume(run)): run for run in (down, along)}
+    values = {
+        axis: at for side, run in runs.items() for axis, at in spread(run, side.index).items()
+    }
+    copies = Dataflow().copy(nest.nodes, values)
+    axes = (*(axis for axis in nest.axes if axis not in values), *runs)
+    return replace(nest, axes=axes, stores=tuple(cast(Store, copies[x]) for x in nest.stores))
+
+
+def _run_of(axes: Iterable[Var], accesses: Sequence[Addressed]) -> list[Var]:
+    """The axes along which all `accesses` are contiguous together, outermost first."""
+    fixed, run = [axis for axis in axes if not varies(axis.extent)], list[Var]()
+    follows = lambda axis: all(each.offset.stride(axis) == volume(run) for each in accesses)
+    while volume(run) < SIDE and (axis := next(filter(follows, fixed), None)):
+        run.insert(0, axis)
+    return run
+
+
 def _crossing_loads(nest: Nest, down: Var, along: Var) -> list[Load]:
     """The loads that are contiguous along `down`, and jump along `along`."""
     return [
@@ -136,5 +171,6 @@ def _crossing_loads(nest: Nest, down: Var, along: Var) -> list[Load]:
         for load in nest.loads
         if not load.symbols
         and load.offset.stride(down) == 1
-        and magnitude(load.offset.stride(along) or 0) > 2
+        and along in load.axes
+        and ((jump := load.offset.stride(along)) is None or magnitude(jump) > 2)
     ]

@@ -33,8 +33,8 @@ simd.kernel @memory(%x: memref<64xbf16>, %flags: memref<64xi1>, %y: memref<64xui
   simd.evict
   // CHECK-NEXT: %held = simd.hold %v : vector<4xi32>
   %held = simd.hold %v : vector<4xi32>
-  // CHECK-NEXT: %pairs = simd.dot_pairs %held, %g : vector<4xi32>
-  %pairs = simd.dot_pairs %held, %g : vector<4xi32>
+  // CHECK-NEXT: %pairs = simd.dot_pairs %held, %g, %held : vector<4xi32>
+  %pairs = simd.dot_pairs %held, %g, %held : vector<4xi32>
   // CHECK-NEXT: %bad = simd.any %m : i1
   %bad = simd.any %m : i1
   // CHECK-NEXT: scf.if %bad {
