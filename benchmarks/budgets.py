@@ -3,7 +3,7 @@
 vocabulary  a small GPT whose logits are nearly all of its memory
 updates     twelve wide layers whose gradients are, with SGD, AdamW and LAMB
 ladder      `deep` at 15 budgets
-refusals    how long each of those takes to refuse a budget of 1 MiB
+refusals    how long each of those takes to refuse 1 MiB, and a budget just below its least
 """
 
 import argparse
@@ -125,10 +125,11 @@ def refusals(options):
     rows = []
     for name, build in builders.items():
         with tempfile.TemporaryDirectory() as os.environ["BACKLIT_CACHE_DIR"]:
-            (plain, _), (refusal, least) = (seconds(build(budget)) for budget in (None, MIB))
-        times = (f"{x:.1f}" for x in (plain, refusal, refusal / plain, least / MIB))
-        rows.append([name, *times])
-    show("From an empty cache", ["", "compile, s", "refusal, s", "times", "least, MiB"], rows)
+            (plain, _), (far, least) = (seconds(build(budget)) for budget in (None, MIB))
+            near, _ = seconds(build(int(0.9 * least)))
+        rows.append([name, *(f"{x:.1f}" for x in (least / MIB, plain, far, near))])
+    header = ["", "least, MiB", "compile, s", "refusing 1 MiB", "refusing 0.9 of the least"]
+    show("From an empty cache", header, rows)
 
 
 JOBS = {job.__name__: job for job in (vocabulary, updates, ladder, refusals)}

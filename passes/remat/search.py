@@ -45,6 +45,8 @@ TENSOR_SHARE, MICROBATCH_SHARE = 0.55, 0.95
 """The shares of a budget that one chunk of a large tensor and one microbatch may take, at first."""
 MINOR_SHARE = 1 / 256
 """A tensor with less than this share of the peak without a budget is never cut."""
+NEAR_FINEST = 4
+"""Chunks of up to this many times that are not worth a try of their own."""
 DEEP_CUT = 1 / 32
 """Below this share of it, the whole batch would need a loop for each layer, and long to compile.
 Microbatches alone are then tried, if they leave little outside."""
@@ -162,7 +164,7 @@ class _Search:
         yield self.early
         # Down to the finest, so that a budget sees all that a smaller one does.
         limit, room = TENSOR_SHARE * self.budget, MICROBATCH_SHARE * self.budget
-        while limit > self.least_limit:
+        while limit > NEAR_FINEST * self.least_limit:
             is_deep_cut = limit < DEEP_CUT * self.plain.unlimited.peak
             if not is_deep_cut:
                 yield from self._in_chunks(limit)
