@@ -38,8 +38,9 @@
 /* Widening converts lanes in halves in GCC 12, where one instruction would do. */
 #define BL_WIDEN(N, BYTES, instruction, portable) \
   BL_IF_X86(BL_IF_REGISTER_##BYTES(({ U wide; __asm__(instruction " %1, %0" : "=v"(wide) : "v"(BL_PADDED(N, x))); wide; }), portable), portable)
+/* Four lanes fill half a register. Through a wider union they would pass through memory, and stall. */
 #define BL_PADDED(N, x) \
-  ((union { u16x##N some; u16 __attribute__((vector_size(N < 8 ? 16 : 2 * N))) all; }){x}).all
+  __builtin_choose_expr(N == 4, ((u64 __attribute__((vector_size(16)))){bl_bitcast(u64, x)}), x)
 
 #define BL_HALVES(N, BYTES) \
   BL_INLINE f32x##N widen_bf16x##N(bf16x##N x) { \
