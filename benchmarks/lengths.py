@@ -89,9 +89,12 @@ def sample(options):
     prompt = np.int32(tokenizer.encode("The compiler"))
     (seconds,) = medians([lambda: sampler(params, prompt, 0)], options.runs)
     weights = sum(4 * x.size for name, x in params.items() if name != "wpe.weight")
-    cpu = machine.cpu(THREADS)
-    token, floor = seconds / NEW_TOKENS, weights / cpu.bandwidth
-    print(f"{cpu}\na token: {token * 1e3:.2f} ms, {token / floor:.2f} of reading the weights once")
+    token = seconds / NEW_TOKENS
+    print(f"a token: {token * 1e3:.2f} ms")
+    for reads_only, kind in ((True, "reads alone"), (False, "reads and writes")):
+        rate = machine.cpu(THREADS, reads_only=reads_only).bandwidth
+        times = f"{token * rate / weights:.2f} of reading the weights once"
+        print(f"  {times} at {rate / 1e9:.0f} GB/s, the rate of {kind}")
 
 
 def generate_job(compiles, options):

@@ -30,6 +30,18 @@ double multiply_add(long rounds, float *data) {
   return 2.0 * LANES * SUMS * rounds;
 }
 
+// Reads `data` as eight streams, which is faster than one. Returns the number of bytes.
+double scan(long count, float *data) {
+  long length = count / 8 / LANES - 37;  // so that the streams fall into different cache sets
+  vector *x = (vector *)data, sums[8] = {0};
+  for (long i = 0; i < length; i++) {
+#pragma GCC unroll 8
+    for (int stream = 0; stream < 8; stream++) sums[stream] += x[stream * length + i];
+  }
+  for (int stream = 0; stream < 8; stream++) x[stream] = sums[stream] / (float)length;
+  return 8.0 * sizeof(vector) * length;
+}
+
 // Reads both halves of `data` and writes the first. Returns the number of bytes that it moved.
 double stream(long count, float *data) {
   long half = count / 2 / LANES;

@@ -37,7 +37,8 @@ def best_rate(work, clock=time.perf_counter, repeats=25):
     return max(rates)
 
 
-def cpu(threads, clock=time.perf_counter):
+def cpu(threads, clock=time.perf_counter, reads_only=False):
+    """The bandwidth is that of an update in place, which counts its writes, or of reading alone."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         source, built = Path(__file__).with_name("limits.c"), Path(folder, "limits.so")
@@ -56,7 +57,9 @@ def cpu(threads, clock=time.perf_counter):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     name = f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"
     flops = rate(library.multiply_add, 8_000_000, 1024)
-    return Machine(name, flops, rate(library.stream, share, share + 16))
+    return Machine(
+        name, flops, rate(library.scan if reads_only else library.stream, share, share + 16)
+    )
 
 
 def gpu():

@@ -28,6 +28,8 @@ MOST_ROWS = 8
 """With more, each element of the matrix is used often enough to pay for packing it."""
 SHORTEST_SIDE = 32
 """Of the matrix. With a shorter one, the ends of the loops outweigh their middles."""
+STREAMS = 8
+"""Columns that one row is multiplied by at once. A Xeon reads eight streams faster than four."""
 TILE_COLUMNS = 4
 """With vectors along K. So many streams keep the memory busy, and their sums fill a vector."""
 SUMS_BYTES = 128 << 10
@@ -79,6 +81,8 @@ class Thin(Blocking, CpuStrategy):
         vectors = (
             min(TILE_COLUMNS, lanes) if along_k or rows <= 2 else 3 if rows <= 4 or rows > 6 else 2
         )
+        if along_k and rows == 1:
+            vectors = min(STREAMS, lanes)
         free = target.registers - 1  # beside the sums, a step holds all vectors of one operand
         most_rows = free // (vectors + 1) if along_k else free // vectors - 1
         tile_rows = ceil_div(rows, ceil_div(rows, most_rows))
