@@ -15,6 +15,7 @@ import backlit as bl
 from backlit.dialects.parsing import to_text
 from backlit.dialects.target import target_of
 from backlit.passes.stages import lower
+from backlit.passes.targets.cuda import stencil
 from backlit.passes.targets.cuda.matmul import choice
 
 F16, BF16, F64 = np.float16, bl.bfloat16, np.float64
@@ -338,3 +339,39 @@ def test_attention_has_no_bank_conflict(dtype, head):
     kernels = [each for each in executable.profile(*qkv) if each.name.startswith("attention")]
     assert [each.counters["bank_conflicts"] for each in kernels] == [0, 0]
     assert all(each.counters["shared_requests"] for each in kernels)
+
+
+def depthwise(stride=1, dilation=1):
+    def convolve(x, w):
+        options = {"padding": w.shape[-1] // 2, "stride": stride, "dilation": dilation}
+        return bl.nn.conv2d(x, w, groups=x.shape[1], **options)
+
+    def with_gradients(x, w):
+        y, pull = bl.vjp(convolve, x, w)
+        return bl.maximum(y, 0), *pull(y)
+
+    return with_gradients
+
+
+@pytest.mark.parametrize("tile", [1, 4])
+def test_stencils(cuda_target, tile, monkeypatch):
+    monkeypatch.setattr(stencil, "FILLING_BLOCKS", 0 if tile > 1 else 1 << 20)
+    x, wanted = small_integers(2, 5, 11 + tile, 13), rf"stencil\(inner = 2, tile = {tile}"
+    cases = [
+        (wanted, depthwise(), x, small_integers(5, 1, 7, 7)),
+        (wanted, depthwise(stride=2), x, small_integers(5, 1, 3, 3)),
+        (wanted, depthwise(dilation=2), x.astype(BF16), small_integers(5, 1, 3, 3, dtype=BF16)),
+        (wanted, lambda x: bl.nn.avg_pool2d(x, 5, stride=1, padding=2), x),
+    ]
+    check(cuda_target, cases)
+
+
+def test_a_stencil_over_an_image_whose_sizes_vary(cuda_target, monkeypatch):
+    monkeypatch.setattr(stencil, "FILLING_BLOCKS", 0)
+    axes = {"x": {0: bl.Dim("b", max=3), 2: bl.Dim("h", max=15), 3: bl.Dim("w", max=12)}}
+    f, w = bl.jit(depthwise(), target=cuda_target, dynamic_axes=axes), small_integers(4, 1, 3, 3)
+    for shape in ((3, 4, 15, 12), (2, 4, 6, 7), (1, 4, 1, 1)):
+        x = small_integers(*shape)
+        for got, want in zip(f(x, w), bl.jit(depthwise(), target="numpy")(x, w), strict=True):
+            np.testing.assert_array_equal(got, want)
+    assert any("stencil(inner = 2, tile = 4" in each for each in schedules(f.compile(x, w)))

@@ -40,7 +40,7 @@ class Scales:
             return None
         if not self.target.is_cuda and _walks_tall_columns(merged):
             return "its columns are too long to stay in the cache between passes"
-        if not self.target.is_cuda and _spoils_stencil(merged, first, second):
+        if _spoils_stencil(merged, first, second):
             return "a stencil takes only elementwise work on its own axes"
         whole, a, b = map(self._estimate, (merged, first, second))
         if whole is None or a is None or b is None or whole.cycles <= a.cycles + b.cycles:

@@ -13,6 +13,7 @@ from .pieces import CudaPieces
 from .rank_sort import RankSort
 from .rows import Rows
 from .scatter import OwnedScatter, SerialScatter
+from .stencil import Stencil
 from .transpose import Transpose
 
 BACKEND = Backend[CudaStrategy](
@@ -24,6 +25,7 @@ BACKEND = Backend[CudaStrategy](
         Matmul,
         GroupedMatmul,
         RankSort,
+        Stencil,
         Rows,
         Cumulation,
         OwnedScatter,
