@@ -22,11 +22,18 @@ KERNEL = re.compile(r'^extern "C" __global__ .*?^}$', re.MULTILINE | re.DOTALL)
 BATCH_CHARACTERS = 100_000
 
 
-def cached_kernels():
+def cached_sources():
+    """Those that were generated, and the runtime's own, whose kernels need their structs."""
+    entries = filter(None, map(cache.read, cache.entries()))
+    texts = {files["kernels.cu"].decode() for files in entries if "kernels.cu" in files}
+    own = {text for text in texts if "BL_HAS_CONDITIONALS" in text}
+    return sorted(texts - own), sorted(own)
+
+
+def kernels_of(texts):
     """A header for them all, and the distinct kernels, shortest first and without their names."""
     header, aliases, kernels = "", set(), set()
-    for files in filter(None, map(cache.read, cache.entries())):
-        text = files.get("kernels.cu", b"").decode()
+    for text in texts:
         aliases |= set(re.findall(r"^typedef Vector<.*\n", text, re.MULTILINE))
         header = header or re.split(r"^typedef Vector<|^// grid", text, flags=re.MULTILINE)[0]
         for kernel in KERNEL.findall(text):
@@ -70,7 +77,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=float("inf"), help="when to stop")
     deadline = time.monotonic() + parser.parse_args().seconds
-    header, kernels = cached_kernels()
+    generated, own = cached_sources()
+    header, kernels = kernels_of(generated)
     if not kernels:
         return f"there is no CUDA source in {cache.directory()}; run the tests first"
     novel, rest = by_novelty(kernels)
@@ -85,6 +93,9 @@ def main():
         return len(batch)
 
     try:
+        for text in own:
+            for capability in CAPABILITIES:
+                compiler.compile(text, capability)
         with ThreadPoolExecutor(usable_cores()) as threads:
             done = sum(
                 threads.map(lambda batch: compile_batch(batch, float("inf")), batches(novel))
