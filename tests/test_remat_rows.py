@@ -15,6 +15,9 @@ from test_remat import (
 )
 
 import backlit as bl
+from backlit.passes.remat.axes import follow, makers, row_cuts
+from backlit.passes.remat.chunking import Chunking
+from backlit.passes.remat.phase import write_phases
 
 
 def language_loss(params, tokens):
@@ -45,6 +48,17 @@ def test_a_loss_in_chunks_gives_the_same_gradients(shape):
     fitted = rematerialized(module, MIB)
     assert ops_named(fitted, "ten.scan") and measure(fitted)[0] <= MIB
     assert_trees_close(run_module(fitted, *args), run_module(module, *args), 1e-5)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_chunk_of_attention_may_have_one_query(steps):
+    args = weights((2, 9, 8), (2, 7, 8), (2, 7, 8))
+    module = staged_module(bl.nn.attention, *args, passes=BEFORE_REMAT)
+    expected, (op,) = run_module(module, *args), ops_named(module, "ten.attention")
+    cuts = follow(makers(op.results[0], 1, row_cuts), row_cuts)
+    write_phases(Chunking(op.parent, cuts, 9, steps))
+    assert ops_named(module, "ten.scan")
+    assert_trees_close([bl.compile(module, target="cpu")(*args)], expected, 1e-5)
 
 
 def test_rows_that_vary_run_in_chunks():

@@ -30,11 +30,15 @@ class DecomposeAttention(ModulePass):
     all: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for each in [each for each in op.walk() if isinstance(each, ten.Attending)]:
-            if self.all or each.is_degenerate:
-                ops = inline(each, decomposed(each))
-                if RECOMPUTED in each.attributes:
-                    mark_recomputed(ops)
+        decompose_attention(op.body.block, self.all)
+
+
+def decompose_attention(block: Block, everywhere: bool = False) -> None:
+    for each in [each for each in block.walk() if isinstance(each, ten.Attending)]:
+        if everywhere or each.is_degenerate:
+            ops = inline(each, decomposed(each))
+            if RECOMPUTED in each.attributes:
+                mark_recomputed(ops)
 
 
 def decomposed(op: ten.Attending) -> Block:

@@ -14,6 +14,7 @@ from ...dialects.interfaces import (
     bodies_of,
 )
 from ...dialects.types import I64, dtype_of, layout_of, shape_of, tensor
+from ..attention.decomposition import decompose_attention
 from ..costs import is_view
 from ..editing import ancestors, body_ops, copy, erase, mark_recomputed, rewire, splat_of, users
 from .axes import chunk_shape
@@ -42,6 +43,7 @@ def write_phases(chunking: Chunking) -> None:
         erase(op)
     for op in order:
         block.insert_op_before(block.detach_op(op), untouched[-1])
+    decompose_attention(block)  # a chunk may have a single query
 
 
 def _running_sums(chunking: Chunking) -> dict[SSAValue, Operation]:
