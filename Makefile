@@ -11,11 +11,11 @@ PIP = $(VENV)/bin/python -m pip install --quiet
 
 .PHONY: help demo test test-all test-gpu lint format docs pytest nvrtc lit fuzz stablehlo clean
 .PHONY: bench-control-flow bench-models bench-ops bench-against bench-attention torch-ops torch-programs bench-lengths
-.PHONY: bench-routing
+.PHONY: bench-routing bench-budgets
 .PHONY: bench bench-odd bench-matmul bench-latency bench-memory bench-distributed bench-torch bench-gpu
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.base ## train a small GPT and print what it writes
 	$(VENV)/bin/python examples/gpt.py
@@ -78,7 +78,7 @@ torch-programs: $(VENV)/.dev ## 2,000 random PyTorch programs, against eager; TO
 	PYTHONPATH=tests $(VENV)/bin/python -m torch_conformance.programs --jobs $(JOBS) $(TORCH_FLAGS)
 
 bench: $(VENV)/.bench ## time backlit beside PyTorch, torch.compile and JAX
-	$(VENV)/bin/python benchmarks/run.py --chart docs/speed.svg $(BENCH_FLAGS)
+	$(VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
 
 bench-models: $(VENV)/.bench ## real models through torch.compile, beside eager and Inductor
 	$(VENV)/bin/python benchmarks/models.py $(BENCH_FLAGS)
@@ -112,6 +112,9 @@ bench-routing: $(VENV)/.bench ## sorts, searches and grouped matmuls, beside eag
 
 bench-memory: $(VENV)/.bench ## step time against memory, under budgets
 	$(VENV)/bin/python benchmarks/memory.py $(BENCH_FLAGS)
+
+bench-budgets: $(VENV)/.bench ## what budgets cost in flops, step time and compile time
+	$(VENV)/bin/python benchmarks/budgets.py $(BENCH_FLAGS)
 
 bench-distributed: $(VENV)/.bench ## two ranks beside DistributedDataParallel
 	$(VENV)/bin/python benchmarks/distributed.py $(BENCH_FLAGS)

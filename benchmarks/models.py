@@ -36,7 +36,8 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-TURNS = 3
+TURNS = 12
+"""Many short ones, since a shared host changes its speed within seconds."""
 
 
 class Failure(Exception):
