@@ -237,6 +237,7 @@ SIZES = {
                   (100, 256, 1024, 2), (131072, 1024), (24, 1024, 4096), half=True),
 }
 # fmt: on
+SIZES["bf16"] = {name: replace(SIZES["standard"][name], half=True) for name in ("mlp", "gpt")}
 SIZES["gpu"]["gpt2"] = Gpt(16, 1024, 768, 12, 12, 50257, trains=True, half=True)
 
 

@@ -176,6 +176,11 @@ class CPrinter(Printer):
     def print_dot_pairs(self, op: simd.DotPairsOp) -> None:
         self.define(op.result, self.call("dot_pairs", op.result, *(self[x] for x in op.operands)))
 
+    @prints(simd.ViewOp)
+    def print_view(self, op: simd.ViewOp) -> None:
+        pointer = f"{self.element_name(op.result)} *{self.name(op.result, 'p')}"
+        self.line(f"{pointer} = (void *){self[op.buffer]};")
+
     @prints(simd.HoldOp)
     def print_hold(self, op: simd.HoldOp) -> None:
         element, lanes = register_of(op.result.type)

@@ -238,11 +238,22 @@ BL_INLINE f64 sigmoid_f64(f64 x) {
 #define BL_DOT_PAIRS __asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); sums += (__typeof__(sums))a
 #endif
 
-/* For each lane, `from` plus the products of the low and of the high 16 bits. */
+#if defined(__AVX512BF16__)
+#define BL_DOT_BF16_PAIRS __asm__("vdpbf16ps %2, %1, %0" : "+v"(from) : "v"(a), "v"(b)); return from
+#else
+#define BL_DOT_BF16_PAIRS
+#endif
+
+/* For each lane, `from` plus the products of the low and of the high 16 bits: integers, or bf16. */
 #define BL_PAIRS(N, BYTES) \
   BL_INLINE i32x##N dot_pairs_i32x##N(i32x##N a, i32x##N b, i32x##N from) { \
     u32x##N sums = (u32x##N)from; \
     BL_IF_X86_REGISTER(BYTES, BL_DOT_PAIRS; return (i32x##N)sums, ); \
     sums += (u32x##N)((a << 16 >> 16) * (b << 16 >> 16)) + (u32x##N)((a >> 16) * (b >> 16)); \
     return (i32x##N)sums; \
+  } \
+  BL_INLINE f32x##N dot_pairs_f32x##N(i32x##N a, i32x##N b, f32x##N from) { \
+    BL_IF_X86_REGISTER(BYTES, BL_DOT_BF16_PAIRS, ); \
+    from = fma_f32x##N((f32x##N)(a & ~0xffff), (f32x##N)(b & ~0xffff), from); \
+    return fma_f32x##N((f32x##N)(a << 16), (f32x##N)(b << 16), from); \
   }

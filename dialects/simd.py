@@ -15,8 +15,8 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, r
 
 from . import shared
 from .base import Int, require
-from .registers import element_of, lanes_of
-from .types import I32, I64
+from .registers import check_buffer, element_of, lanes_of, register
+from .types import F32, I32, I64, count_of
 
 
 @irdl_op_definition
@@ -107,7 +107,10 @@ class HoldOp(shared.Instruction):
 
 @irdl_op_definition
 class DotPairsOp(shared.PureOp):
-    """Each i32 is two signed halves. Adds the low ones' product and the high ones' to `sums`."""
+    """Each i32 is two halves. Adds the low ones' product and the high ones' to `sums`.
+
+    The halves are signed integers, or bf16 if the sums are f32. Then subnormals may count as zero.
+    """
 
     name = "simd.dot_pairs"
     lhs = operand_def()
@@ -117,9 +120,25 @@ class DotPairsOp(shared.PureOp):
 
     def verify_(self) -> None:
         is_vector = element_of(self.lhs) is I32 and lanes_of(self.lhs) > 1
-        are_alike = self.lhs.type == self.rhs.type == self.sums.type
-        require(is_vector and are_alike, "it takes three like vectors of i32")
-        self.expect(self.lhs.type)
+        require(is_vector and self.lhs.type == self.rhs.type, "it takes two like vectors of i32")
+        allowed = (register(each, lanes_of(self.lhs)) for each in (I32, F32))
+        require(self.sums.type in allowed, "the sums must be as many i32 or f32")
+        self.expect(self.sums.type)
+
+
+@irdl_op_definition
+class ViewOp(shared.PureOp):
+    """The memory of a buffer as elements of another type."""
+
+    name = "simd.view"
+    buffer = operand_def()
+    SYNTAX = "$buffer"
+
+    def verify_(self) -> None:
+        before, after = (
+            check_buffer(x.type).bytes * count_of(x) for x in (self.buffer, self.result)
+        )
+        require(after <= before, f"the view has {after} bytes, but the buffer only {before}")
 
 
 SHARED = shared.stamp("simd")
@@ -134,6 +153,7 @@ Simd = Dialect(
         EvictOp,
         HoldOp,
         DotPairsOp,
+        ViewOp,
         *SHARED.values(),
     ],
 )

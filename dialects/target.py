@@ -48,6 +48,8 @@ class Target:
     """Bytes that a core reads in a cycle from the shared cache: L3, or on CUDA L2."""
     memory_bandwidth: int = 8
     """Bytes that each core reads from memory in a cycle, while all of them do."""
+    bf16_pairs: int = 0
+    """On a CPU, 1 if it multiplies and adds two pairs of bf16 as fast as one pair of f32."""
 
     @property
     def is_cuda(self) -> bool:
@@ -100,7 +102,10 @@ class Target:
         for name in ("vector_units", "l2_bytes", "l3_bytes", "cache_bandwidth", "memory_bandwidth"):
             if not 1 <= getattr(self, name) <= MAX_AMOUNT:
                 return f"a target's {name} is from 1 to {MAX_AMOUNT}"
-        return None if self.fma in (0, 1) else "a target's fma is 0 or 1"
+        for name in ("fma", "bf16_pairs"):
+            if getattr(self, name) not in (0, 1):
+                return f"a target's {name} is 0 or 1"
+        return None
 
     def attach(self, module: ModuleOp) -> None:
         module.attributes[TargetAttr.name] = TargetAttr(self)
@@ -118,7 +123,7 @@ CUDA = Target(
 """An H100, with only the instructions that every GPU has."""
 HOPPER = replace(CUDA, sm=90)
 DEFAULTS = {"cpu": Target(), "cuda": CUDA}
-OWN_FIELDS = {"cpu": ("fma", "l3_bytes", "slow_l3"), "cuda": ("sm",)}
+OWN_FIELDS = {"cpu": ("fma", "bf16_pairs", "l3_bytes", "slow_l3"), "cuda": ("sm",)}
 """The fields that mean nothing for the other kind."""
 
 

@@ -38,6 +38,7 @@ class SetTarget(ModulePass):
     cache_bandwidth: int | None = None
     memory_bandwidth: int | None = None
     slow_l3: int | None = None
+    bf16_pairs: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         stated = target_of(op)

@@ -1,4 +1,4 @@
-"""The CPU's thin products and its products of integers, against NumPy.
+"""The CPU's thin products and its products of integers and of bf16, against NumPy.
 
 The operands are small whole numbers, so every order of summing gives exactly the same.
 """
@@ -92,7 +92,7 @@ def test_a_cache_and_rows_that_vary():
     ("dtype", "k", "in_pairs"),
     [
         (np.int8, 1400, True),
-        (np.int16, 21, False),
+        (np.int16, 21, True),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [(np.uint8, 70, True), (np.int16, 6, True), (np.uint16, 64, False)]
@@ -113,6 +113,60 @@ def test_integers_sum_in_32_bits(dtype, k, in_pairs):
     arguments = any_numbers(19, k), any_numbers(k, 35), any_numbers(43, k)
     executable = exactly(products, *arguments, strategy="product")
     assert ("simd.dot_pairs" in executable.ir("simd")) == in_pairs
+
+
+def in_f32(a, b):
+    return bl.matmul(a, b, dtype=bl.float32)
+
+
+@pytest.mark.parametrize("k", [2700, 37, pytest.param(4, marks=pytest.mark.slow)])
+def test_bf16_in_pairs_in_every_layout(k, cpu_with):
+    def products(xp, a, b, turned_a, turned_b):
+        pairs = itertools.product([a, turned_a.T], [b, turned_b.T])
+        shifted = (a[:, 1:], b[1:]), (a + 1, b + 2)  # the zero that ends an odd K must stay 0
+        multiply = in_f32 if xp is bl else lambda x, y: np.float32(x) @ np.float32(y)
+        return [multiply(x, y) for x, y in (*pairs, *shifted)]
+
+    cpu_with(bf16_pairs=1)
+    shapes = (19, k), (k, 35), (k, 21), (43, k)
+    arguments = [whole(*shape, dtype=ml_dtypes.bfloat16) for shape in shapes]
+    text = exactly(products, *arguments, strategy="product").ir("simd")
+    assert "simd.dot_pairs" in text and "math.fma" not in text
+    assert ("simd.view" in text) == (k % 2 == 0)
+
+
+def test_a_pair_of_bf16_is_not_read_as_a_number(cpu_with):
+    """As an f32, a pair with an infinity is a signalling NaN, and one with a zero is subnormal."""
+    cpu_with(bf16_pairs=1)
+    a, b = np.ones((16, 8), ml_dtypes.bfloat16), np.ones((8, 16), ml_dtypes.bfloat16)
+    a[0, 1], a[1, 2], a[2, 3], b[5, 3] = np.inf, -np.inf, 0, 0
+
+    def products(xp, a, b):
+        multiply = in_f32 if xp is bl else lambda x, y: np.float32(x) @ np.float32(y)
+        return multiply(a, b), multiply(b.T, a.T), multiply(xp.full(a.shape, np.inf, a.dtype), b)
+
+    with np.errstate(invalid="ignore"):
+        exactly(products, a, b, strategy="product")
+
+
+def test_bf16_in_pairs_over_a_k_that_varies_and_rows_that_are_gathered(cpu_with):
+    cpu_with(bf16_pairs=1)
+    length = bl.Dim("length", max=700)
+
+    def products(a, b, table, rows):
+        return in_f32(a.T, b), in_f32(table[rows - 100].T, b)
+
+    axes = {n: {0: length} for n in (0, 1, 3)}
+    compiled = bl.jit(products, target="cpu", dynamic_axes=axes)
+    table = whole(9, 24, dtype=ml_dtypes.bfloat16)
+    for k in (1, 2, 33, 699, 700):
+        a, b = (whole(k, n, dtype=ml_dtypes.bfloat16) for n in (20, 48))
+        rows = whole(k, dtype=np.int32) + 103
+        executable = compiled.compile(a, b, table, rows)
+        executable.fill_arena()
+        for got, left in zip(executable(a, b, table, rows), (a, table[rows - 100]), strict=True):
+            np.testing.assert_array_equal(got, np.float32(left).T @ np.float32(b))
+    assert "pairs = 1" in executable.ir("kern")
 
 
 def test_a_transposed_left_operand_in_panels_for_rows_and_a_k_that_vary():

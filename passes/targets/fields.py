@@ -57,6 +57,8 @@ class Field(NamedTuple):
     name: str
     type: type[int]
     allowed: Between | OneOf
+    default: int | None
+    """A field that has one is left out of IR while it has that value."""
 
     def read(self, value: int) -> int:
         """The integer of a schedule as a value of this field's type."""
@@ -74,15 +76,18 @@ def fields_of(strategy: Any) -> tuple[Field, ...]:
     hints, declared = get_type_hints(strategy, include_extras=True), dataclasses.fields(strategy)
     ordered = [each for each in declared if not each.kw_only]
     ordered += [each for each in reversed(declared) if each.kw_only]
-    return tuple(_field(each.name, hints[each.name]) for each in ordered)
+    return tuple(
+        Field(x.name, *_values(hints[x.name]), x.default if isinstance(x.default, int) else None)
+        for x in ordered
+    )
 
 
-def _field(name: str, hint: Any) -> Field:
+def _values(hint: Any) -> tuple[type[int], Between | OneOf]:
     if get_origin(hint) is Annotated:
-        return Field(name, *get_args(hint))
+        return get_args(hint)
     if hint is bool:
-        return Field(name, bool, OneOf((0, 1)))
+        return bool, OneOf((0, 1))
     if hint is int:
-        return Field(name, int, Between(1))
-    assert issubclass(hint, IntEnum), f"the field '{name}' cannot be written as an integer"
-    return Field(name, hint, OneOf(tuple(map(int, hint))))
+        return int, Between(1)
+    assert issubclass(hint, IntEnum), f"a field of the type {hint} cannot be written as an integer"
+    return hint, OneOf(tuple(map(int, hint)))

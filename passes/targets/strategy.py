@@ -43,7 +43,8 @@ class Strategy:
         """Raises `VerifyException` for a field that is unknown, missing, repeated or invalid."""
         given, known = dict(schedule.fields), {each.name: each for each in fields_of(cls)}
         faults = [f"there is no field '{name}'" for name in given if name not in known]
-        faults += [f"'{name}' is missing" for name in known if name not in given]
+        needed = (name for name, each in known.items() if each.default is None)
+        faults += [f"'{name}' is missing" for name in needed if name not in given]
         if faults:
             raise VerifyException(f"{faults[0]}; '{cls.name}' takes {', '.join(known)}")
         require(len(given) == len(schedule.fields), "a field is given twice")
@@ -51,8 +52,8 @@ class Strategy:
 
     @property
     def schedule(self) -> NestSchedule:
-        names = (each.name for each in fields_of(type(self)))
-        return NestSchedule(self.name, tuple((name, int(getattr(self, name))) for name in names))
+        values = ((each, int(getattr(self, each.name))) for each in fields_of(type(self)))
+        return NestSchedule(self.name, tuple((x.name, n) for x, n in values if n != x.default))
 
 
 class Choice(NamedTuple):

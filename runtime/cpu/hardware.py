@@ -39,7 +39,9 @@ def host_target() -> Target:
         vector_bytes, registers = 16, 32 if compiler.defines("__aarch64__") else 16
     has_fma = compiler.defines("__FMA__") or compiler.defines("__ARM_FEATURE_FMA")
     target = Target("cpu", vector_bytes, registers, thread_count(), fma=int(has_fma))
-    return target.with_fields(cache_fields(_CPU, _CPUINFO))
+    # Intel's cores have `vdpbf16ps` too, but it is no faster there than two FMAs.
+    pairs = compiler.defines("__AVX512BF16__") and _identity(_CPUINFO)[0] == "AuthenticAMD"
+    return target.with_fields(cache_fields(_CPU, _CPUINFO) | {"bf16_pairs": int(pairs)})
 
 
 @functools.cache
@@ -64,12 +66,18 @@ def cache_fields(cpu: Path, cpuinfo: Path) -> dict[str, int]:
 
 def _has_mesh(cpuinfo: Path) -> bool:
     """Whether L3 is spread over a mesh as large as the socket. Linux tells no cache's speed."""
+    vendor, *model = _identity(cpuinfo)
+    return vendor == "GenuineIntel" and tuple(model) in _MESH_XEONS
+
+
+@functools.cache
+def _identity(cpuinfo: Path) -> tuple[str, int, int]:
+    """CPUID's vendor, family and model. The vendor is empty if Linux does not tell them."""
     with suppress(OSError, KeyError, ValueError), cpuinfo.open() as lines:
         pairs = (line.partition(":") for line in takewhile(str.strip, lines))
         first = {key.strip(): value.strip() for key, _, value in pairs}
-        model = int(first["cpu family"]), int(first["model"])
-        return first["vendor_id"] == "GenuineIntel" and model in _MESH_XEONS
-    return False
+        return first["vendor_id"], int(first["cpu family"]), int(first["model"])
+    return "", 0, 0
 
 
 def thread_count() -> int:

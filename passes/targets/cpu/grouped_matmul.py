@@ -17,6 +17,7 @@ from ..groups import enter, rows_of
 from ..matrices import Matrices
 from ..ordering import spread
 from ..strategy import Choice
+from .engines import in_pairs, pairs_pay
 from .loops import task_loop
 from .matmul import Matmul
 from .matmul.choice import TASK_WORK, choose_tiling
@@ -50,10 +51,14 @@ class GroupedMatmul(Matmul):
         grouped = Grouped.of(nest)
         rows, groups = volume([grouped.m]), volume([grouped.g])
         likely = min(rows, max(HEADROOM * rows // groups, FEWEST_ROWS))
-        tiling, _ = choose_tiling(Matrices.of(grouped.with_equal_groups(likely), False), target)
+        pairs = pairs_pay(grouped.one_group(), target)
+        typical, matrices = (
+            Matrices.of(in_pairs(each) if pairs else each, False)
+            for each in (grouped.with_equal_groups(likely), grouped.one_group())
+        )
+        tiling, _ = choose_tiling(typical, target)
         if grouped.is_outer:  # a group may be longer than one step
             tiling = replace(tiling, depth=tiling.terms)
-        matrices = Matrices.of(grouped.one_group(), False)
         size = tiling.scratch_layout(matrices)[-1]
         scratch = Buffer(size * target.threads, matrices.dtype) if size else None
 
@@ -61,7 +66,7 @@ class GroupedMatmul(Matmul):
         if target.threads > 1 and (worth := volume(nest.axes) // groups // TASK_WORK) > 1:
             per_group = max(target.threads, ceil_div(TASKS_PER_THREAD * target.threads, count))
             tasks = min(volume(grouped.batch) * _runs(grouped, per_group, groups), worth)
-        strategy = cls(**vars(tiling), per_group=per_group, tasks=tasks)
+        strategy = cls(**vars(tiling), per_group=per_group, pairs=pairs, tasks=tasks)
         return Choice([strategy.apply(replace(nest, scratch=scratch))])
 
     def verify(self, nest: Nest, target: Target) -> None:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from ....dialects import ten
 from ....dialects.index import Guard, Index, Var
 from ...lowering import Code
 from ...lowering.points import Point
-from ...nests import Load, Node, ancestors, extent_of
+from ...nests import Apply, Load, Node, ancestors, extent_of
 from ..ordering import spread
 
 
@@ -91,5 +92,6 @@ def transposed(code: Code, vectors: Sequence[SSAValue]) -> list[SSAValue]:
 def runs_along(node: Node, axes: Sequence[Var]) -> int:
     """How many of the loads behind `node` are contiguous along the last of `axes`."""
     loads = (each for each in ancestors([node]) if isinstance(each, Load))
-    strides = (1, -1, 2) if node.dtype.is_integer else (1, -1)  # integers may come in pairs
+    is_pair = isinstance(node, Apply) and node.op is ten.BitcastOp  # see `engines.py`
+    strides = (1, -1, 2) if is_pair or node.dtype.is_integer else (1, -1)
     return sum(load.offset.stride(axes[-1]) in strides for load in loads)

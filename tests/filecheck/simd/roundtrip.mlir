@@ -35,6 +35,8 @@ simd.kernel @memory(%x: memref<64xbf16>, %flags: memref<64xi1>, %y: memref<64xui
   %held = simd.hold %v : vector<4xi32>
   // CHECK-NEXT: %pairs = simd.dot_pairs %held, %g, %held : vector<4xi32>
   %pairs = simd.dot_pairs %held, %g, %held : vector<4xi32>
+  // CHECK-NEXT: %floats = simd.view %tile : memref<8xf32>
+  %floats = simd.view %tile : memref<8xf32>
   // CHECK-NEXT: %bad = simd.any %m : i1
   %bad = simd.any %m : i1
   // CHECK-NEXT: scf.if %bad {

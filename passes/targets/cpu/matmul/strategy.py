@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from .....dialects.base import require
 from .....dialects.index import Index
@@ -14,7 +14,7 @@ from ...matrices import Matrices, oriented
 from ...splitting import split
 from ...strategy import Choice, checked_form
 from ..base import CACHE_LINE, CpuStrategy, require_scratch
-from ..engines import in_pairs
+from ..engines import can_pair, in_pairs, pairs_pay, with_views
 from .choice import choose_shares, choose_tiling
 from .lowering import lower_matmul
 from .operands import has_panels
@@ -27,12 +27,17 @@ class Matmul(Tiling, CpuStrategy):
 
     A task computes blocks of the result, each in steps along K. A convolution is an implicit GEMM:
     packing reads its windows. Each thread has its panels and partial sums in the nest's scratch.
-    Integers of up to 16 bits are multiplied in pairs along K, and the fields then count pairs.
     """
 
     name = "product"
     example = "f32[512, 768] @ f32[768, 1024]"
     takes_varying_sizes = True
+
+    pairs: bool = field(default=False, kw_only=True)
+    """Whether bf16, or integers of up to 16 bits, are multiplied in pairs along K; 0 if left out.
+
+    `depth` and `terms` then count pairs.
+    """
 
     @classmethod
     def choose(cls, nest: Nest, form: Form, target: Target) -> Choice | None:
@@ -44,16 +49,19 @@ class Matmul(Tiling, CpuStrategy):
         nest, swap = oriented(nest, product)
         if shares > 1:
             nest, finishing = split(nest, product.dots, shares)
-        matrices = Matrices.of(in_pairs(nest), swap)
+        pairs = pairs_pay(nest, target)
+        matrices = Matrices.of(in_pairs(nest) if pairs else nest, swap)
         tiling, tasks = choose_tiling(matrices, target)
         size = tiling.scratch_layout(matrices)[-1]
         scratch = Buffer(size * target.threads, matrices.dtype) if size else None
-        strategy = cls(**vars(tiling), tasks=tasks)
+        strategy = cls(**vars(tiling), pairs=pairs, tasks=tasks)
         return Choice([strategy.apply(replace(nest, scratch=scratch))], finishing)
 
     def verify(self, nest: Nest, target: Target) -> None:
         require(checked_form(nest).product, "the nest is not a matmul")
-        matrices = Matrices.of(in_pairs(nest), self.swap)
+        are_pairs = not self.pairs or (can_pair(nest) and self.lanes > 1)
+        require(are_pairs, "pairs need vectors, a K over 2, and bf16 or integers of up to 16 bits")
+        matrices = Matrices.of(in_pairs(nest) if self.pairs else nest, self.swap)
         require(matrices.rows and matrices.columns, "it needs two matrices; 'thin' takes a vector")
         dots, panel = len(matrices.dots), self.panel(matrices)
         require(
@@ -80,4 +88,5 @@ class Matmul(Tiling, CpuStrategy):
         return len(nest.foldings) == 1 and tile_bytes % CACHE_LINE == 0
 
     def lower(self, code: Code, start: Point, nest: Nest, task: Index) -> None:
-        lower_matmul(self, start, in_pairs(nest), task, self.tasks)
+        nest = in_pairs(nest) if self.pairs else nest
+        lower_matmul(self, with_views(start, nest), nest, task, self.tasks)
