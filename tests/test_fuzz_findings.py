@@ -1,6 +1,7 @@
 """Faults that random programs found, each with its right value."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -344,3 +345,17 @@ def test_a_varying_size_guards_a_fixed_index(target):
     compiled = bl.jit(fourth, target=target, dynamic_axes={0: {0: bl.Dim("t", max=6)}})
     for n, expected in ((3, 0), (4, 3)):
         np.testing.assert_array_equal(compiled(np.arange(n, dtype=np.float32)), [expected] * 2)
+
+
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+def test_a_kept_row_has_room_for_the_whole_last_step_of_a_varying_length(vector_bytes, cpu_with):
+    """A step of a sum in f64 is two vectors, and only a fixed length can leave the second out."""
+    cpu_with(vector_bytes=vector_bytes)
+    most, step = 129, vector_bytes // 4
+    softmax = lambda xp, x: xp.exp(x) / xp.sum(xp.exp(x))
+    axes = {0: {0: bl.Dim("n", max=most)}}
+    compiled = bl.jit(lambda x: softmax(bl, x), target="cpu", dynamic_axes=axes)
+    x = np.linspace(0, 1, most)
+    (room,) = re.findall(r"simd.local : memref<(\d+)xf64>", compiled.compile(x).ir("simd"))
+    assert int(room) >= most - 1 + step
+    np.testing.assert_allclose(compiled(x), softmax(np, x), rtol=1e-14)

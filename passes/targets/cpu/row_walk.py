@@ -119,8 +119,9 @@ class Row:
 
     @property
     def padded(self) -> int:
-        """The last axis in whole vectors."""
-        return round_up(volume(self.axes[-1:]), self.lanes)
+        """The last axis in whole vectors. If it varies, its last step takes all of its vectors."""
+        unroll = self.unroll if varies(extent_of(self.axes[-1:])) else 1
+        return round_up(volume(self.axes[-1:]), self.lanes * unroll)
 
     @property
     def size(self) -> int:
