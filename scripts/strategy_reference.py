@@ -25,8 +25,9 @@ INTRODUCTION = """# Strategies
 <!-- Written by scripts/strategy_reference.py. Edit the docstrings, not this page. -->
 
 The `schedule` pass gives each `kern.nest` a strategy and values for its fields. To try others,
-print the IR after that pass, edit it, and run it. Every field must be given, and a yes or no is 1
-or 0. The lowering checks the fields against each other and against the nest, and says what is
+print the IR after that pass, edit it, and run it. Every field must be given, unless its meaning
+says otherwise. A yes or no is 1 or 0.
+The lowering checks the fields against each other and against the nest, and says what is
 wrong. A field may change the order of a sum, and so its rounding. Schedules may change between
 releases.
 

@@ -1,6 +1,6 @@
 """Packing: copies a block of an operand into the layout that a microkernel reads.
 
-It evaluates whatever computes the operand, widens 16-bit floats and transposes in registers.
+It evaluates whatever computes the operand, widens or pairs 16-bit floats, and transposes.
 """
 
 from __future__ import annotations
