@@ -12,7 +12,7 @@ import numpy as np
 
 import backlit as bl
 
-SLOPE, RATE = 0.2, 0.5
+SLOPE, RATE = 0.2, 0.25
 
 
 def attend(layer, A, h):
@@ -47,7 +47,7 @@ def made_up_graph(nodes, communities, width, rng):
     )
     edges = np.r_[sources, :nodes], np.r_[(sources + hops) % nodes, :nodes]
     A = bl.sparse.coo((np.ones(len(edges[0]), np.float32), edges), (nodes, nodes))
-    features = np.eye(width)[labels] + rng.normal(0, 1, (nodes, width))
+    features = 2 * np.eye(width)[labels] + rng.normal(0, 1, (nodes, width))
     return bl.sign(A), features.astype(np.float32), labels
 
 
