@@ -27,7 +27,7 @@ def exactly(function, *arguments, strategy):
 
 
 SHAPES = [(1, 75, 101), (5, 4203, 37), (8, 64, 1100)]
-GRID = itertools.product([1, 2, 3, 4, 7], [32, 257, 2049], [32, 47, 4099])
+GRID = itertools.product([1, 2, 3, 4, 7], [32, 257, 2049], [33, 47, 4099])
 
 
 @pytest.mark.parametrize(

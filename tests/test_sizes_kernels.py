@@ -36,6 +36,8 @@ class Case(NamedTuple):
     cuda: str
     function: object
     arguments: list
+    cpu_in_16_bits: str = ""
+    """The strategy, where it is not that of f32."""
 
 
 def upto(most, name="t", least=1):
@@ -78,8 +80,8 @@ def compiled(case, target, dtype):
 def check(case, target, dtype, count):
     executable, oracle = compiled(case, target, dtype), bl.jit(case.function, target="numpy")
     pattern, found = case.cpu if target == "cpu" else case.cuda, schedules(executable)
-    if dtype is not F32:  # only the strategy is the same for every type
-        pattern = re.match(r"\w+", pattern)[0]
+    if dtype is not F32:  # a strategy's fields differ with the type
+        pattern = (target == "cpu" and case.cpu_in_16_bits) or re.match(r"\w+", pattern)[0]
     assert any(re.match(pattern, each) for each in found), found
     for values in sizes_of(case, count):
         arrays = arrays_at(case, values, dtype)
@@ -275,7 +277,10 @@ def special_cases():
     yield "ragged", Case("grouped_product", "grouped_product", ragged, groups)
     yield "sorted", Case("radix_sort", "rank_sort", lambda x: (bl.sort(x), bl.argsort(x)), [(b, t)])
     yield "largest", Case("selection", "rank_sort", top, [(b, upto(900, least=3))])
-    yield "images", Case("stencil", "product", convolve(padding=1), [(b, 8, h, w), (16, 8, 3, 3)])
+    yield (
+        "images",
+        Case("stencil", "product", convolve(padding=1), [(b, 8, h, w), (16, 8, 3, 3)], "product"),
+    )
     yield "depthwise", Case("stencil", "rows", convolve(groups=16), [(b, 16, 9, 9), (16, 1, 3, 3)])
     yield (
         "winograd",
