@@ -12,6 +12,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import on_backlit
 import workloads
@@ -19,6 +20,7 @@ from against import check_out
 from run import show
 
 RELEASE = "38fcd32"
+COOPERATIVE = "sm=90,cooperative_foreach=1"
 SIMULATED = {
     "rows": workloads.find("rows"),
     "rows, odd": workloads.find("rows", "odd"),
@@ -41,12 +43,16 @@ def planned(tree, name, sm):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
+def simulated_row(name, workload):
+    nn, plain = (simulated_bytes(workload, variant) for variant in ("nn", "plain"))
+    megabytes = (f"{count / 1e6:.1f}" for count in (workload.traffic, nn, plain))
+    return [name, *megabytes, f"{plain / nn:.3f}"]
+
+
 def show_simulated():
-    rows = []
-    for name, workload in SIMULATED.items():
-        nn, plain = (simulated_bytes(workload, variant) for variant in ("nn", "plain"))
-        megabytes = (f"{count / 1e6:.1f}" for count in (workload.traffic, nn, plain))
-        rows.append([name, *megabytes, f"{plain / nn:.3f}"])
+    rows = [simulated_row(name, workload) for name, workload in SIMULATED.items()]
+    with mock.patch.dict(os.environ, BACKLIT_CUDA_TARGET=COOPERATIVE):
+        rows.append(simulated_row(f"lamb, {COOPERATIVE}", SIMULATED["lamb"]))
     show("By the simulator", ["MB a step", "the least", "bl.nn", "plain", "plain / nn"], rows)
 
 

@@ -43,6 +43,22 @@ template <class T> BL_INLINE T *bl_shared(i32 offset, i32 count) {
 }
 BL_INLINE u32 bl_shared_address(const void *p) { return (u32)__cvta_generic_to_shared(p); }
 
+// The blocks' shares add up to 2^31. So the last arrival flips the counter's top bit, and leaves
+// the other bits 0 for the next barrier.
+BL_INLINE void grid_barrier() {
+  static u32 counter;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    u32 share = blockIdx.x ? 1 : 0x80000001u - gridDim.x, before, now;
+    u64 at = __cvta_generic_to_global(&counter);
+    asm volatile("atom.release.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(at), "r"(share) : "memory");
+    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(at) : "memory");
+    while ((now ^ before) >> 31 == 0);
+  }
+  __syncthreads();
+}
+
 // A vector moves in the widest words that it fills.
 template <int Bytes> struct Words { uint4 at[Bytes / 16]; };
 template <> struct Words<8> { uint2 at; };

@@ -184,6 +184,10 @@ class CudaPrinter(Printer):
     def print_barrier(self, op: simt.BarrierOp) -> None:
         self.line("__syncthreads();")
 
+    @prints(simt.GridBarrierOp)
+    def print_grid_barrier(self, op: simt.GridBarrierOp) -> None:
+        self.line("grid_barrier();")
+
     @prints(simt.WarpBarrierOp)
     def print_warp_barrier(self, op: simt.WarpBarrierOp) -> None:
         self.line("__syncwarp();")

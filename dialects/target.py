@@ -63,6 +63,8 @@ class Target:
     """On Hopper, 1 selects the strategy `persistent_product`, which has not been timed on a GPU."""
     tma_attention: int = 0
     """The same for `persistent_attention` and `one_pass_attention_grad`."""
+    cooperative_foreach: int = 0
+    """On CUDA, 1 selects the strategy `resident_pieces`, which has not been timed on a GPU."""
 
     @property
     def is_cuda(self) -> bool:
@@ -137,7 +139,7 @@ class Target:
         for name in ("vector_units", "l2_bytes", "l3_bytes", "cache_bandwidth", "memory_bandwidth"):
             if not 1 <= getattr(self, name) <= MAX_AMOUNT:
                 return f"a target's {name} is from 1 to {MAX_AMOUNT}"
-        for name in ("fma", "bf16_pairs", "tma_products", "tma_attention"):
+        for name in ("fma", "bf16_pairs", "tma_products", "tma_attention", "cooperative_foreach"):
             if getattr(self, name) not in (0, 1):
                 return f"a target's {name} is 0 or 1"
         return None
@@ -161,7 +163,7 @@ HOPPER = replace(CUDA, sm=90)
 DEFAULTS = {"cpu": Target(), "cuda": CUDA}
 OWN_FIELDS = {
     "cpu": ("fma", "bf16_pairs", "l3_bytes", "slow_l3"),
-    "cuda": ("sm", "shared_limit", "tma_products", "tma_attention"),
+    "cuda": ("sm", "shared_limit", "tma_products", "tma_attention", "cooperative_foreach"),
 }
 """The fields that mean nothing for the other kind."""
 

@@ -25,6 +25,7 @@ from .lowering.points import Point
 from .nests import Buffer, Dataflow, Kernel, KernelTable, Nest
 from .targets.cuda import BACKEND
 from .targets.cuda.cells import Cells
+from .targets.cuda.pieces import CudaPieces
 from .targets.cuda.sizing import BLOCK, VECTOR_BYTES
 from .targets.cuda.threads import Operand, Threads
 
@@ -91,9 +92,15 @@ def _lower(
 
 def _lower_foreach(target: Target, op: kern.ForeachOp) -> simt.KernelOp:
     launch = BACKEND.read_foreach(op, target)
-    code = Threads(launch.parameter_types, BLOCK, [Operand()] * 2, op.location, target)
+    first = launch.strategies[0]  # others share its launch only if they are of its kind
+    assert isinstance(first, CudaPieces)
+    code = Threads(launch.parameter_types, first.threads, [Operand()] * 2, op.location, target)
     launch.lower(code, code.identifier(simt.BlockOp, launch.grid, I32))
-    return simt.KernelOp(op.sym_name.data, code.finish(), launch.grid, BLOCK, code.shared_bytes)
+    shape = launch.grid, first.threads, code.shared_bytes
+    resident = int(first.is_cooperative)  # a block that is alone may use all the registers
+    return simt.KernelOp(
+        op.sym_name.data, code.finish(), *shape, resident, cooperative=first.is_cooperative
+    )
 
 
 def _launch_copies(module: ModuleOp) -> None:

@@ -42,6 +42,7 @@ class SetTarget(ModulePass):
     shared_limit: int | None = None
     tma_products: int | None = None
     tma_attention: int | None = None
+    cooperative_foreach: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         stated = target_of(op)

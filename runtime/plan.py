@@ -163,6 +163,7 @@ class Kernel(NamedTuple):
     flops: int = 0
     nbytes: int = 0
     locations: tuple[str, ...] = ()  # the source lines that it came from
+    is_cooperative: bool = False  # whether all its blocks must run at the same time
 
 
 @dataclass(frozen=True)
@@ -255,8 +256,9 @@ class Plan:
             arena_bytes=data["arena_bytes"],
             constants=constants,
             kernels={
-                name: Kernel._make([*numbers, tuple(locations)])
-                for name, (*numbers, locations) in data["kernels"].items()
+                name: kernel._replace(locations=tuple(kernel.locations))
+                for name, fields in data["kernels"].items()
+                for kernel in [Kernel(*fields)]
             },
             steps=_decode(data["steps"]),
             failures=dict(data["failures"]),

@@ -55,6 +55,7 @@ def read_plan(
             tasks=_number(op, "tasks" if "tasks" in op.properties else "grid"),
             block=_number(op, "block", 1),
             shared_bytes=_number(op, "shared_bytes"),
+            is_cooperative="cooperative" in op.properties,
         )
         for failure in shared.failures_in(op):
             failures[failure.code.data] = failure_at(failure, failure.message.data)

@@ -47,7 +47,7 @@ it. The examples are for AVX2 with 8 threads, and for an H100. You can also
 
 def strategies_of(target: Target) -> list[type[Strategy]]:
     backend = backend_for(target.kind)
-    return [*backend.strategies, backend.foreach]
+    return [*backend.strategies, *backend.foreach]
 
 
 def field_meanings(strategy: type[Strategy]) -> dict[str, str]:

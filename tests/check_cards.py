@@ -39,7 +39,7 @@ CARDS = {
     "80": {"sm": 80, "threads": 108, "shared_limit": 163 * KIB, "l2_bytes": 40 << 20},  # A100
     "89": {"sm": 89, "threads": 128, "shared_limit": 99 * KIB, "l2_bytes": 72 << 20},  # RTX 4090
     "90a": H100,
-    "90a-tma": H100 | {"tma_products": 1, "tma_attention": 1},
+    "90a-tma": H100 | {"tma_products": 1, "tma_attention": 1, "cooperative_foreach": 1},
     "120": {"sm": 120, "threads": 170, "shared_limit": 99 * KIB, "l2_bytes": 96 << 20},  # RTX 5090
 }
 MODELS = ("resnet50", "llama")

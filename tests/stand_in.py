@@ -15,6 +15,7 @@ Run as a script, this runs pytest on it: `python tests/stand_in.py --targets cud
 import atexit
 import bisect
 import ctypes
+import functools
 import importlib.util
 import inspect
 import re
@@ -41,6 +42,7 @@ NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 801, 900, 999
 INVALID_DEVICE, INVALID_HANDLE = 101, 400
 ILLEGAL_STATE = 401
 LEGACY = 1
+COOPERATIVE, COOPERATIVE_TOO_LARGE, MULTIPROCESSORS = 2, 720, 16
 EXPORTS_DRIVER = Path(__file__).parents[1] / "runtime" / "export" / "cuda_driver.h"
 CONDITIONAL_NODE, IF, WHILE, ASSIGN_DEFAULT = 13, 0, 1, 1
 # A block's threads and shared memory, a warp's lanes, a block's registers, the multiprocessors.
@@ -507,7 +509,7 @@ class StandIn:
         need(0 < gx < 2**31 and 0 < bx <= 1024 and shared <= function.shared_limit)
         context, (table, *refs) = self._context(), arguments
 
-        def run():
+        def run(is_cooperative=False):
             if not function.module.loaded:
                 raise machine.KernelFault("a kernel ran after its module was unloaded")
             # A slot that moves backward with a loop may lie before its buffer.
@@ -516,8 +518,9 @@ class StandIn:
             reaches = lambda address: self._reaches(context, address)
             if not all(reaches(base) or reaches(base + offset) for base, offset in operands):
                 raise machine.KernelFault("a kernel was given memory outside its context")
-            function.simulated.launch(gx, bx, shared, arguments)
+            function.simulated.launch(gx, bx, shared, arguments, is_cooperative=is_cooperative)
 
+        run.blocks = gx
         return run
 
     # Graphs
@@ -595,6 +598,12 @@ class StandIn:
         arguments = [word_at(word_at(pointers + 8 * i)) for i in range(function.arity)]
         graph, launch = self._get(handle, Graph), self._launch(function, shape, arguments)
         self._new_handle(out, Node(graph, self._nodes_in(graph, after, count), launch))
+
+    def cuGraphKernelNodeSetAttribute(self, handle, attribute: u32, value):
+        node = self._get(handle, Node)
+        need(attribute == COOPERATIVE and ctypes.c_int.from_address(value).value, NOT_SUPPORTED)
+        need(node.action.blocks <= DEVICE_ATTRIBUTES[MULTIPROCESSORS], COOPERATIVE_TOO_LARGE)
+        node.action = functools.partial(node.action, is_cooperative=True)
 
     def cuGraphInstantiateWithFlags(self, out, handle):
         graph = self._get(handle, Graph)

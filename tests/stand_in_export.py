@@ -69,6 +69,17 @@ def test_a_step_that_was_compiled_for_the_cpu_exports_for_a_gpu(tmp_path):
     assert_same(train(bl.load_executable(tmp_path, "cuda:1")), train(executable), 1e-5)
 
 
+def test_a_cooperative_launch_from_python_in_a_profile_and_from_an_export(tmp_path, monkeypatch):
+    monkeypatch.setenv("BACKLIT_CUDA_TARGET", "threads=2,cooperative_foreach=1")
+    xs, scaled = [normal(20001), normal(9)], lambda xs: bl.foreach(lambda x: x / bl.max(x), xs)
+    executable = bl.jit(scaled, target="cuda").compile(xs)
+    assert "simt.grid_barrier" in executable.ir("simt") and executable.profile(xs).kernels
+    executable.export(tmp_path)
+    for step in (executable, bl.load_executable(tmp_path)):
+        for got, x in zip(step(xs), xs, strict=True):
+            np.testing.assert_array_equal(got, x / x.max())
+
+
 @pytest.mark.usefixtures("fresh_device")
 def test_loading_looks_for_no_compiler(folder, monkeypatch):
     monkeypatch.delattr(hardware, "choose_compiler")

@@ -146,6 +146,20 @@ WORKING = {
       async_commit();
       async_wait<0>();
       store(x, t, load(s, t));""",
+    "grid": """
+      store(s, t, 100 * blockIdx.x + t);
+      f32 own = load(x, 64 * blockIdx.x + t);
+      for (i32 i = 0; i < 2; ++i) {
+        grid_barrier();
+        store(x, 64 * ((blockIdx.x + 1) % 3) + t, own + load(s, 63 - t));
+        grid_barrier();
+        own = load(x, 64 * blockIdx.x + t);
+      }""",
+    "grid_left_early": "if (blockIdx.x) grid_barrier();",
+    "grid_uninitialized": """
+      if (blockIdx.x) store(s, t, 1);
+      grid_barrier();
+      load(s, t);""",
     "narrow": """
       for (i32 i = t; i < 1024; i += 64) {
         store(x, 1024 + i, round_bf16(load(x, i)));
@@ -167,7 +181,7 @@ def module():
     return machine.Module(machine.build(SOURCE), SOURCE)
 
 
-def launch(module, name, values=0, blocks=1, threads=THREADS, counts=None):
+def launch(module, name, values=0, blocks=1, threads=THREADS, counts=None, **options):
     """The kernel's buffer after it has run."""
     address = machine.core().sim_allocate(4 * COUNT)
     try:
@@ -175,7 +189,8 @@ def launch(module, name, values=0, blocks=1, threads=THREADS, counts=None):
         x[:] = values
         table = np.array([address], np.uint64)
         arguments = table.ctypes.data, 0
-        machine.Function(module, name).launch(blocks, threads, SHARED_BYTES, arguments, counts)
+        shape = blocks, threads, SHARED_BYTES
+        machine.Function(module, name).launch(*shape, arguments, counts, **options)
         return x.copy()
     finally:
         machine.core().sim_free(address)
@@ -209,6 +224,27 @@ def test_counts(module, name):
     launch(module, name, counts=counts)
     found = dict(zip(machine.COUNTERS, counts[line_in(name, body.splitlines()[-1])]))
     assert found == dict.fromkeys(machine.COUNTERS, 0) | wanted
+
+
+def test_blocks_keep_their_registers_and_shared_memory_across_the_grids_barrier(module):
+    values = wanted = np.arange(192.0).reshape(3, 64)
+    for _ in range(2):
+        wanted = np.roll(wanted + 100 * np.arange(3)[:, None] + np.arange(64)[::-1], 1, axis=0)
+    got = launch(module, "grid", np.resize(values, COUNT), blocks=3, is_cooperative=True)
+    np.testing.assert_array_equal(got[:192], wanted.ravel())
+
+
+@pytest.mark.parametrize(
+    ("name", "is_cooperative", "message"),
+    [
+        ("grid", False, "needs a cooperative launch"),
+        ("grid_left_early", True, "divergent barrier: block 0 is at the kernel's end"),
+        ("grid_uninitialized", True, "uninitialized shared memory .block 0"),
+    ],
+)
+def test_a_wrong_use_of_the_grids_barrier(module, name, is_cooperative, message):
+    with pytest.raises(machine.KernelFault, match=message):
+        launch(module, name, blocks=3, is_cooperative=is_cooperative)
 
 
 def test_shuffles_and_ballots(module):

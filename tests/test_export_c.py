@@ -133,6 +133,7 @@ def test_the_drivers_declarations_agree_with_cuda_h():
     conditional = (f"conditional.{x}" for x in ("handle", "type", "size", "phGraph_out", "ctx"))
     layouts = {
         ("BlKernelNode", "CUDA_KERNEL_NODE_PARAMS_v2"): kernel.split(),
+        ("BlAttributeValue", "CUkernelNodeAttrValue"): ["cooperative"],
         ("BlConditionalNode", "CUgraphNodeParams"): ["type", "reserved2", *conditional],
     }
     facts = [f"(int){name} == (int)BL_{name}" for name in constants]

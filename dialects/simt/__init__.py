@@ -31,6 +31,7 @@ from .ops import (
     BarrierOp,
     BlockOp,
     ExchangeOp,
+    GridBarrierOp,
     KernelOp,
     LoadMatricesOp,
     MmaOp,
@@ -83,7 +84,7 @@ Simt = Dialect(
         *(ExchangeOp, BallotOp, AsyncCopyOp, AsyncCommitOp, AsyncWaitOp, LoadMatricesOp, MmaOp),
         *(PublishOp, GroupBeginOp, GroupMmaOp, GroupCommitOp, GroupWaitOp),
         *(MaxRegistersOp, ClusterBarrierOp, MbarrierInitOp, MbarrierArriveOp, MbarrierWaitOp),
-        *(TensorMapOp, TensorCopyOp),
+        *(TensorMapOp, TensorCopyOp, GridBarrierOp),
         *SHARED.values(),
     ],
 )

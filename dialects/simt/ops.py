@@ -13,7 +13,7 @@ from xdsl.irdl import (
 from xdsl.utils.exceptions import VerifyException
 
 from .. import shared
-from ..base import Int, Word, require, require_word
+from ..base import Int, Word, flag, require, require_word
 from ..registers import check_buffer, register, register_of
 from ..target import CUDA, Target, target_of
 from ..types import BOOL, F16, F32, I32, bytes_of, dtype_of
@@ -34,7 +34,8 @@ class KernelOp(shared.KernelOp):
 
     With `resident`, the CUDA compiler uses the registers that let just so many blocks share a
     multiprocessor. With `cluster 2`, on Hopper, blocks 2n and 2n + 1 run at the same time, and can
-    reach each other's mbarriers and shared memory.
+    reach each other's mbarriers and shared memory. With `cooperative`, all blocks run at the same
+    time, so there is at most one for each multiprocessor.
     """
 
     name = "simt.kernel"
@@ -43,8 +44,10 @@ class KernelOp(shared.KernelOp):
     shared_bytes = opt_prop_def(Int)
     resident = opt_prop_def(Int)
     cluster = opt_prop_def(Int)
+    cooperative = opt_prop_def(UnitAttr)
     SYNTAX = (
         "grid $grid block $block{ shared $shared_bytes}{ resident $resident}{ cluster $cluster}"
+        "{ $cooperative}"
     )
 
     def __init__(
@@ -56,10 +59,12 @@ class KernelOp(shared.KernelOp):
         shared_bytes: int,
         resident: int = 0,
         cluster: int = 1,
+        cooperative: bool = False,
     ) -> None:
         room, blocks = (Int(number) if number else None for number in (shared_bytes, resident))
         shape = {"grid": Int(grid), "block": Int(block), "shared_bytes": room, "resident": blocks}
-        self.setup_kernel(name, body, **shape, cluster=Int(cluster) if cluster > 1 else None)
+        pairs = Int(cluster) if cluster > 1 else None
+        self.setup_kernel(name, body, **shape, cluster=pairs, cooperative=flag(cooperative))
 
     @property
     def room(self) -> int:
@@ -73,6 +78,9 @@ class KernelOp(shared.KernelOp):
         most = target_around(self).shared_bytes
         require(0 <= self.room <= most, f"a block has at most {most >> 10} KiB of shared memory")
         require(not self.resident or 0 < self.resident.data <= 32, "1 to 32 blocks can be resident")
+        if self.cooperative:
+            fits = self.grid.data <= target_around(self).multiprocessors and not self.cluster
+            require(fits, "a cooperative grid has no clusters, and a multiprocessor for each block")
         if self.cluster:
             require(
                 target_around(self).has_warpgroups, "clusters need a 'host.target' with sm = 90"
@@ -149,6 +157,17 @@ class BarrierOp(shared.Instruction):
     """Waits for the whole block, whose earlier writes are then visible to all of it."""
 
     name = "simt.barrier"
+
+
+@irdl_op_definition
+class GridBarrierOp(shared.Instruction):
+    """As `simt.barrier`, for all the threads of a `cooperative` kernel."""
+
+    name = "simt.grid_barrier"
+
+    def verify_(self) -> None:
+        kernel = kernel_around(self)
+        require(kernel and kernel.cooperative, "this needs a 'cooperative' kernel")
 
 
 @irdl_op_definition

@@ -37,9 +37,11 @@ def _replace(module: ModuleOp, call: kern.CallOp, members: list[Member], target:
         held |= {x: list(islice(operands, each.length_of(x))) for x in each.kernel.inputs}
         wanted |= {x: list(islice(results, each.length_of(x))) for x in each.kernel.outputs}
     total = sum(sum(each.sizes) for each in members)
-    strategy = backend_for(target.kind).foreach
-    for column in zip_longest(*(strategy.choose(each, total, target) for each in members)):
-        stages: list[Member] = list(filter(None, column))
+    backend = backend_for(target.kind)
+    columns = zip_longest(*(backend.choose_member(each, total, target) for each in members))
+    for stages in (
+        x for each in columns for x in backend.members_side_by_side([*filter(None, each)])
+    ):
         outputs = {x: each.length_of(x) for each in stages for x in each.kernel.outputs}
         types = [
             [value.type for value in wanted[x]] if x in wanted else [tensor([x.count], x.dtype)]

@@ -16,7 +16,7 @@ from ...dialects.base import require
 from ...dialects.diagnostics import CompileError
 from ...dialects.target import Target
 from ..nests import Dot, Form, Kernel, Nest, Reduce
-from ..nests.foreach import members_of
+from ..nests.foreach import Member, members_of
 from .pieces.launch import ForeachLaunch
 from .pieces.strategy import Pieces
 from .strategy import NestStrategy, Strategy
@@ -35,8 +35,8 @@ class Backend(Generic[NestStrategyT]):
     """How a message names the target."""
     strategies: Sequence[type[NestStrategyT]]
     """In the order in which they are offered a nest. The first that takes it gets it."""
-    foreach: type[Pieces]
-    """The strategy for the members of a `kern.foreach`."""
+    foreach: Sequence[type[Pieces]]
+    """The same for the members of a `kern.foreach`."""
     finish: Callable[[Nest, Target], Nest]
     """Schedules a nest that adds the shares of a split reduction, which are its last axis."""
     prepare: Callable[[ModuleOp, Target], None] | None = None
@@ -48,7 +48,7 @@ class Backend(Generic[NestStrategyT]):
                 continue
             if form.product and form.across and not strategy.sums_strips:
                 continue
-            if strategy.selected_by and not getattr(target, strategy.selected_by):
+            if not strategy.is_offered(target):
                 continue
             if (choice := strategy.choose(nest, form, target)) is not None:
                 if form.kind == "segments" and choice.finishing:
@@ -62,6 +62,18 @@ class Backend(Generic[NestStrategyT]):
         where, hint = (nest.foldings or nest.stores)[0].location, "give these axes fixed sizes"
         problem = f"{self.title} cannot run this op on sizes that vary"
         raise CompileError(where, problem, hint=hint)
+
+    def choose_member(self, member: Member, total: int, target: Target) -> list[Member]:
+        """What a member of a `kern.foreach` does in each launch."""
+        offered = (each for each in self.foreach if each.is_offered(target))
+        return next(filter(None, (each.choose(member, total, target) for each in offered)))
+
+    def members_side_by_side(self, members: Sequence[Member]) -> list[list[Member]]:
+        """Scheduled, independent members in as few launches as their strategies allow."""
+        names = {each.name for each in self.foreach if each.is_cooperative}
+        is_alone = lambda x: x.nest.schedule.strategy in names
+        others = [each for each in members if not is_alone(each)]
+        return [*([each] for each in members if is_alone(each)), *filter(None, [others])]
 
     def side_by_side(self, nests: Sequence[Nest]) -> Launches:
         """Scheduled, independent nests in as few launches as their strategies allow."""
@@ -89,7 +101,9 @@ class Backend(Generic[NestStrategyT]):
     def read_foreach(self, op: kern.ForeachOp, target: Target) -> ForeachLaunch:
         members, found = members_of(op), list[Pieces]()
         for member in members:
-            with self._reading(op, member.nest, [self.foreach]) as strategy:
+            with self._reading(op, member.nest, self.foreach) as strategy:
+                is_alone = len(members) == 1
+                require(is_alone or not strategy.is_cooperative, "it needs a kernel of its own")
                 strategy.verify(member, target)
                 found.append(strategy)
         return ForeachLaunch(members, found)

@@ -37,6 +37,12 @@ class Strategy:
     """Its name in IR."""
     example: ClassVar[str]
     """A Python expression for which it is chosen, with `f32[8, 16]` for an argument."""
+    selected_by: ClassVar[str | None] = None
+    """The field of the target that must be 1 for it to be offered a nest."""
+
+    @classmethod
+    def is_offered(cls, target: Target) -> bool:
+        return not cls.selected_by or bool(getattr(target, cls.selected_by))
 
     @classmethod
     def read(cls, schedule: NestSchedule) -> Self:
@@ -73,8 +79,6 @@ class NestStrategy(Strategy, ABC, Generic[CodeT]):
     """Whether its loops end at `extent_of` the axes. If not, it never gets a nest that varies."""
     sums_strips: ClassVar[bool] = False
     """Whether it takes a product whose epilogue has sums. If not, it never gets one."""
-    selected_by: ClassVar[str | None] = None
-    """The field of the target that must be 1 for it to be offered a nest."""
 
     @classmethod
     def shares_launches(cls) -> bool:

@@ -41,6 +41,7 @@ class KernelLaunch(NamedTuple):
     threads: int
     shared_bytes: int
     arguments: tuple[int, ...]
+    is_cooperative: bool = False
 
 
 @dataclass(eq=False)

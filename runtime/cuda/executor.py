@@ -87,7 +87,8 @@ class CudaExecutor(Executor):
 
     def _launch(self, node: Run) -> KernelLaunch:
         function = (self._control_kernel if node.is_control else self._functions.get)(node.kernel)
-        return KernelLaunch(function, *node.shape, (self._table.address, *node.arguments))
+        arguments = self._table.address, *node.arguments
+        return KernelLaunch(function, *node.shape, arguments, node.is_cooperative)
 
     def run(self, operands: Sequence[Buffer | bytes]) -> None:
         self._call(operands, self._segments, self._words)

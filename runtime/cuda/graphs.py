@@ -23,7 +23,8 @@ class GraphBuilder:
     ) -> Callable[[], None]:
         """A function that queues the graph on `stream`."""
         api, launches = self.api, [node for node in nodes if isinstance(node, KernelLaunch)]
-        is_plain = len(launches) == len(nodes)  # and so needs nothing that came with CUDA 12.4
+        # A plain graph needs nothing that came with CUDA 12.4.
+        is_plain = len(launches) == len(nodes) and not any(x.is_cooperative for x in launches)
         graph = self._capture_anew(launches) if is_plain else checked(api.cuGraphCreate(0))
         try:
             if not is_plain:
@@ -74,18 +75,28 @@ class GraphBuilder:
         return checked(captured)
 
     def _capture(self, graph: Any, after: list[Any], launches: Iterable[KernelLaunch]) -> list[Any]:
-        api, stream = self.api, self.capturing.handle
+        api, stream, cooperative = self.api, self.capturing.handle, list[Any]()
         checked(api.cuStreamBeginCaptureToGraph(stream, graph, *self._edges(after), self._mode))
         try:
             for launch in launches:
                 self.launch(launch, self.capturing)
-            checked(found := self._newest("cuStreamGetCaptureInfo", "_v3")(stream))
-            _, _, _, _, last, *_ = found
-            last = [api.CUgraphNode(int(node)) for node in last]  # the array is the capture's
+                if launch.is_cooperative:
+                    cooperative += self._last_captured()
+            last = self._last_captured()
         finally:
             ended = api.cuStreamEndCapture(stream)
         checked(ended)
+        for node in cooperative:  # PyCUDA cannot launch a kernel that way
+            value = api.CUkernelNodeAttrValue()
+            value.cooperative = 1
+            attribute = api.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            checked(api.cuGraphKernelNodeSetAttribute(node, attribute, value))
         return last
+
+    def _last_captured(self) -> list[Any]:
+        checked(found := self._newest("cuStreamGetCaptureInfo", "_v3")(self.capturing.handle))
+        _, _, _, _, last, *_ = found
+        return [self.api.CUgraphNode(int(node)) for node in last]  # the array is the capture's
 
     def _add_conditional(self, graph: Any, after: list[Any], node: Conditional) -> Any:
         api, context = self.api, self.api.CUcontext(self.context)

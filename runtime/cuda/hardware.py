@@ -279,8 +279,12 @@ class HardwareDriver(Driver):
 
     def measure(self, launch: KernelLaunch) -> dict[str, float]:
         start, end = self._cuda.Event(), self._cuda.Event()
+        replay = self.graph([launch]) if launch.is_cooperative else None
         start.record(self._stream)
-        self._launch(launch, self._stream)
+        if replay:
+            replay()
+        else:
+            self._launch(launch, self._stream)
         end.record(self._stream)
         end.synchronize()
         return {"seconds": end.time_since(start) / 1000}

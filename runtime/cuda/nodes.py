@@ -43,6 +43,7 @@ class Run(NamedTuple):
     shape: tuple[int, int, int]  # blocks, threads, shared bytes
     arguments: tuple[int, ...]  # those after the table
     is_control: bool = False  # whether the kernel is one of control.cu
+    is_cooperative: bool = False
 
 
 class Gate(NamedTuple):
@@ -94,7 +95,8 @@ class Nodes:
                 case Launch(name, refs):
                     if (kernel := self._plan.kernels[name]).tasks:
                         shape = bound(kernel.tasks), kernel.block, kernel.shared_bytes
-                        nodes.append(Run(name, shape, self._operands(refs, around)))
+                        operands = self._operands(refs, around)
+                        nodes.append(Run(name, shape, operands, False, kernel.is_cooperative))
                 case Copy():
                     raise AssertionError("lower-to-simt turns copies into kernels")
                 case Send():

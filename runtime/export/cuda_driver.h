@@ -7,9 +7,10 @@
 
 #ifndef CUDA_VERSION  // else cuda.h has declared these
 typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUpointer_attribute;
+typedef int CUkernelNodeAttrID;
 typedef unsigned long long CUdeviceptr, CUgraphConditionalHandle;
 typedef void *CUcontext, *CUstream, *CUmodule, *CUfunction, *CUgraph, *CUgraphNode, *CUgraphExec;
-typedef void CUgraphEdgeData, CUDA_KERNEL_NODE_PARAMS_v2, CUgraphNodeParams;
+typedef void CUgraphEdgeData, CUDA_KERNEL_NODE_PARAMS_v2, CUgraphNodeParams, CUkernelNodeAttrValue;
 #endif
 
 enum {
@@ -23,6 +24,7 @@ enum {
   BL_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
   BL_CU_MEMORYTYPE_DEVICE = 2,
   BL_CU_MEMHOSTALLOC_DEVICEMAP = 2,
+  BL_CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
   BL_CU_GRAPH_NODE_TYPE_CONDITIONAL = 13,
   BL_CU_GRAPH_COND_TYPE_IF = 0,
   BL_CU_GRAPH_COND_TYPE_WHILE = 1,
@@ -36,6 +38,12 @@ typedef struct {
   void *kern;
   CUcontext ctx;
 } BlKernelNode;
+
+// CUkernelNodeAttrValue
+typedef union {
+  long long reserved[8];
+  int cooperative;
+} BlAttributeValue;
 
 // CUgraphNodeParams, with the `conditional` of its union
 typedef struct {
@@ -81,6 +89,8 @@ typedef struct {
   F(cuGraphInstantiateWithFlags, CUgraphExec *, CUgraph, unsigned long long)                  \
   F(cuGraphExecDestroy, CUgraphExec)                                                          \
   F(cuGraphLaunch, CUgraphExec, CUstream)                                                     \
+  F(cuGraphKernelNodeSetAttribute, CUgraphNode, CUkernelNodeAttrID,                           \
+    const CUkernelNodeAttrValue *)                                                            \
   F(cuGraphAddKernelNode_v2, CUgraphNode *, CUgraph, const CUgraphNode *, size_t,             \
     const CUDA_KERNEL_NODE_PARAMS_v2 *)
 

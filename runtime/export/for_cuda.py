@@ -28,7 +28,7 @@ class _Tables:
     def __init__(self, plan: Plan, nodes: Sequence[Node]) -> None:
         # The plan's kernels come first, since one that fails tells its number among them.
         self._numbers = {name: at for at, name in enumerate([*plan.kernels, *CONTROL_KERNELS])}
-        self.shapes: dict[str, tuple[int, int, int]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.arguments: list[int] = []
         self.nodes = self._flatten(nodes)
 
@@ -40,7 +40,7 @@ class _Tables:
                 rows += [c.braces(kind, node.at, len(body), 0), *body]
                 continue
             assert isinstance(node, Run)
-            self.shapes[node.kernel] = node.shape
+            self.shapes[node.kernel] = *node.shape, int(node.is_cooperative)
             place = len(node.arguments), len(self.arguments)
             rows.append(c.braces("BL_LAUNCH", self._numbers[node.kernel], *place))
             self.arguments += node.arguments
@@ -77,7 +77,7 @@ def cuda_backend(plan: Plan, source: str, target: Target) -> Backend:
     for (unit, text), cubin in zip(units.items(), in_parallel(compile, units.values())):
         files |= {f"{unit}.cu": text.encode(), f"{unit}.cubin": cubin}
     image_of = {name: number for number, group in enumerate(groups) for name in group}
-    shape_of = lambda name: tables.shapes.get(name, (0, 0, 0))
+    shape_of = lambda name: tables.shapes.get(name, (0, 0, 0, 0))
     arrays = {
         "image": ("char *const", [f"bl_{unit}" for unit in units], 1),
         "kernel": (

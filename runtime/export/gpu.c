@@ -156,6 +156,9 @@ static backlit_status add_launch(BlBackend *self, CUgraph graph, const BlNode *n
   };
   CUgraphNode before = *last;
   CUDA(cuGraphAddKernelNode_v2, last, graph, before ? &before : NULL, before != NULL, &launch);
+  BlAttributeValue yes = {.cooperative = 1};
+  if (kernel->is_cooperative)
+    CUDA(cuGraphKernelNodeSetAttribute, *last, BL_CU_LAUNCH_ATTRIBUTE_COOPERATIVE, (void *)&yes);
   return BACKLIT_OK;
 }
 

@@ -6,6 +6,7 @@ typedef struct {
   const char *name;
   uint32_t image;  // the cubin that has it
   uint32_t blocks, threads, shared_bytes;
+  int is_cooperative;
 } BlGpuKernel;
 
 typedef enum { BL_LAUNCH, BL_IF, BL_WHILE } BlNodeKind;

@@ -45,7 +45,7 @@ BACKEND = Backend[CpuStrategy](
         Columns,
         Rows,
     ],
-    foreach=CpuPieces,
+    foreach=(CpuPieces,),
     finish=_finish,
     prepare=pack_before_loops,
 )

@@ -44,7 +44,7 @@ class CpuPieces(Pieces):
         return cls(chunk, lanes_for(member.nest, member.element, target), tasks)
 
     def lower(self, code: Code, placed: Placed, task: Index) -> None:
-        _VectorWriter(code, self.chunk, self.lanes).write(placed, task)
+        _VectorWriter(code, self.chunk, self.lanes).write(placed, self.work(placed.member), task)
 
 
 class _VectorWriter(PieceWriter):

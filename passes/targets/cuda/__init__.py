@@ -11,6 +11,7 @@ from .grouped_matmul import GroupedMatmul
 from .matmul import Matmul, PersistentMatmul, WarpgroupMatmul
 from .pieces import CudaPieces
 from .rank_sort import RankSort
+from .resident_pieces import ResidentPieces
 from .rows import Rows
 from .scatter import OwnedScatter, SerialScatter
 from .segments import SegmentedReduction
@@ -38,6 +39,6 @@ BACKEND = Backend[CudaStrategy](
         Transpose,
         Cells,
     ],
-    foreach=CudaPieces,
+    foreach=(ResidentPieces, CudaPieces),
     finish=Rows.finish,
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from xdsl.ir import SSAValue
 
@@ -17,7 +17,7 @@ from ..pieces.lowering import PieceWriter, Placed, Visit
 from ..pieces.strategy import Pieces
 from ..pieces.work import count_pieces
 from .base import Lanes
-from .sizing import lanes_for
+from .sizing import BLOCK, lanes_for
 from .teams import Team, Term, across_lanes
 from .threads import Threads
 
@@ -28,6 +28,7 @@ class CudaPieces(Pieces):
 
     chunks = range(1 << 11, (1 << 14) + 1)  # from 2 to 16 vectors of f32 for each thread
     pieces_per_thread = 8  # as many blocks as a multiprocessor can hold
+    threads: ClassVar[int] = BLOCK
 
     lanes: Lanes
     """Elements of a vector. It must divide `chunk`, so that every piece is aligned."""
@@ -46,10 +47,10 @@ class CudaPieces(Pieces):
         super().verify(member, target)
 
     def lower(self, code: Threads, placed: Placed, task: Index) -> None:
-        _BlockWriter(code, self.chunk, self.lanes).write(placed, task)
+        BlockWriter(code, self.chunk, self.lanes).write(placed, self.work(placed.member), task)
 
 
-class _BlockWriter(PieceWriter):
+class BlockWriter(PieceWriter):
     def __init__(self, code: Threads, chunk: int, lanes: int) -> None:
         super().__init__(code, chunk, lanes)
         self.team = Team(code, code.size)

@@ -1,7 +1,7 @@
 """The one kernel that runs all the members of a `kern.foreach`.
 
 The lowered kernel has two parameters, both constant: the launch operand of each tensor of the
-call, and the members' `Work`. So it has the same code for any number of tensors.
+call, and the members' work. So it has the same code for any number of tensors.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from ...nests import Buffer
 from ...nests.foreach import Member
 from .lowering import Placed
 from .strategy import Pieces
-from .work import Work
 
 
 class ForeachLaunch:
@@ -34,9 +33,8 @@ class ForeachLaunch:
             operands[parameter] = self.tensors
             self.tensors += member.length_of(parameter)
         for member, strategy in zip(members, strategies, strict=True):
-            work = Work.of(member.sizes, strategy.chunk, strategy.tasks)
-            self.placed.append(Placed(member, work, operands, len(self.words)))
-            self.words += work.words
+            self.placed.append(Placed(member, operands, len(self.words)))
+            self.words += strategy.table(member)
 
     @property
     def parameter_types(self) -> list[Attribute]:

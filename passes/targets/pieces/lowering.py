@@ -26,7 +26,6 @@ class Placed(NamedTuple):
     """A member, and where its parts of the launch's two tables start."""
 
     member: Member
-    work: Work
     operands: Mapping[Buffer, int]
     work_start: int
 
@@ -50,20 +49,19 @@ class PieceWriter(ABC):
     def _word(self, position: Index, highest: int) -> Index:
         return self.code.variable(self.code.load(self.code.buffers[1], position), highest + 1)
 
-    def write(self, placed: Placed, task: Index) -> None:
-        work = placed.work
+    def write(self, placed: Placed, work: Work, task: Index) -> None:
         if not work.starts:
-            return self._piece(placed, task)
+            return self._piece(placed, work, task)
         pieces, at = len(work.rows), task + placed.work_start + len(work.words) - len(work.starts)
         with self.code.loop(self._word(at + 1, pieces), start=self._word(at, pieces)) as loop:
-            self._piece(placed, self.code.variable(self.code.index(loop.index), pieces))
+            self._piece(placed, work, self.code.variable(self.code.index(loop.index), pieces))
 
-    def _piece(self, placed: Placed, piece: Index) -> None:
+    def _piece(self, placed: Placed, work: Work, piece: Index) -> None:
         code, member = self.code, placed.member
         rows, chunk, longest = len(member.sizes), self.chunk, max(member.sizes)
         row = self._word(piece + placed.work_start + 2 * rows, rows - 1)
         size = self._word(row + placed.work_start, longest)
-        first = self._word(row + placed.work_start + rows, len(placed.work.rows) - 1)
+        first = self._word(row + placed.work_start + rows, len(work.rows) - 1)
         number = code.variable(code.index(piece - first), ceil_div(longest, chunk))
         count = code.variable(
             code.index(code.minimum(chunk, size - number * chunk)), min(chunk, longest) + 1
@@ -105,15 +103,20 @@ class PieceWriter(ABC):
 
     def _pass(self, member: Member, walk: Walk, start: Point, count: Index) -> None:
         def visit(position: Index, mask: SSAValue | None) -> Sequence[SSAValue]:
-            point = start.at({member.element: position}, mask)
-            for store in walk.reloads:
-                point.known[store.value] = self.code.load(
-                    point.memory[store.buffer], position, mask=mask
-                )
-            terms = point.values(walk.roots)[len(walk.stores) :]
-            point.store(walk.stores)
-            return terms
+            return self._visit(walk, start.at({member.element: position}, mask), position)
 
         start.hoist(walk.roots)
         results = self.walk(count, self.lanes, walk.reductions, visit)
         start.known |= zip(walk.reductions, results, strict=True)
+
+    def _visit(self, walk: Walk, point: Point, position: Index) -> Sequence[SSAValue]:
+        for store in walk.reloads:
+            memory = point.memory[store.buffer]
+            point.known[store.value] = self.code.load(memory, position, mask=point.mask)
+        return self._finish(walk, point)
+
+    def _finish(self, walk: Walk, point: Point) -> Sequence[SSAValue]:
+        """Does a pass's stores at one point, and gives a term of each of its reductions."""
+        terms = point.values(walk.roots)[len(walk.stores) :]
+        point.store(walk.stores)
+        return terms

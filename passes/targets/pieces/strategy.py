@@ -24,7 +24,7 @@ from ...rounding import power_at_least
 from ..fields import PowerOfTwo
 from ..strategy import Strategy
 from .lowering import Placed
-from .work import count_pieces
+from .work import Work, count_pieces
 
 MAX_PIECES = 4096
 """Of one row. Each piece reads the partial results of all the others, which is quadratic."""
@@ -40,6 +40,8 @@ class Pieces(Strategy, ABC):
     """The least and the most elements of a piece."""
     pieces_per_thread: ClassVar[int]
     """How many to aim at for each thread or multiprocessor."""
+    is_cooperative: ClassVar[bool] = False
+    """Whether its tasks wait for one another, and so need a launch of their own."""
 
     chunk: int
     """Elements of a piece. A tensor's last piece may be shorter."""
@@ -49,7 +51,7 @@ class Pieces(Strategy, ABC):
     """Tasks that share the pieces, in runs of about equal cost."""
 
     @classmethod
-    def choose(cls, member: Member, total: int, target: Target) -> list[Member]:
+    def choose(cls, member: Member, total: int, target: Target) -> list[Member] | None:
         """For every member of a `kern.foreach`.
 
         Gives what the member does in each launch. `total` counts the elements of all members.
@@ -85,6 +87,13 @@ class Pieces(Strategy, ABC):
 
     def grid(self, member: Member) -> int:
         return self.tasks
+
+    def work(self, member: Member) -> Work:
+        return Work.of(member.sizes, self.chunk, self.tasks)
+
+    def table(self, member: Member) -> list[int]:
+        """The member's part of the launch's second table."""
+        return self.work(member).words
 
     @abstractmethod
     def lower(self, code: Any, placed: Placed, task: Index) -> None: ...

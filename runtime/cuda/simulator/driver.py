@@ -32,6 +32,11 @@ class _Finished:
         pass
 
 
+def _run(launch: KernelLaunch, counts: np.ndarray[Any, Any] | None = None) -> None:
+    function, *shape, arguments, is_cooperative = launch
+    function.launch(*shape, arguments, counts, is_cooperative)
+
+
 class SimulatedDriver(Driver):
     multiprocessors = 132  # so that kernels are scheduled as for an H100
     capability = 80  # but with the instructions that every GPU from Ampere on has
@@ -94,7 +99,7 @@ class SimulatedDriver(Driver):
 
         def action_of(node: KernelLaunch | Conditional) -> Callable[[], None]:
             if isinstance(node, KernelLaunch):
-                return partial(node.function.launch, *node[1:])
+                return partial(_run, node)
             conditions.append(condition := Condition())
             node.handle = condition.handle
             return partial(condition.run, [*map(action_of, node.body)], node.repeats)
@@ -117,5 +122,5 @@ class SimulatedDriver(Driver):
     def measure(self, launch: KernelLaunch) -> dict[str, float]:
         """Gives no time, since simulated time says nothing about a GPU's."""
         counts = launch.function.new_counts()
-        launch.function.launch(*launch[1:], counts)
+        _run(launch, counts)
         return dict(zip(machine.COUNTERS, map(float, counts.sum(axis=0))))

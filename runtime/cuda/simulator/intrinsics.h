@@ -97,6 +97,7 @@ template <int Pending> void async_wait() { sim_async_wait(Pending); }
 
 BL_INLINE void __syncthreads(SIM_LINE) { sim_barrier(line); }
 BL_INLINE void __syncwarp(SIM_LINE) { sim_warp_barrier(line); }
+BL_INLINE void grid_barrier(SIM_LINE) { sim_grid_barrier(line); }
 
 template <class T> T __shfl_sync(u32, T x, int lane, SIM_LINE) {
   u64 bits = 0;

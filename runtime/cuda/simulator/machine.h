@@ -35,6 +35,7 @@ void sim_async_wait(int pending_groups);
 void sim_barrier(int line);
 void sim_warp_barrier(int line);
 void sim_cluster_barrier(int line);
+void sim_grid_barrier(int line);
 unsigned sim_ballot(bool vote, int line);
 unsigned long long sim_shuffle(unsigned long long bits, int source_lane, int line);
 void sim_load_matrices(const void *row, bool transposed, void *fragment, int line);

@@ -90,7 +90,7 @@ def core() -> ctypes.CDLL:
     library = load_library(files["library"], loader)
     pointer, word = ctypes.c_void_p, ctypes.c_uint64
     for name, result, arguments in (
-        ("sim_launch", ctypes.c_bool, [pointer, pointer, *[word] * 4, pointer, pointer]),
+        ("sim_launch", ctypes.c_bool, [pointer, pointer, *[word] * 5, pointer, pointer]),
         ("sim_allocate", pointer, [word]),
         ("sim_free", None, [pointer]),
         ("sim_is_allocated", ctypes.c_bool, [word, word]),
@@ -144,11 +144,18 @@ class Function:
         shared_bytes: int,
         arguments: Sequence[int],
         counts: np.ndarray[Any, Any] | None = None,
+        is_cooperative: bool = False,
     ) -> None:
         """Runs the kernel. `counts` has a row of `COUNTERS` for each line, which is added to."""
         words, report = (ctypes.c_uint64 * len(arguments))(*arguments), _Report()
         by_line = None if counts is None else counts.ctypes.data
-        shape = blocks, self.module.clusters.get(self.name, 1), threads, shared_bytes
+        shape = (
+            blocks,
+            self.module.clusters.get(self.name, 1),
+            threads,
+            shared_bytes,
+            is_cooperative,
+        )
         if core().sim_launch(self._entry, words, *shape, by_line, ctypes.byref(report)):
             return
         problem = report.message.decode()

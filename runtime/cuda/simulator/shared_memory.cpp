@@ -162,6 +162,21 @@ void forget_shared_times() {
   memset(unpublished, 0, sizeof unpublished);
 }
 
+void save_shared(SharedImage &image) {
+  image.bytes.assign(shared, shared + shared_size);
+  image.granule_shift = granule_shift;
+  image.is_written.clear();
+  for (Cell &cell : cells_of(shared, shared_size))
+    image.is_written.push_back(cell.write.time >= cluster_start && cell.write.time < RESERVED);
+}
+
+void restore_shared(const SharedImage &image) {
+  std::copy(image.bytes.begin(), image.bytes.end(), shared);
+  unsigned finer = image.granule_shift - granule_shift;
+  for (unsigned i = 0; i < image.is_written.size() << finer; ++i)
+    cells[i] = {{image.is_written[i >> finer] ? ticks : 0}, {}};
+}
+
 unsigned shared_offset(const void *address) {
   return static_cast<const char *>(address) - shared_of(rank);
 }

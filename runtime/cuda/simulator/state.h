@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "machine.h"
 
@@ -88,6 +89,13 @@ void order_warps(unsigned first, unsigned end);  // these warps have passed a ba
 void begin_shared_memory(unsigned bytes);  // of a launch
 void abandon_copies();
 void forget_shared_times();
+// A block's shared memory, and which of its granules it has written.
+struct SharedImage {
+  std::vector<char> bytes, is_written;
+  unsigned granule_shift;
+};
+void save_shared(SharedImage &image);
+void restore_shared(const SharedImage &image);  // as if the block had just written it
 // Offsets are into a block's shared memory.
 unsigned shared_offset(const void *address);
 // The tensor cores read these 16 bytes for a warpgroup.

@@ -5,6 +5,7 @@
 // warp goes round again, unless that makes it wait; otherwise the next warp that can run does. A
 // block's warps must all stop at the same barrier, and a cluster's blocks run together.
 // A thread that ends hands its stack to the next, so a kernel that never waits never switches.
+// At the grid's barrier a block is suspended, until all the others have got there.
 #include <sys/mman.h>
 
 #include <cstdarg>
@@ -12,6 +13,7 @@
 
 #include "fiber.h"
 #include "state.h"
+#include "suspended.h"
 
 SimPosition sim_position;
 
@@ -27,6 +29,7 @@ constexpr unsigned NOBODY = ~0u;
 const char END[] = "the kernel's end";
 const char BARRIER[] = "a barrier";
 const char CLUSTER_BARRIER[] = "the cluster's barrier";
+const char GRID_BARRIER[] = "the grid's barrier";
 
 struct Stop {
   const char *what;
@@ -49,6 +52,8 @@ Context launcher, discarded, contexts[MAX_THREADS];
 unsigned first_block;  // of this cluster
 unsigned started;      // threads of this cluster below this number have a stack
 void *requests[WARP];
+bool is_cooperative;
+char *lowest[MAX_THREADS];  // what a thread at the grid's barrier uses of its stack
 
 struct Warp {
   enum { RUNNING, HELD, PARKED } state;  // parked at a barrier or at the end
@@ -105,7 +110,7 @@ void park(Warp &warp) {
   }
 }
 
-// The first thread of the next warp that can run, or NOBODY once all have ended.
+// The first thread of the next warp that can run, or NOBODY once all have ended or wait for the grid.
 unsigned next_warp() {
   unsigned all = cluster_blocks * block_warps, last = self / WARP;
   for (unsigned turn = 1; turn <= all; ++turn) {
@@ -120,7 +125,7 @@ unsigned next_warp() {
   for (auto state : {Warp::HELD, Warp::PARKED})
     for (unsigned number = 0; number < all; ++number) {
       Warp &warp = warps[number];
-      if (warp.state != state || warp.stop.what == END) continue;
+      if (warp.state != state || warp.stop.what == END || warp.stop.what == GRID_BARRIER) continue;
       enter(number * WARP);
       if (state == Warp::HELD) warp.wait.give_up(warp.wait.request);
       fault(warp.stop.line, "deadlock: this waits at %s, and others at another", warp.stop.what);
@@ -148,13 +153,14 @@ unsigned successor(Stop stop, Exchange exchange) {
 
 void run_threads();
 
+// Stacks whose tops are a power of two apart would all fall in the same cache sets.
+char *stack_top(unsigned thread) { return stacks + (thread + 1) * STACK_BYTES - thread % 64 * 448; }
+
 void resume(unsigned thread, Context *from) {
   enter(thread);
   if (thread == started) {
-    // Stacks whose tops are a power of two apart would all fall in the same cache sets.
-    size_t stagger = thread % 64 * 448;
     char *stack = stacks + thread * STACK_BYTES;
-    make_context(&contexts[thread], stack, STACK_BYTES - stagger, run_threads);
+    make_context(&contexts[thread], stack, stack_top(thread) - stack, run_threads);
   }
   if (from != &contexts[thread]) switch_context(from, &contexts[thread]);
 }
@@ -176,7 +182,8 @@ void run_threads() {
 
 void wait(Stop stop, Exchange exchange) {
   Context *mine = &contexts[self];
-  resume(successor(stop, exchange), mine);
+  unsigned next = successor(stop, exchange);
+  next == NOBODY ? switch_context(mine, &launcher) : resume(next, mine);
 }
 
 bool map_stacks() {
@@ -196,20 +203,79 @@ const char *refusal(uint64_t blocks, uint64_t cluster, uint64_t threads, uint64_
     return "a cluster has 1 or 2 blocks, and a grid has whole clusters";
   if (cluster > 1 && (threads % WARP || cluster * threads > MAX_THREADS))
     return "a simulated cluster has whole warps, and at most 1024 threads";
+  if (is_cooperative && cluster > 1) return "a simulated cooperative launch has no clusters";
   if (shared_bytes > MAX_SHARED_BYTES) return "a block has at most 227 KiB of shared memory";
   if (!stacks && !map_stacks()) return "the simulator has no address space for its stacks";
   return nullptr;
 }
 
-void run_cluster(unsigned number) {
+void suspend(SuspendedBlock &block) {
+  block.threads.resize(sim_position.threads);
+  for (unsigned thread = 0; thread < sim_position.threads; ++thread) {
+    SuspendedThread &saved = block.threads[thread];
+    saved.context = contexts[thread], saved.lowest = lowest[thread];
+    saved.stack.assign(saved.lowest, stack_top(thread));
+  }
+  save_shared(block.shared);
+}
+
+void restore(const SuspendedBlock &block) {
+  for (const SuspendedThread &saved : block.threads) {
+    std::copy(saved.stack.begin(), saved.stack.end(), saved.lowest);
+    contexts[started++] = saved.context;
+  }
+  restore_shared(block.shared);
+  order_warps(0, block_warps);
+  last_barrier[0] = ticks;
+}
+
+void run_cluster(unsigned number, const SuspendedBlock *suspended = nullptr) {
   first_block = number * cluster_blocks, started = 0;
   std::fill_n(warps, cluster_blocks * block_warps, Warp{});
   begin_clocks();
   begin_warpgroups();
+  if (suspended) restore(*suspended);
   resume(0, &launcher);
   abandon_copies();
   drop_mbarriers();
   drop_tensor_maps();
+}
+
+// Odd clusters run first, so that each has run both before and after some neighbour.
+unsigned cluster_in_turn(unsigned turn, unsigned all) {
+  return turn < all / 2 ? 2 * turn + 1 : 2 * (turn - all / 2);
+}
+
+// Takes each block in turn to the grid's next barrier, or to its end.
+void run_cooperatively(unsigned all) {
+  std::vector<SuspendedBlock> blocks(all);
+  for (bool is_first = true;; is_first = false) {
+    Stop common{};
+    for (unsigned turn = 0; turn < all; ++turn) {
+      unsigned number = cluster_in_turn(turn, all);
+      run_cluster(number, is_first ? nullptr : &blocks[number]);
+      if (faulted) return;
+      Stop stop = warps[0].stop;
+      if (turn == 0) common = stop;
+      if (stop != common) {
+        snprintf(report->message, sizeof report->message,
+                 "divergent barrier: block %u is at %s, but block %u at %s elsewhere", number,
+                 stop.what, cluster_in_turn(0, all), common.what);
+        report->line = stop.what == END ? common.line : stop.line, faulted = true;
+        return;
+      }
+      if (stop.what == GRID_BARRIER) suspend(blocks[number]);
+    }
+    if (common.what == END) return;
+    begin_device_memory();  // all that was written is now visible to every block
+  }
+}
+
+void meet_grid(int line) {
+  if (!is_cooperative) fault(line, "the grid's barrier needs a cooperative launch");
+  constexpr size_t FRAMES_BELOW = 512;  // bytes for `wait` and `switch_context`
+  lowest[self] = static_cast<char *>(__builtin_frame_address(0)) - FRAMES_BELOW;
+  wait({GRID_BARRIER, line}, nullptr);
 }
 
 }  // namespace
@@ -241,8 +307,8 @@ void hold_warp(Wait wait) {
 // Returns whether the kernel ran to its end; if not, `out` says why.
 SIM_EXPORT bool sim_launch(void (*entry)(const uint64_t *), const uint64_t *values, uint64_t blocks,
                            uint64_t cluster, uint64_t threads, uint64_t shared_bytes,
-                           Counts *by_line, void *out) {
-  kernel = entry, arguments = values, counts = by_line;
+                           uint64_t cooperative, Counts *by_line, void *out) {
+  kernel = entry, arguments = values, counts = by_line, is_cooperative = cooperative;
   report = static_cast<Report *>(out);
   if (const char *problem = refusal(blocks, cluster, threads, shared_bytes)) {
     report->line = 0;
@@ -256,9 +322,12 @@ SIM_EXPORT bool sim_launch(void (*entry)(const uint64_t *), const uint64_t *valu
   if (ticks > INT32_MAX) ticks = 0, forget_shared_times();
   begin_shared_memory(shared_bytes);
   begin_device_memory();
-  // Odd clusters run first, so that each has run both before and after some neighbour.
-  for (uint64_t turn = 0, all = blocks / cluster; turn < all && !faulted; ++turn)
-    run_cluster(turn < all / 2 ? 2 * turn + 1 : 2 * (turn - all / 2));
+  if (is_cooperative) {
+    run_cooperatively(blocks);
+  } else {
+    for (uint64_t turn = 0, all = blocks / cluster; turn < all && !faulted; ++turn)
+      run_cluster(cluster_in_turn(turn, all));
+  }
   return !faulted;
 }
 
@@ -266,6 +335,7 @@ SIM_EXPORT bool sim_launch(void (*entry)(const uint64_t *), const uint64_t *valu
 
 void sim_barrier(int line) { sim::wait({sim::BARRIER, line}, nullptr); }
 void sim_cluster_barrier(int line) { sim::wait({sim::CLUSTER_BARRIER, line}, nullptr); }
+void sim_grid_barrier(int line) { sim::meet_grid(line); }
 void sim_warp_barrier(int line) {
   sim::meet_warp("a warp's barrier", line, nullptr, [](void *const *) { sim::order_warp(); });
 }

@@ -146,3 +146,16 @@ builtin.module attributes {host.target = #host.target<cuda, sm = 90>} {
     simt.group_mma %a at %zero by %a at %zero to %sums
   }
 }
+
+// -----
+
+simt.kernel @k() grid 2 block 32 {
+  // expected-error @+1 {{this needs a 'cooperative' kernel}}
+  simt.grid_barrier
+}
+
+// -----
+
+// expected-error @+1 {{a multiprocessor for each block}}
+simt.kernel @k() grid 133 block 32 cooperative {
+}

@@ -77,3 +77,11 @@ simt.kernel @tensor(%x: memref<256xbf16>) grid 1 block 32 shared 528 {
   %c = simt.splat %zero : vector<4xf32>
   %d = simt.mma bf16 %a, %b, %c : vector<4xf32>
 }
+
+// CHECK-LABEL: simt.kernel @together() grid 2 block 32 cooperative {
+// CHECK-NEXT:    simt.grid_barrier
+// CUDA-LABEL:  together(
+// CUDA-NEXT:     grid_barrier();
+simt.kernel @together() grid 2 block 32 cooperative {
+  simt.grid_barrier
+}
