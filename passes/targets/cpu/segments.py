@@ -19,7 +19,7 @@ from ....dialects.types import BOOL, I32, I64, DType
 from ...lowering import Code
 from ...lowering.points import Point
 from ...nests import Check, Form, Load, Nest, Node, Reduce, Store, extent_of, volume
-from ...rounding import ceil_div
+from ...rounding import ceil_div, power_at_least
 from ..carries import carry_offset, chunks_of, require_carries, segments_of, with_carries
 from ..fields import Between, PowerOfTwo
 from ..ordering import spread
@@ -35,6 +35,8 @@ CHUNK = 2048
 """Entries of a chunk. The order of a sum follows from it, and so not from the number of threads."""
 BLOCK = 64
 """Entries of a block. The rows that they gather stay in L1 from one pass to the next."""
+DOT_STEP = 32
+"""Elements in a step of a dot product. A usual rank then needs no loop, at any vector width."""
 MOST_VECTORS = 8
 """Of a segment's sums that are in registers at once."""
 AHEAD = 128
@@ -85,7 +87,9 @@ class SegmentedReduction(CpuStrategy):
         needed = ceil_div(volume(payload[-1:]), lanes)
         vectors = ceil_div(needed, ceil_div(needed, MOST_VECTORS))
         tasks = min(tasks_for(nest, lanes, target), bound(chunks_of(segments, CHUNK)))
-        strategy = cls(CHUNK, BLOCK, lanes, target.lanes // lanes, vectors, tasks=tasks)
+        step = min(DOT_STEP, power_at_least(volume(axes[-1:] if reduced else ())))
+        unroll = max(step // lanes, 1)
+        strategy = cls(CHUNK, BLOCK, lanes, unroll, vectors, tasks=tasks)
         return Choice([strategy.apply(nest)], finishing)
 
     def verify(self, nest: Nest, target: Target) -> None:
@@ -132,13 +136,12 @@ class _Passes:
             node: self.code.local(self.block * self.lanes, node.dtype)
             for node in self.segments.reductions
         }
+        keys = self.segments.key.args  # they are sorted, so the hardware follows their rows
         gathers = [
             load
             for load in nest.loads
             if load.buffer.bytes > (CACHED if load.axes > own else UNCACHED) and load.symbols
-            if all(
-                x.check is not self.segments.key and not self.depths[x.check] for x in load.symbols
-            )
+            if all(x.check.args != keys and not self.depths[x.check] for x in load.symbols)
         ]
         self.far_rows = [load for load in gathers if load not in self.lookups]
         self.far_scalars = [load for load in gathers if load in self.lookups]
@@ -182,25 +185,41 @@ class _Passes:
         self, begin: Index, size: Index, depth: int, reductions: Sequence[Reduce]
     ) -> None:
         code, lanes = self.code, self.lanes
-        with code.loop(size, step=lanes) as loop:
-            place = loop.index + code.lane(lanes)
-            point = self._at(begin, place, depth, code.below(place, size))
-            for node in reductions:
-                places = ((loop.index + n) * lanes for n in range(lanes))
-                vectors = [code.load(self.partials[node], each, lanes) for each in places]
-                point.known[node] = combined_lanes(code, node.kind, node.dtype, vectors)
-            now = [node for node in self.kept if self.depths[node] == depth]
-            point.known |= {x: code.load(self.kept[x], place) for x in now if x in self.lookups}
-            for node in (node for node in now if node not in self.lookups):
-                value = point.value(node)
-                if isinstance(node, Check):
-                    value = code.index(point.indices[node.symbol], _held(node))
-                code.store(value, self.kept[node], place)
-            point.store([x for x in self.segments.entry_stores if self.depths[x] == depth])
-            if depth == self.depths[self.segments.key]:
-                self._check_order(point, begin + place)
-            if depth == max(self.depths.values()):
-                self._prefetch_streams(begin + loop.index + SCALARS_AHEAD)
+        whole = size // lanes * lanes
+        with code.loop(whole, step=lanes) as loop:
+            self._vector(begin, loop.index, None, depth, reductions)
+        with code.when(code.below(whole, size)):  # only in the last block: masks are slow on AVX2
+            self._vector(
+                begin, whole, code.below(whole + code.lane(lanes), size), depth, reductions
+            )
+
+    def _vector(
+        self,
+        begin: Index,
+        first: Index,
+        mask: SSAValue | None,
+        depth: int,
+        reductions: Sequence[Reduce],
+    ) -> None:
+        code, lanes = self.code, self.lanes
+        place = first + code.lane(lanes)
+        point = self._at(begin, place, depth, mask)
+        for node in reductions:
+            places = ((first + n) * lanes for n in range(lanes))
+            vectors = [code.load(self.partials[node], each, lanes) for each in places]
+            point.known[node] = combined_lanes(code, node.kind, node.dtype, vectors)
+        now = [node for node in self.kept if self.depths[node] == depth]
+        point.known |= {x: code.load(self.kept[x], place) for x in now if x in self.lookups}
+        for node in (node for node in now if node not in self.lookups):
+            value = point.value(node)
+            if isinstance(node, Check):
+                value = code.index(point.indices[node.symbol], _held(node))
+            code.store(value, self.kept[node], place)
+        point.store([x for x in self.segments.entry_stores if self.depths[x] == depth])
+        if depth == self.depths[self.segments.key]:
+            self._check_order(point, begin + place)
+        if depth == max(self.depths.values()):
+            self._prefetch_streams(begin + first + SCALARS_AHEAD)
 
     def _check_order(self, point: Point, entry: Index) -> None:
         code, key = self.code, self.segments.key
@@ -292,39 +311,64 @@ class _Passes:
             loop.values = end.values
 
     def _scan(self, begin: Index, size: Index, carry: tuple[Index, SSAValue] | None) -> None:
-        """Without a payload: a segmented prefix scan in vectors, read at each segment's end."""
+        """Without a payload. Vectors are added lane by lane, until one holds a segment's end.
+
+        That one gets a segmented prefix scan, which leaves each segment's total at its end.
+        """
         code, store, lanes = self.code, self.segments.store, self.lanes
         keys, kind, dtype = self.kept[self.segments.key], store.kind, store.dtype
         assert kind is not None
         totals, ends = code.local(self.block + lanes, dtype), code.local(self.block + 1, I32)
-        no_key = code.constant(-1, _held(self.segments.key), lanes)
-        with code.loop(size, [no_key, code.identity(kind, dtype, lanes)], step=lanes) as loop:
-            place = loop.index + code.lane(lanes)
+        nothing = code.identity(kind, dtype, lanes)
+        is_first, is_last = code.below(code.lane(lanes), 1), code.below(lanes - 2, code.lane(lanes))
+        with code.loop(size, [code.constant(0, I64), nothing], step=lanes) as loop:
+            (found, running), place = loop.values, loop.index + code.lane(lanes)
             point = self._at(begin, place, len(self.depths), code.below(place, size))
-            key, total = code.load(keys, place), code.splat(point.value(store.value), lanes)
+            terms = code.splat(point.value(store.value), lanes)
+            key, following = code.load(keys, place), code.load(keys, place + 1)
 
-            def joined(
-                other_key: SSAValue, other: SSAValue, total: SSAValue, key: SSAValue = key
-            ) -> SSAValue:
-                is_same = code.compare("eq", key, other_key)
-                return code.select(is_same, code.combine(kind, dtype, other, total), total)
+            def scanned() -> list[SSAValue]:
+                before = code.combine(kind, dtype, code.combine_lanes(kind, dtype, running), terms)
+                total = self._prefixes(key, code.select(is_first, before, terms))
+                code.store(total, totals, place)
+                goes_on = code.both(is_last, code.compare("eq", key, following))
+                count = code.minimum(lanes, size - loop.index)
+                return [
+                    self._list_ends(ends, found, loop.index, count),
+                    code.select(goes_on, total, nothing),
+                ]
 
-            for step in range(lanes.bit_length() - 1):
-                earlier = range(lanes - (1 << step), 2 * lanes - (1 << step))
-                shifted = code.shuffle(no_key, key, earlier), code.shuffle(total, total, earlier)
-                total = joined(*shifted, total)
-            last = [code.splat(code.extract(x, lanes - 1), lanes) for x in loop.values]
-            loop.values = [key, joined(last[0], last[1], total)]
-            code.store(loop.values[1], totals, place)
-        with code.loop(size, [code.constant(0, I64)]) as loop:  # no branch, which would miss
-            code.store(code.index(loop.index, I32), ends, code.variable(loop.values[0], self.block))
-            pair = (code.load(keys, loop.index + n) for n in range(2))
-            is_end = code.cast(code.compare("ne", *pair), BOOL, I64)
-            loop.values = [code.apply("add", I64, loop.values[0], is_end)]
+            added = lambda: [found, code.combine(kind, dtype, running, terms)]
+            loop.values = list(
+                code.choose(code.any(code.compare("ne", key, following)), scanned, added)
+            )
         with code.loop(code.variable(loop.values[0], self.block + 1)) as loop:
             place = code.variable(code.load(ends, loop.index), self.block)
             point, total = self._at(begin, place, len(self.depths)), code.load(totals, place)
             self._end_segment(code.load(keys, place), carry, [point], [total])
+
+    def _prefixes(self, key: SSAValue, total: SSAValue) -> SSAValue:
+        """Hillis and Steele's scan, among the lanes that have one key."""
+        code, store, lanes = self.code, self.segments.store, self.lanes
+        assert store.kind is not None
+        no_key = code.constant(-1, _held(self.segments.key), lanes)
+        for step in range(lanes.bit_length() - 1):
+            earlier = range(lanes - (1 << step), 2 * lanes - (1 << step))
+            is_same = code.compare("eq", key, code.shuffle(no_key, key, earlier))
+            both = code.combine(store.kind, store.dtype, code.shuffle(total, total, earlier), total)
+            total = code.select(is_same, both, total)
+        return total
+
+    def _list_ends(self, ends: SSAValue, found: SSAValue, first: Index, count: Index) -> SSAValue:
+        """Appends the places where a segment ends, with no branch, and gives the new length."""
+        code, keys = self.code, self.kept[self.segments.key]
+        with code.loop(count, [found]) as loop:
+            place = first + loop.index
+            code.store(code.index(place, I32), ends, code.variable(loop.values[0], self.block))
+            pair = (code.load(keys, place + n) for n in range(2))
+            is_end = code.cast(code.compare("ne", *pair), BOOL, I64)
+            loop.values = [code.apply("add", I64, loop.values[0], is_end)]
+        return loop.values[0]
 
     def _end_segment(
         self,
