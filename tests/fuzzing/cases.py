@@ -186,9 +186,9 @@ def finite_difference_fault(arguments, function, seed):
     if not misses(slopes, rounding):
         return None
     # A step over many teeth of a saw, such as `rem`, looks smooth. A finer one refutes it.
-    finer, rounding = differences(1e-10)
-    if abs(np.median(finer) - slopes.mean()) > rounding and not misses(finer, rounding):
-        return None
+    for finer, rounding in map(differences, (1e-10, 1e-12)):
+        if abs(np.median(finer) - slopes.mean()) > rounding and not misses(finer, rounding):
+            return None
     return f"wrong gradient: the slope is {slope}, but differences give {slopes.mean()}"
 
 
