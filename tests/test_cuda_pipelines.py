@@ -186,6 +186,16 @@ def test_only_the_target_selects_them():
     assert not new & (chosen(HOPPER) | chosen(SELECTED.with_fields({"sm": 120})))
 
 
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_an_epilogue_with_several_operands_does_not_spill(count):
+    """As in a residual network: the gradients of two branches, through a ReLU."""
+    step = lambda a, b, y, *others: bl.where(y <= 0, 0, sum(others, a @ b))
+    shapes = (6272, 512), (512, 2048), *[(6272, 2048)] * count
+    _, source = lowered(step, *((shape, BF16) for shape in shapes), target=SELECTED)
+    assert "tensor_copy<2>(" in source.text
+    assert not any(used.stack_bytes for used in compile_cubin(source.text, 90)[1].values())
+
+
 def test_the_disassembly_has_the_new_instructions_and_no_spills():
     def step(a, b, x, q):
         one_wave = (x[:, :2048].T @ x[:, 1024:]).astype(bl.float32)

@@ -22,7 +22,7 @@ from ...matrices import Matrices
 from ..threads import Threads
 from .choice import epilogue_input
 from .engines import MmaEngine
-from .lowering import FEW_LOADS, IN_FLIGHT, Corner, epilogue_loads, point_in
+from .lowering import IN_FLIGHT, Corner, epilogue_loads, point_in
 from .roles import CONSUMER_WARPS
 
 STRIP = 64
@@ -62,10 +62,9 @@ class WarpEpilogue:
         sides = matrices.rows, matrices.columns
         loads = [x for x in epilogue_loads(nest) if not any(map(x.axes.isdisjoint, sides))]
         work = (x for x in ancestors(nest.stores, {self.result}) if isinstance(x, Apply))
-        if sum(each.op.COST for each in work) >= HEAVY or len(loads) > 2 * FEW_LOADS:
-            self.together = 1
-        else:
-            self.together = IN_FLIGHT if len(loads) <= FEW_LOADS else IN_FLIGHT // 2
+        # Two rounds' operands are in registers beside the sums, so all loads share `IN_FLIGHT`.
+        is_heavy = sum(each.op.COST for each in work) >= HEAVY
+        self.together = 1 if is_heavy else max(IN_FLIGHT // max(len(loads), 1), 1)
         self.rounds = vectors // self.together  # of one piece
         self.held = {x: code.local(self.together * lanes, x.dtype) for x in loads if not x.symbols}
 
