@@ -69,9 +69,9 @@ def test_ranks_hold_the_same_bits_and_follow_the_lone_run(job):
 def test_a_narrow_wire_sends_half_the_bytes(job):
     wide, narrow = (sum(reports(*job)[0][wire]["sent"]) for wire in job[4:6])
     loss_bytes = 4 * (job[0] - 1)  # the loss goes as f32 in both
-    # More than two ranks cut a bucket into equal parts. There the loss takes the place of padding,
+    # More than two ranks cut a large bucket into equal parts. There the loss replaces padding,
     # or adds an element to each part, which travels twice.
-    extra = (loss_bytes,) if job[0] == 2 else (0, 2 * loss_bytes)
+    extra = (loss_bytes,) if job[0] == 2 or job[2] == "small" else (0, 2 * loss_bytes)
     assert wide - 2 * (narrow - loss_bytes) in extra and narrow > loss_bytes
 
 
