@@ -12,17 +12,17 @@ import backlit as bl
 from backlit.dialects import simt
 from backlit.dialects.target import CUDA, HOPPER
 
+IN_CI = {"mlp": False, "gpt": True, "lstm": True, "rows": True}  # whether in 16 bits
+
 
 def variants():
-    """CI takes GPT-2 and the standard sizes, each written one way."""
+    """CI takes the standard sizes in one type each, written one way."""
     for sizes, variant, half in product(("standard", "odd", "gpu"), ("plain", "nn"), (False, True)):
         for name in workloads.SIZES[sizes]:
             if (name, half) in (("gpt2", False), ("lamb", True)):
                 continue
-            standard = sizes == "standard" and name != "lnlstm" and (name, half) != ("gpt", True)
-            marks = (
-                [] if variant == "plain" and (standard or name == "gpt2") else [pytest.mark.slow]
-            )
+            is_sampled = (sizes, variant) == ("standard", "plain") and IN_CI.get(name) == half
+            marks = [] if is_sampled else [pytest.mark.slow]
             label = f"{name}-{sizes}-{variant}-{'bf16' if half else 'f32'}"
             yield pytest.param(name, sizes, variant, half, marks=marks, id=label)
 

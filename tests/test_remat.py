@@ -109,7 +109,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "mlp")) for x in MODELS]
+)
 def test_ten_budgets_are_met_and_change_no_result(name):
     loss, *args = MODELS[name]
     module = staged_module(bl.value_and_grad(loss), *args, passes=BEFORE_REMAT)

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel_under_torchrun():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
