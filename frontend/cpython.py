@@ -8,6 +8,9 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_NEVER = 1 << 30
+"""As a threshold of the collector."""
+
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
@@ -22,21 +25,25 @@ def without_collection() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def with_one_collection() -> Iterator[None]:
-    """For millions of objects that live as long as the program, as PyTorch's graphs do.
+def long_lived() -> Iterator[None]:
+    """For objects that live as long as the program, as modules and PyTorch's graphs do.
 
-    They are scanned once, at the end, and go straight to the oldest generation. On the usual way
-    there they would be scanned again, and set off a collection of the whole heap.
+    Only the youngest generation is collected meanwhile, which is quick since it is in the cache.
+    The survivors go straight to the oldest. On the usual way there they would be scanned again,
+    and set off collections of the whole heap.
     """
-    is_ours = gc.isenabled() and not gc.get_freeze_count()  # else the program steers it
-    if is_ours:
-        gc.collect(1)  # the program's own young cycles must not become old unseen
-    with without_collection():
+    young, middle, old = gc.get_threshold()
+    if middle == _NEVER or gc.get_freeze_count():  # an outer call steers it, or the program does
         yield
-        if is_ours:
-            gc.collect(0)
-            gc.freeze()
-            gc.unfreeze()
+        return
+    gc.collect(1)  # the program's own young cycles must not become old unseen
+    gc.set_threshold(young, _NEVER, _NEVER)
+    try:
+        yield
+        gc.freeze()
+        gc.unfreeze()
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def on_roomy_stack(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import json
 import logging
@@ -27,7 +28,7 @@ from ..dialects.ten.collectives import RANKS
 from ..dialects.ten.shares import ShareOp
 from ..passes.flops import Flops, count_flops
 from ..passes.levels import LAST_LEVEL, LEVELS, is_scheduled, level_of
-from ..passes.stages import lower
+from ..passes.stages import lower, pipeline
 from ..runtime import cache, progress
 from ..runtime.device import Binary, Build, Device
 from ..runtime.executable import Convention, Executable, Stats
@@ -38,7 +39,7 @@ from ..runtime.sizes import Signature
 from ..runtime.targets import choose_target, open_device
 from ..runtime.world import world
 from .constants import LargeConstants
-from .cpython import on_roomy_stack, without_collection
+from .cpython import long_lived, on_roomy_stack, without_collection
 from .inlining import Inlinable
 
 _LOGGER = logging.getLogger("backlit")
@@ -271,6 +272,7 @@ def _attach_ranks(module: ModuleOp) -> None:
 def _build(source: ModuleOp, device: Device, kind: str) -> dict[str, bytes]:
     """Runs the passes and the back end's compiler. The result is a cache entry."""
     with device.building() as build:
+        _import_passes(kind)
         plan, flops = _lower(module := copy_of(source, {}), kind, build)
         summary: dict[str, Any] = {"plan": plan.to_json(), "flops": flops}
         discard([module])  # while the back end's compiler runs
@@ -280,6 +282,13 @@ def _build(source: ModuleOp, device: Device, kind: str) -> dict[str, bytes]:
     summary["source"] = binary.source
     files = {f"binary/{name}": data for name, data in binary.files.items()}
     return {"summary": json.dumps(summary).encode(), "constants": bytes(plan.constants), **files}
+
+
+@functools.cache
+def _import_passes(kind: str) -> None:
+    """Their modules are more objects than a small program's IR, and no garbage."""
+    with long_lived():
+        pipeline(kind)
 
 
 def _lower(module: ModuleOp, kind: str, build: Build) -> tuple[Plan, Flops]:

@@ -1,6 +1,5 @@
 """Min-cut rematerialization: what to keep and what to compute again, by Dinic's maximum flow."""
 
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -70,13 +69,14 @@ class _Network:
         self.room += (capacity, 0)
 
     def distances_to_sink(self) -> dict[int, int]:
-        distance, queue = {_SINK: 0}, deque([_SINK])
-        while queue:
-            vertex = queue.popleft()
-            for edge in self.edges[vertex]:
-                if self.room[edge ^ 1] and self.head[edge] not in distance:
-                    distance[self.head[edge]] = distance[vertex] + 1
-                    queue.append(self.head[edge])
+        distance, queue = {_SINK: 0}, [_SINK]
+        edges, head, room = self.edges, self.head, self.room
+        for vertex in queue:
+            farther = distance[vertex] + 1
+            for edge in edges[vertex]:
+                if room[edge ^ 1] and (tail := head[edge]) not in distance:
+                    distance[tail] = farther
+                    queue.append(tail)
         return distance
 
     def saturate(self, distance: dict[int, int]) -> None:

@@ -44,7 +44,7 @@ def lower(
     """
     context, level = new_context(), "grad"
     start = LEVELS.index(level_of(module))
-    for each in _pipeline(kind):
+    for each in pipeline(kind):
         is_due = LEVELS.index(level) >= start
         if each.name in _MAKES:
             if level == to:
@@ -68,7 +68,7 @@ def apply_pass(each: ModulePass, context: Context, module: ModuleOp, *extras: An
         raise CompileError(module.ops.last, f"'{each.name}' failed: {error}") from error
 
 
-def _pipeline(kind: str | None) -> list[ModulePass]:
+def pipeline(kind: str | None) -> list[ModulePass]:
     if kind is None:  # no optimizing pass, so that the oracle shares none of their faults
         from .sparse import ExploitSparsity, LowerSparse  # they give sparse matrices their meaning
 

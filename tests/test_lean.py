@@ -9,6 +9,7 @@ from xdsl.ir import OpResult
 from backlit.dialects import ten
 from backlit.dialects.lean import all_ops, copy_of, discard, ops_of
 from backlit.dialects.parsing import parse, to_text
+from backlit.frontend.cpython import long_lived
 
 TEXT = """
 func.func @main(%x: tensor<4x4xf32>, %y: tensor<4x4xf32>) -> tensor<4x4xf32> {
@@ -56,3 +57,18 @@ def test_discarded_ops_are_freed_without_the_collector(module):
         assert first() is None and argument.first_use is None
     finally:
         gc.enable()
+
+
+def test_long_lived_objects_skip_the_middle_generation_and_the_programs_garbage_does_not():
+    class Cycle:
+        def __init__(self):
+            self.me = self
+
+    thresholds, garbage = gc.get_threshold(), weakref.ref(Cycle())
+    with long_lived(), long_lived():
+        kept = [[] for _ in range(20 * thresholds[0])]
+    assert garbage() is None and gc.get_threshold() == thresholds
+    assert any(each is kept[-1] for each in gc.get_objects(2))
+    with pytest.raises(KeyError), long_lived():
+        raise KeyError
+    assert gc.get_threshold() == thresholds

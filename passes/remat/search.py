@@ -20,7 +20,7 @@ from ...dialects import ten
 from ...dialects.budget import format_size
 from ...dialects.diagnostics import BudgetError
 from ...dialects.interfaces import bodies_of
-from ...dialects.lean import all_ops, copy_into
+from ...dialects.lean import all_ops, copy_into, discard, ops_of
 from ...dialects.target import Target, target_of
 from ...dialects.types import bytes_of
 from ..editing import barrier_ids, copy_region
@@ -81,7 +81,8 @@ def fit(ctx: Context, function: FuncOp, budget: int) -> None:
     if (found := found or search.leanest()) is not None:
         if search.machine != machine and isinstance(module, ModuleOp):
             search.with_most_threads(found, machine).attach(module)
-        return replace_region(function.body, found.body)
+        replace_region(function.body, found.body)
+        return search.discard()
     least = min(search.last_resorts, key=lambda layout: layout.arena_bytes)
     problem = (
         f"the program needs {format_size(least.arena_bytes)} of working memory even with "
@@ -114,6 +115,7 @@ class _Search:
         self.looped: list[Variant] = []
         self.layouts: dict[tuple[Candidate, Target], Layout] = {}
         self.last_resorts: list[Layout] = []
+        self.planned: list[ModuleOp] = []
 
     def cheapest(self) -> Candidate | None:
         """The first candidate that fits with no more flops, or else the one with the fewest."""
@@ -156,6 +158,14 @@ class _Search:
             threads = max(self.machine.threads // 2, self.target.threads)
             self.machine = replace(machine, threads=threads)
         return self.machine
+
+    def discard(self) -> None:
+        """Frees the copies of the function, now that it has taken the ops of the best."""
+        variants = {self.plain, self.early, *self.cut.values(), *self.looped}
+        bodies = {self.start, *(each.body for each in variants)} - {self.function.body}
+        discard(
+            [*self.planned, *(op for x in bodies for block in x.blocks for op in ops_of(block))]
+        )
 
     def _variants(self) -> Iterator[Variant]:
         """The body; then with early updates; then in ever smaller chunks of rows."""
@@ -226,7 +236,7 @@ class _Search:
         if (key := (candidate, self.machine)) not in self.layouts:
             function = self.function.clone_without_regions()
             copy_into(candidate.body, function.body, {})
-            module = ModuleOp([function])
+            self.planned.append(module := ModuleOp([function]))
             self.machine.attach(module)
             Fuse().apply(self.ctx, module)
             ScheduleKernels().apply(self.ctx, module)
