@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -269,6 +270,24 @@ def test_a_budget_is_searched_once_and_not_again_on_a_warm_start(tmp_path, monke
         compiled = torch.compile(function, backend="backlit", options={"memory_budget": "1MiB"})
         torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, function)))
         assert len(searches) == len(caplog.records) == 2  # the forward and the backward pass
+
+
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_the_search_translates_for_the_first_call_unless_pytorch_rewrites_the_graphs(
+    has_hooks, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("BACKLIT_CACHE_DIR", str(tmp_path))
+    traced, trace = [], segment.Segment._trace
+    monkeypatch.setattr(segment.Segment, "_trace", lambda *xs: traced.append(1) or trace(*xs))
+    x, w = torch.randn(5, 7), torch.randn(7, 3, requires_grad=True)
+    function = lambda x, w: (x.exp() @ w).sum()
+    # AOTAutograd writes these hooks into both graphs. They scale by 6, so that it shows.
+    pack, unpack = map(torch.fx.symbolic_trace, (lambda x: x * 2, lambda x: x * 3))
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack) if has_hooks else nullcontext():
+        loss = compiled(function, "cpu", memory_budget="1MiB")(x, w)
+    loss.backward()
+    close(w.grad, (6 if has_hooks else 1) * x.exp().sum(0)[:, None].expand(7, 3))
+    assert len(traced) == (4 if has_hooks else 2)
 
 
 @pytest.mark.parametrize("budget", [None, "1MiB"])

@@ -21,8 +21,9 @@ if torch.__version__ < (2, 9):  # pyright: ignore[reportOperatorIssue]
 from torch._C._autograd import _get_sequence_nr
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
-from ...frontend.cpython import on_roomy_stack, with_one_collection
+from ...frontend.cpython import long_lived, on_roomy_stack
 from ...runtime import progress
 from . import history
 from .absent import pass_absent_gradients_as_none, with_hooks
@@ -58,7 +59,8 @@ def backend(
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=needs_writes_in_graph(module) or can_update_in_place(module),
     )
-    with progress.showing(settings.function.name), with_one_collection():
+    # No graph's Python source is ever run, so PyTorch need not write and compile it.
+    with progress.showing(settings.function.name), long_lived(), _use_lazy_graph_module(True):
         progress.stage("tracing in PyTorch")
         compiled = on_roomy_stack(trace, module, example_inputs)
 

@@ -217,8 +217,7 @@ class Cut:
         )
         move_up_derivatives(forward.graph)
         mark_saved(forward, self.output_count, {x.name for x in saved if self.is_copied(x)})
-        # What is computed again moves down to its first use.
-        backward = partitioners.reordering_to_mimic_autograd_engine(backward)
+        _sink(backward)
         _hoist(forward, {node.name for node in self.forward})
         if self.channels:
             save_channels_last(forward, backward, self.output_count, self.channels)
@@ -249,6 +248,31 @@ def _hoist(forward: GraphModule, own: Collection[str]) -> None:
         if is_pointwise and node.name not in own and last and last.op == "call_function":
             last.append(node)
     forward.recompile()
+
+
+def _sink(backward: GraphModule) -> None:
+    """Moves what is computed again, which comes before all gradients, down to its first use."""
+    nodes: list[Node] = list(backward.graph.nodes)
+    position = {node: at for at, node in enumerate(nodes)}
+    start = min((position[user] for x in filter(is_gradient, nodes) for user in x.users), default=0)
+    waiting = {node for node in nodes[:start] if node.op != "placeholder"}
+
+    def take_inputs(node: Node) -> list[Node]:
+        found = [node]
+        for each in found:
+            inputs = waiting.intersection(each.all_input_nodes)
+            waiting.difference_update(inputs)
+            found += inputs
+        return sorted(found[1:], key=position.__getitem__)
+
+    for node in nodes[:start]:
+        if writes(node) or not node.users:  # it stays for its effect, and so do its inputs
+            waiting.discard(node)
+            take_inputs(node)
+    for node in nodes[start:]:
+        for each in take_inputs(node):
+            node.prepend(each)
+    backward.recompile()
 
 
 def _is_checkpointed(node: Node) -> bool:

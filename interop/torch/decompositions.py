@@ -41,6 +41,12 @@ def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return register
 
 
+@_decomposes(aten.t.default)
+def _transpose(x: Tensor) -> Any:
+    """Each linear layer has several, so it takes one step where PyTorch's takes two."""
+    return aten.permute.default(x, [*reversed(range(x.dim()))])
+
+
 @_decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _flash(q, k, v, dropout_p=0.0, is_causal=False, *, attn_mask=None, scale=None) -> tuple:
     """This is how attention arrives from inside PyTorch's own layers."""
@@ -125,7 +131,7 @@ def _keeping_strides(op: Any, decomposition: Callable[..., Any]) -> Callable[...
     The model may count on those, as `.view` does. Inside a compiled segment they cost nothing.
     """
     reads_data = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.tags}
-    if op.is_view or op._schema.is_mutable or reads_data:
+    if op.is_view or op is aten._unsafe_view.default or op._schema.is_mutable or reads_data:
         return decomposition
 
     def decompose(*args: Any, **options: Any) -> Any:

@@ -11,7 +11,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from ...dialects.diagnostics import BudgetError, CompileError, describe
-from ...frontend.cpython import on_roomy_stack, with_one_collection
+from ...frontend.cpython import long_lived, on_roomy_stack
 from ...runtime import progress
 from ...runtime.targets import choose_target
 from .absent import is_gradient, without_absent
@@ -22,6 +22,7 @@ from .nodes import fake, source_line
 from .sizes import NeedsFixedSizes, Sizes, Values, bytes_at, is_symbolic, specialized
 from .steps import Steps, main_gpu
 from .tensors import default_target
+from .translated import Translated
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Settings:
     """The bounds for which the saved tensors were chosen under a budget."""
     fixed: set[sympy.Symbol] = field(default_factory=set[sympy.Symbol], init=False)
     """The sizes that some op needs to be fixed."""
+    translated: Translated = field(default_factory=Translated, init=False)
 
     def fix(self, symbols: Iterable[sympy.Symbol], cause: str) -> None:
         self.fixed.update(symbols)
@@ -104,7 +106,7 @@ class Graph:
                 if (dims := bounds.fit(values)) is not None:
                     return steps.run(arguments, dims)
             name = f"{self.settings.function.name} ({self.direction})"
-            with progress.showing(name), with_one_collection():
+            with progress.showing(name), long_lived():
                 reason = self._reason(known, values)
                 bounds, steps = on_roomy_stack(self._compile, values, absent, reason)
             known.insert(0, (bounds, steps))
@@ -137,7 +139,8 @@ class Graph:
             bounds = Bounds(self.sizes, values, limits)
             try:
                 progress.stage("translating PyTorch's graph")
-                steps = Steps(self._graph(bounds.sizes, absent), self.module, bounds)
+                steps = None if absent else settings.translated.take(self.module, bounds)
+                steps = steps or Steps(self._graph(bounds.sizes, absent), self.module, bounds)
                 self._compile_segments(steps, target, reason)
                 settings.warn_once(steps.lacking())
                 return bounds, steps

@@ -28,6 +28,7 @@ from .graph import Settings, prepared
 from .nodes import tensors_of
 from .sizes import NeedsFixedSizes, Sizes, bytes_at
 from .steps import Steps
+from .translated import Translated
 
 _PRICES = [2 ** (step / 3) for step in range(40)]
 """Of a saved byte under a budget, from its true cost up to where nearly nothing is saved."""
@@ -71,6 +72,7 @@ def partition(
         else:
             sizes.guard(limits)  # what is saved depends on them
             settings.limits, settings.saved = limits, search.counted(saved)
+            settings.translated = search.translated
             return search.split(tuple(saved))
 
 
@@ -87,6 +89,8 @@ class _Search:
         self.cut, self.target, self.bounds, self.budget = cut, target, bounds, budget
         self._saved = lru_cache(maxsize=None)(lambda step: tuple(cut.saved(_PRICES[step])))
         self.split = lru_cache(maxsize=1)(cut.split)
+        self.translated = Translated()
+        """Of the cut that fits."""
 
     def key(self, graph: str) -> str:
         sizes = sorted(f"{x}={key_of(n)}" for x, n in self.bounds.sizes.items())
@@ -130,9 +134,12 @@ class _Search:
         """0 if both passes' working memory fits the budget, and else a budget that it does fit."""
         if self.target == "numpy":
             return 0
-        needed, bounds = 0, self.bounds
+        needed, bounds, translated = 0, self.bounds, Translated()
         for x in reversed(self.split(saved)):  # the backward pass is the likelier not to fit
-            for segment in Steps(prepared(x, bounds.sizes), x, bounds).segments:
+            translated.keep(x, steps := Steps(prepared(x, bounds.sizes), x, bounds))
+            for segment in steps.segments:
                 short = shortfall(segment.module, self.target, budget, will_run=not needed)
                 needed = max(needed, short)
+        if not needed:
+            self.translated = translated
         return needed

@@ -51,6 +51,9 @@ class NeedsFixedSizes(Exception):
         self.node, self.symbols = node, symbols
 
 
+_SYMBOLIC_TYPES = frozenset(SYMBOLIC)
+
+
 def _integers(value: Any) -> Sequence[Any]:
     """A tensor's sizes and strides, or a number."""
     if not isinstance(value, torch.Tensor):
@@ -59,7 +62,7 @@ def _integers(value: Any) -> Sequence[Any]:
 
 
 def is_symbolic(value: Any) -> bool:
-    return any(isinstance(each, SYMBOLIC) for each in _integers(value))
+    return not _SYMBOLIC_TYPES.isdisjoint(map(type, _integers(value)))
 
 
 def _symbols_in(value: Any) -> Iterator[sympy.Symbol]:
