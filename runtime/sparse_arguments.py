@@ -33,6 +33,15 @@ class Place(NamedTuple):
     is_transposed: bool
 
 
+class _Count(NamedTuple):
+    """Stands for an axis of an array that is as long as a pattern has entries."""
+
+    pattern: int
+
+    def __repr__(self) -> str:
+        return "{nnz}"
+
+
 class Layout(NamedTuple):
     """What a program is compiled for, beside its leaves' shapes."""
 
@@ -40,6 +49,8 @@ class Layout(NamedTuple):
     shapes: tuple[Shape, ...]
     """Of each pattern. Its sides may be sizes."""
     bounds: tuple[int, ...] = ()
+    is_exact: bool = False
+    """Whether each pattern has just as many entries as its bound."""
 
     def to_json(self) -> dict[str, Any]:
         return {"places": self.places, "shapes": [[*map(to_json, each)] for each in self.shapes]}
@@ -50,7 +61,8 @@ class Layout(NamedTuple):
         return Layout(tuple(map(Place._make, data["places"])), tuple(shapes))
 
     def count(self, number: int) -> int:
-        return self.bounds[number] and Dim(f"nnz{number or ''}", min=0, max=self.bounds[number])
+        most = self.bounds[number]
+        return most if self.is_exact or not most else Dim(f"nnz{number or ''}", min=0, max=most)
 
     @property
     def varying(self) -> list[tuple[int, int]]:
@@ -68,7 +80,9 @@ class Layout(NamedTuple):
         """Of the program's arguments, from those in which each matrix counts as an array."""
         from ..dialects.sparse import Line  # only to compile, since it needs xDSL
 
-        kinds, i32 = list(dense), np.dtype(np.int32)
+        extent = lambda n: self.count(n.pattern) if isinstance(n, _Count) else n
+        kinds = [x if isinstance(x, type) else ((*map(extent, x[0]),), x[1]) for x in dense]
+        i32 = np.dtype(np.int32)
         for at, number, _ in self.places:
             kinds[at] = (self.count(number),), kinds[at][1]
         kinds += [((len(Line) - 1, self.count(n)), i32) for n in range(len(self.shapes))]
@@ -104,8 +118,27 @@ class Matrices:
             for at, kind in enumerate(kinds)
         )
 
-    def layout(self, kinds: Sequence[Any]) -> Layout:
-        """Without bounds. `kinds` have the declared shapes."""
+    def readings(
+        self, real: Sequence[Any], declared: tuple[Any, ...]
+    ) -> list[tuple[tuple[Any, ...], Layout]]:
+        """The kinds and layouts to trace with, until one fits. The layouts have no bounds yet.
+
+        An array that has a row for each entry, such as edge features, must vary with the pattern.
+        Another may have that length by chance. Where both are there, nothing varies with it.
+        """
+        layout, tied = self._layout(declared), list(declared)
+        counts = {x.nnz: _Count(n) for n, x in reversed([*enumerate(self.patterns(layout))])}
+        for at, kind in enumerate(real):
+            if not (
+                at in self.found or isinstance(kind, type) or counts.keys().isdisjoint(kind[0])
+            ):
+                tied[at] = (*map(counts.get, kind[0], declared[at][0]),), kind[1]
+        if all(x is y for x, y in zip(tied, declared)):
+            return [(declared, layout)]
+        exact = layout._replace(is_exact=True)
+        return [(declared, layout), (tuple(tied), layout), (declared, exact)]
+
+    def _layout(self, kinds: Sequence[Any]) -> Layout:
         numbers: dict[tuple[Pattern, Shape], int] = {}
         places: list[Place] = []
         for at, x in self.found.items():
@@ -118,6 +151,8 @@ class Matrices:
 
     def bounds(self, layout: Layout, earlier: Sequence[int] | None) -> tuple[int, ...]:
         """The `earlier` ones where they hold. A new one leaves room for at least a quarter more."""
+        if layout.is_exact:
+            return tuple(pattern.nnz for pattern in self.patterns(layout))
         bounds: list[int] = []
         for number, (pattern, (m, n)) in enumerate(zip(self.patterns(layout), layout.shapes)):
             most = LEAST_BOUND

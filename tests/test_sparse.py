@@ -225,6 +225,45 @@ def test_another_graph_does_not_compile_again(caplog, tmp_path, monkeypatch):
     assert "more entries" in caplog.records[1].message
 
 
+def edge_network(weights, X, features):
+    W = X.with_data(bl.tanh(features @ weights) * X.data)
+    return bl.sum(bl.sin(W.sum(axis=0)))
+
+
+def edge_network_by_hand(weights, X, features):
+    X, (weights, features) = (
+        X.tocoo(),
+        (torch.tensor(x).requires_grad_() for x in (weights, features)),
+    )
+    values = torch.tanh(features @ weights) * torch.tensor(X.data)
+    sums = values.new_zeros(X.shape[1]).index_add(0, torch.tensor(X.col).long(), values)
+    return [x.numpy() for x in torch.autograd.grad(sums.sin().sum(), (weights, features))]
+
+
+@pytest.mark.parametrize("axes", [None, {2: {0: bl.Dim("edges", max=999)}}])
+def test_features_of_the_entries_vary_with_them(target, axes):
+    step = bl.jit(bl.grad(edge_network, (0, 2)), target=target, dynamic_axes=axes)
+    executables = set()
+    for count in (50, 170, 9):
+        X = sp.random_array((30, 40), density=count / 1200, rng=count, format="csr")
+        arguments = normal(3), X, normal(X.nnz, 3)
+        assert_trees_close(step(*arguments), edge_network_by_hand(*arguments), 1e-12)
+        executables.add(step.compile(*arguments))
+    (executable,) = executables
+    with pytest.raises(ValueError, match=r"argument features has the size 8"):
+        executable(normal(3), X, normal(8, 3))
+
+
+def test_as_many_entries_as_another_axis_is_long(target):
+    X = sp.random_array((30, 30), density=30 / 900, rng=0, format="csr")
+    x, values = normal(30), normal(30)
+    assert_trees_close(bl.jit(lambda X, x: X @ x, target=target)(X, x), X @ x, 1e-13)
+    both = bl.jit(lambda X, x, values: X.with_data(values) @ x, target=target)
+    assert_trees_close(both(X, x, values), sp.csr_array((values, X.indices, X.indptr)) @ x, 1e-13)
+    with pytest.raises(bl.CompileError, match=r"30 entries needs as many values, not .*29"):
+        both(X, x, values[1:])
+
+
 def test_an_executable_refuses_other_matrices():
     step = bl.jit(lambda X: X.sum(axis=0)).compile(bl.sparse.csr(skewed(count=50), max_nnz=100))
     np.testing.assert_allclose(step(skewed(count=90)), skewed(count=90).sum(axis=0))

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects import ten
 from ...dialects.budget import parse_size
-from ...dialects.diagnostics import CompileError
+from ...dialects.diagnostics import BudgetError, CompileError
 from ...runtime.array import Array
 from ...runtime.executable import Convention, Executable
 from ...runtime.operands import NUMBER_TYPES, Leaf, as_leaf
@@ -167,15 +167,28 @@ class Jitted(Generic[P, R]):
     ) -> tuple[Executable, list[Leaf]]:
         matrices = Matrices(values, functools.partial(self._parameters.leaf_name, structure))
         leaves = self._convert(matrices.leaves, structure, target)
-        kinds = matrices.as_arrays(_kinds(leaves))
+        real = declared = matrices.as_arrays(_kinds(leaves))
         if self._dynamic is not None:
-            kinds = self._dynamic.declared(structure, kinds)
-        layout = matrices.layout(kinds)
-        family = statics, structure, kinds, (keys, layout)
-        layout = layout._replace(bounds=matrices.bounds(layout, self._bounds.get(family)))
-        self._bounds[family], key = layout.bounds, (statics, structure, kinds, (keys, layout))
-        leaves += matrices.trailing(layout, open_device(target))
-        return self._executables.get(key) or self._compile(key, target, leaves, layout), leaves
+            self._dynamic.check(structure, declared := self._dynamic.declared(structure, real))
+        readings, options = matrices.readings(real, declared), list[tuple[Key, Key, Layout]]()
+        leaves += matrices.trailing(readings[0][1], open_device(target))
+        for kinds, layout in readings:
+            family = statics, structure, kinds, (keys, layout)
+            layout = layout._replace(bounds=matrices.bounds(layout, self._bounds.get(family)))
+            key = statics, structure, kinds, (keys, layout)
+            if executable := self._executables.get(key):
+                return executable, leaves
+            options.append((family, key, layout))
+        while True:
+            family, key, layout = options.pop(0)
+            try:
+                executable = self._compile(key, target, leaves, layout)
+            except CompileError as failure:
+                if isinstance(failure, BudgetError) or not options:
+                    raise
+            else:
+                self._bounds[family] = layout.bounds
+                return executable, leaves
 
     def _convert(self, values: list[Any], structure: optree.PyTreeSpec, target: str) -> list[Leaf]:
         device, leaves = open_device(target), list[Leaf]()
@@ -221,7 +234,8 @@ class Jitted(Generic[P, R]):
         ]
         signature = Signature([Spec(each.shape, each.dtype) for each in specs if self._dynamic], [])
         if self._dynamic is not None:
-            self._dynamic.check(structure, kinds)
+            if not is_sparse_call:
+                self._dynamic.check(structure, kinds)
             name = lambda at: self._parameters.leaf_name(structure, layout.owner(at, len(kinds)))
             signature.at(leaves, lambda at: f"argument {name(at)}")
         module, results = on_roomy_stack(tracing.trace_module, on_leaves, specs)
