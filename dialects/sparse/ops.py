@@ -199,7 +199,7 @@ class TakeOp(BySide, PerElement):
         """`x` at `index`, with the entries first."""
         if 0 in shape_of(x):
             return to_front(b, b.full_like(self.result, 0), self.axis.data)
-        return b.value(ten.GatherOp(x, [index], [self.axis.data], (), "strict"))
+        return b.value(ten.GatherOp(to_front(b, x, self.axis.data), [index], [0], (), "strict"))
 
     def expand(self, b: ten.Builder, *operands: SSAValue) -> Sequence[SSAValue]:
         (x, pattern), axis = operands, self.axis.data

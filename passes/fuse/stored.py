@@ -18,7 +18,7 @@ from ...dialects.interfaces import (
     Rearranging,
 )
 from ...dialects.target import Target
-from ...dialects.types import bytes_of, dtype_of, shape_of
+from ...dialects.types import bytes_of, count_of, dtype_of, shape_of
 from ..costs.storing import CHEAP, is_worth_storing
 from .lowerings import lowering_of, output_permute
 from .updates import Updates, underlying
@@ -26,6 +26,8 @@ from .updates import Updates, underlying
 MAX_DEPTH = 48
 MAX_SIZE = 96
 """Bounds on an expression, which keep long chains linear in time and off Python's stack."""
+REGATHERED = 4
+"""A transposed table is copied first if a gather reads each row this many times. Tuned."""
 
 
 class Expression(NamedTuple):
@@ -35,6 +37,8 @@ class Expression(NamedTuple):
     cost: int = 0
     size: int = 0
     depth: int = 0
+    is_transposed: bool = False
+    """Whether it has the axes of some tensor that it reads in another order."""
 
 
 def _reads_like_an_earlier_operand(op: Operation, position: int) -> bool:
@@ -68,6 +72,19 @@ def _only_feeds_dots(op: Operation) -> bool:
     return isinstance(op, ten.GatherOp) and all(isinstance(x, ten.ContractOp) for x in users)
 
 
+def _regathers_rows(op: Operation) -> bool:
+    if not isinstance(op, ten.GatherOp) or len(shape_of(op.input)) - 1 not in op.other_axes:
+        return False
+    return op.points >= REGATHERED * count_of(op.input)
+
+
+def _transposes(op: Operation) -> bool:
+    if not isinstance(op, ten.PermuteOp):
+        return False
+    long = [axis for axis in op.order.data if shape_of(op.input)[axis] != 1]
+    return long != sorted(long)
+
+
 def _widens_floats(op: Operation) -> bool:
     if not isinstance(op, ten.CastOp):
         return False
@@ -82,6 +99,7 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
     wanted: set[SSAValue] = set()  # stored unless that would be a mere copy
     serial: set[SSAValue] = set()  # read in order, which may be without vectors or threads
     needed: set[SSAValue] = set()
+    tables: set[SSAValue] = set()  # their rows are gathered many times
     lowerings = {op: lowering_of(op) for op in block.ops}
     moves: set[Operation] = set()  # they only change the indices of a load
     for op, lowering in reversed(lowerings.items()):
@@ -92,6 +110,8 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
         needed.update(lowering.in_memory(op))
         if lowering.element and isinstance(op, Rearranging | Forwarding):
             moves.add(op)
+        if _regathers_rows(op):
+            tables.add(op.operands[0])
         if lowering.in_order or (op in moves and not serial.isdisjoint(op.results)):
             serial.update(op.operands)
         if _widens_integers(op) and op.results[0] in wanted and not target.is_cuda:
@@ -141,7 +161,10 @@ def choose_stored(block: Block, target: Target) -> dict[SSAValue, Expression | N
                 op.instructions + sum(part.cost for part in parts),
                 1 + sum(part.size for part in parts),
                 1 + max((part.depth for part in parts), default=0),
+                _transposes(op) or any(part.is_transposed for part in parts),
             )
+            if expression.is_transposed and result in tables:
+                continue
             if expression.depth > MAX_DEPTH or expression.size > MAX_SIZE:
                 continue
             if updates.would_spoil(result, map(underlying, expression.reads)):

@@ -47,3 +47,27 @@ func.func @main(%a: tensor<3x5xf32>, %b: tensor<5x4xf32>) -> tensor<3x9xf32> {
   %y = ten.concat %p, %a along 1 : tensor<3x9xf32>
   func.return %y : tensor<3x9xf32>
 }
+
+// -----
+
+// A transposed table whose rows are gathered many times is copied first, so that they are dense.
+// CHECK-LABEL: func.func @regathered
+// CHECK-NEXT:  %[[T:\w+]] = kern.call @copy
+// CHECK-NEXT:  kern.call @gather{{.*}}%[[T]]
+func.func @regathered(%x: tensor<32x50xf32>, %i: tensor<400xi32>) -> tensor<400x32xf32> {
+  %t = ten.permute %x by [1, 0] : tensor<50x32xf32>
+  %rows = ten.gather %t[%i] axes [0] wrap : tensor<400x32xf32>
+  func.return %rows : tensor<400x32xf32>
+}
+
+// -----
+
+// For a few rows, that would be more work than the gather.
+// CHECK-LABEL: func.func @gathered_once
+// CHECK-NEXT:  kern.call @gather
+// CHECK-NEXT:  func.return
+func.func @gathered_once(%x: tensor<32x50xf32>, %i: tensor<40xi32>) -> tensor<40x32xf32> {
+  %t = ten.permute %x by [1, 0] : tensor<50x32xf32>
+  %rows = ten.gather %t[%i] axes [0] wrap : tensor<40x32xf32>
+  func.return %rows : tensor<40x32xf32>
+}
