@@ -198,6 +198,40 @@ def test_a_sorted_scatter_checks_its_order(target):
         np.asarray(bl.compile(text, target=target)(np.ones(5000, np.float32), indices))
 
 
+ROWS = np.array([[3, -1], [3, 40]])
+NEVER_DENSE = {
+    "distance": lambda X, U, V: ((X - U @ V.T) ** 2).sum(),
+    "distances of columns": lambda X, U, V: ((U @ V.T - X * X) ** 2).sum(axis=0),
+    "inner product": lambda X, U, V: ((X - U @ V.T) * (U @ (V * V).T + X)).sum(axis=1),
+    "normal equations": lambda X, U, V: (X.T @ X) @ V,
+    "paths": lambda X, U, V: (X @ X.T).sum(axis=0),
+    "rows": lambda X, U, V: X[ROWS] @ V,
+    "columns": lambda X, U, V: (X * (U @ V.T))[:, ROWS[1]].T @ U,
+    "row": lambda X, U, V: X[3] * V[:, 0],
+    "block": lambda X, U, V: X.T[1:90:4, 2:9],
+    "diagonals": lambda X, U, V: X.diagonal(2)[:70] + X.T.diagonal(-1)[:70],
+}
+
+
+@pytest.mark.parametrize("name", NEVER_DENSE)
+def test_sums_products_and_blocks_need_no_dense_matrix(name, target):
+    form, (X, U, V) = NEVER_DENSE[name], (skewed(count=900), normal(M, 3) / 9, normal(N, 3) / 9)
+    step = bl.grad(lambda *xs: (bl.sum(bl.sin(y := form(*xs))), y), (0, 1, 2), True)
+    gradients, y = bl.jit(step, target=target)(X, U, V)
+    tensors = [torch.tensor(x, requires_grad=True) for x in (X.toarray(), U, V)]
+    wanted = form(*tensors)
+    dX, *others = torch.autograd.grad(wanted.sin().sum(), tensors, materialize_grads=True)
+    expected = [wanted.detach(), dX * (tensors[0] != 0), *others]
+    assert_trees_close(dense([y, *gradients]), [x.numpy() for x in expected], 1e-11)
+    if target == "numpy":  # a dense matrix of this size would be refused
+        bl.jit(step, target=target).compile(sp.eye_array(50_000), *[normal(50_000, 3)] * 2)
+
+
+def test_a_row_out_of_range_is_an_error(target):
+    with pytest.raises(IndexError, match=r"test_sparse\.py"):
+        np.asarray(bl.jit(lambda X, rows: X[rows], target=target)(skewed(), np.array([1, M])))
+
+
 def test_a_huge_matrix_is_made_dense_only_on_request():
     X = bl.sparse.csr(sp.eye_array(3_000_000, dtype=np.float32))
     message = r"(?s)test_sparse.py:\d+.*3000000 x 3000000 .*[TG]iB.*toarray"

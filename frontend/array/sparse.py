@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...dialects import sparse as ops
-from ...dialects.sizes import as_extent, varies
+from ...dialects.sizes import as_extent, maximum, minimum, varies
 from ...dialects.types import BOOL, F32, I32, from_numpy
 from ...runtime.array import Array
 from ...runtime.patterns import (
@@ -236,6 +236,12 @@ class _Methods:
         """Where each row starts in `data`, and then its length. For a transpose, each column."""
         rows = (self.T if self.is_transposed else self).row
         return astype(searchsorted(rows, arange(self.pattern.shape[0] + 1, dtype=I32)), I32)
+
+    def diagonal(self: Any, k: int = 0) -> Tensor:
+        """The elements `[i, i + k]`."""
+        row, column = max(-k, 0), max(k, 0)
+        length = maximum(minimum(self.shape[0] - row, self.shape[1] - column), 0)
+        return self[row + arange(length), column + arange(length)]
 
     def with_data(self: Any, data: ArrayLike) -> Matrix:
         """The matrix with the same entries, and these values in the order of `data`."""

@@ -63,8 +63,8 @@ class ExploitSparsity(ModulePass):
             distribute_sums(block)
         carry_zeros(block, scatters)
         erase_dead(block)
-        roots = sample_roots(block) | (gather_roots(block) if self.gathers else {})
-        reasons = sink(block, roots)
+        gathers = {op: x for op, x in gather_roots(block).items() if self.gathers or _looks_up(op)}
+        reasons = sink(block, sample_roots(block) | gathers)
         erase_dead(block)
         for op, reason in reasons.items() if self.explain else ():
             op.attributes[WHY_DENSE] = StringAttr(reason)
@@ -83,6 +83,14 @@ class LowerSparse(ExploitSparsity):
         super().rewrite(block)
         lower_block(block)
         check_sizes(block)
+
+
+def _looks_up(gather: Operation) -> bool:
+    """Whether it reads elements of a sparse matrix, which must not be made dense for that."""
+    source = gather.operands[0].owner
+    while isinstance(source, ten.PermuteOp):
+        source = source.input.owner
+    return isinstance(source, sparse.MatrixOp)
 
 
 def _blocks_of(op: Operation) -> list[Block]:

@@ -24,6 +24,8 @@ from ...dialects.types import BOOL, I32, I64, dtype_of, shape_of
 
 Layout = tuple[int | None, ...]
 
+HUGE = 256 << 20
+"""Bytes from which a sparse matrix is made dense only on request."""
 FEWER = 2
 """Work is done at listed places only if they are this many times fewer than all places."""
 FEWER_DOTS = 16

@@ -20,11 +20,9 @@ from ...dialects.sparse import Line
 from ...dialects.ten.movement import Movement
 from ...dialects.types import MAX_ELEMENTS, bytes_of, count_of, shape_of
 from ..editing import barrier_ids, erase_dead, inline, users
-from .entries import Entries, Layout, indexed_axes
+from .entries import HUGE, Entries, Layout, indexed_axes
 from .sinking import Read, Root, sink
 
-HUGE = 256 << 20
-"""Bytes from which a sparse matrix is made dense only on request."""
 CACHED = 2 << 20
 """Bytes of values that one gather can put in any order without waiting for memory."""
 NEARLY_DENSE = 8

@@ -3,6 +3,8 @@
     sum(U @ V.T)     ->  sum(U, axis=0) @ sum(V, axis=0)
     (U @ V.T) @ W    ->  U @ (V.T @ W)
     sum(P - X * L)   ->  sum(P) - sum(X * L),  and likewise for a product
+    sum((X - P)**2)  ->  sum(X * X) - 2 sum(X * P) + sum(P * P),  with the last from U.T @ U
+    (X @ Y) @ W      ->  X @ (Y @ W),  for two sparse matrices
 
 They change the order of a sum, and so apply only to matrices of the shape of a sparse one.
 """
@@ -31,17 +33,49 @@ def distribute_sums(block: Block) -> None:
     matrices = [op.result for op in block.ops if isinstance(op, sparse.MatrixOp) and not op.dense]
     matrices += [op.input for op in block.ops if isinstance(op, sparse.SampleOp)]
     sides = {frozenset(shape_of(x)[-2:]) for x in matrices}
+
+    def is_candidate(x: SSAValue) -> bool:
+        is_wide = dtype_of(x).accumulator is dtype_of(x)
+        has_sides = len(shape_of(x)) > 1 and frozenset(shape_of(x)[-2:]) in sides
+        is_matrix = has_sides or (len(shape_of(x)) > 1 and _is_product_of_sparse(x.owner))
+        return is_wide and is_matrix and not isinstance(x.owner, sparse.MatrixOp)
+
     for op in body_ops(block):
         is_sum = isinstance(op, ten.ReduceOp) and op.kind.data == "add"
         if not (is_sum or isinstance(op, ten.ContractOp)):
             continue
+        if isinstance(op, ten.ReduceOp) and is_candidate(op.input):
+            op = _as_product(op)
         for position, x in enumerate(op.operands):
-            is_wide = dtype_of(x).accumulator is dtype_of(x)
-            has_sides = len(shape_of(x)) > 1 and frozenset(shape_of(x)[-2:]) in sides
-            is_candidate = is_wide and has_sides and not isinstance(x.owner, sparse.MatrixOp)
-            if is_candidate and _is_structured(x, MAX_DEPTH):
+            if is_candidate(x) and _is_structured(x, MAX_DEPTH):
                 replace(op, [_distributed(ten.Builder(op), op, position, x)])
                 break
+
+
+def _as_product(op: ten.ReduceOp) -> Operation:
+    """sum(x * y) as a contraction, if both are structured and neither is just sparse."""
+    product = op.input.owner
+    if not isinstance(product, ten.MulOp) or is_pinned(op.input):
+        return op
+    if not all(map(_can_distribute, product.operands)):
+        return op
+    letters = string.ascii_letters[: len(shape_of(op.input))]
+    kept = "".join(x for axis, x in enumerate(letters) if axis not in op.axes.data)
+    b, (x, y) = ten.Builder(op), product.operands
+    new = b.insert(ten.ContractOp(f"{letters},{letters}->{kept}", x, y))
+    total = new.result
+    if x is y and dtype_of(x).is_float:  # the terms may cancel to just below zero
+        total = b.select(b.apply("lt", total, 0), 0, total)
+    replace(op, [total])
+    return new
+
+
+def _can_distribute(x: SSAValue) -> bool:
+    return _is_structured(x, MAX_DEPTH) and not _is_sparse(x, MAX_DEPTH)
+
+
+def _is_product_of_sparse(op: object) -> bool:
+    return isinstance(op, ten.ContractOp) and all(_is_sparse(x, MAX_DEPTH) for x in op.operands)
 
 
 def _is_structured(x: SSAValue, depth: int) -> bool:
@@ -50,8 +84,8 @@ def _is_structured(x: SSAValue, depth: int) -> bool:
     if is_pinned(x) or not depth:
         return False
     if isinstance(op, ten.ContractOp):
-        is_alike = dtype_of(op.lhs) is dtype_of(x)
-        return is_alike and SMALLER * max(map(count_of, op.operands)) <= count_of(x)
+        is_larger = SMALLER * max(map(count_of, op.operands)) <= count_of(x)
+        return dtype_of(op.lhs) is dtype_of(x) and (is_larger or _is_product_of_sparse(op))
     if isinstance(op, ten.AddOp | ten.SubOp | ten.NegOp | ten.PermuteOp):
         return all(_is_structured(each, depth - 1) for each in op.operands)
     return _is_sparse(x, depth)
@@ -80,7 +114,14 @@ def _distributed(b: ten.Builder, user: Operation, position: int, x: SSAValue) ->
             return product
     copy = b.insert(user.clone())
     copy.operands[position] = x
-    return copy.results[0]
+    return _through_second(b, copy) if position == 0 else copy.results[0]
+
+
+def _through_second(b: ten.Builder, op: Operation) -> SSAValue:
+    """The result of a new op, distributed over its second operand if it has such a one."""
+    if len(op.operands) == 2 and _can_distribute(op.operands[1]):
+        return _distributed(b, op, 1, op.operands[1])
+    return op.results[0]
 
 
 def _permuted(b: ten.Builder, x: SSAValue, order: tuple[int, ...]) -> SSAValue:
@@ -129,7 +170,7 @@ def _reassociated(
     if SMALLER * size(side := min((0, 1), key=size)) > count_of(inner.result):
         return None
     spec, w = f"{terms[side]},{other}->{kept(side)}", outer.operands[1 - position]
-    small = b.value(respecified(outer, spec, inner.operands[side], w))
+    small = _through_second(b, b.insert(respecified(outer, spec, inner.operands[side], w)))
     spec = f"{terms[1 - side]},{kept(side)}->{result}"
     return b.value(respecified(outer, spec, inner.operands[1 - side], small))
 

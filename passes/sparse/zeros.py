@@ -18,6 +18,7 @@ from ...dialects.interfaces import Linear, has_trait
 from ...dialects.sparse.ops import to_front
 from ...dialects.types import BOOL, I64, dtype_of, shape_of
 from ..editing import body_ops, replace, respecified, splat_of, users
+from .blocks import block_of
 from .entries import FEWER, FEWER_DOTS, Layout, Listed, OfPattern, Scattered, other_axes
 
 
@@ -124,6 +125,8 @@ def _rewritten(
             return _reduce(b, op, first)
         case ten.ContractOp():
             return _contract(b, op, operands.index(first), first)
+        case ten.SliceOp() | ten.GatherOp() if not any(operands[1:]):
+            return block_of(b, op, first)
         case _:
             return None
 

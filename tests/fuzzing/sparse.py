@@ -17,6 +17,10 @@ FORMS = {
     "left": lambda X, P, U, V: U.T @ (P * X),
     "rows": lambda X, P, U, V: bl.sum(X / (2 + P * P), axis=1),
     "columns": lambda X, P, U, V: bl.sum(bl.tanh(X) * P, axis=0),
+    "distance": lambda X, P, U, V: bl.sum((X - U @ V.T) ** 2, axis=1),
+    "twice": lambda X, P, U, V: (X.T @ (X * P)) @ V,
+    "minibatch": lambda X, P, U, V: (X * P)[bl.asarray([0, -1, 0])] @ V,
+    "strip": lambda X, P, U, V: X.T[:1, ::2],
     "residual": lambda X, P, U, V: (X * (P - X)).T @ U,
 }
 
