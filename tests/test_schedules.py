@@ -1,5 +1,6 @@
 """What `fuse` and `schedule` make of whole workloads, counted in their plans."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -156,3 +157,13 @@ def test_a_loop_that_ends_in_a_matmul(steps, batch, width, reverse, compiled_tar
     results, wanted = (bl.jit(loop, target=each)(*arguments) for each in (compiled_target, "numpy"))
     for got, want in zip(results, wanted, strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("features", [9, 70])
+def test_pairwise_distances_are_summed_along_the_features(features, compiled_target):
+    x, y = (np.random.default_rng(n).random((n, features)) for n in (150, 170))
+    distances = lambda x, y: ((x[:, None] - y) ** 2).sum(axis=-1)
+    step = bl.jit(distances, target=compiled_target).compile(x, y)
+    np.testing.assert_allclose(step(x, y), distances(x, y), rtol=1e-13)
+    assert step.stats.arena_bytes == 0
+    assert re.search(rf"kern.nest \(.*: {features}\) schedule rows", step.ir("kern"))

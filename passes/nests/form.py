@@ -13,7 +13,7 @@ segments   A sorted store, and the work on its entries, reductions included: see
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Literal, NamedTuple
 
@@ -24,6 +24,8 @@ from .segments import Segments
 
 FEW_ROWS = 48
 """Fewer rows than this are summed column by column, with no partial sums."""
+VECTOR_ROW = 8
+"""Elements from which a row repays adding the lanes of its vectors. Tuned."""
 LONG_ROW = 1 << 15
 MANY_ROWS = 32
 """Fewer rows than this, if they are long, must be split among threads."""
@@ -63,7 +65,24 @@ def contiguous_axis(nest: Nest, among: Iterable[Var] | None = None) -> Var | Non
                 touched = volume(node.axes if node.symbols else offset.variables)  # guards add none
                 weight = 3 if isinstance(node, Store) else 2
                 weights[position] += touched * weight // (1 if stride == 1 else 4)
-    return max(zip(weights, count(), axes))[2] if axes else None  # of equals, the innermost
+    if not axes:
+        return None
+    heaviest = max(zip(weights, count(), axes))[2]  # of equals, the innermost
+    return _along_the_terms(nest, heaviest, axes) or heaviest
+
+
+def _along_the_terms(nest: Nest, heaviest: Var, axes: Sequence[Var]) -> Var | None:
+    """A reduced axis, if a reduction's terms are contiguous along that and strided otherwise.
+
+    The distances between two lists of points store more than they touch, but load far more often.
+    """
+    reduced = {axis for node in nest.of_type(Reduce) for axis in node.over}
+    if not reduced or heaviest in reduced:
+        return None
+    terms = [load.offset for load in nest.loads if not reduced.isdisjoint(load.axes)]
+    is_dense = lambda axis: all(offset.stride(axis) in (0, 1, -1) for offset in terms)
+    long = (axis for axis in axes if axis in reduced and volume([axis]) >= VECTOR_ROW)
+    return None if is_dense(heaviest) else next(filter(is_dense, long), None)
 
 
 def form_of(nest: Nest) -> Form | str:
