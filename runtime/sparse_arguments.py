@@ -81,7 +81,9 @@ class Layout(NamedTuple):
         from ..dialects.sparse import Line  # only to compile, since it needs xDSL
 
         extent = lambda n: self.count(n.pattern) if isinstance(n, _Count) else n
-        kinds = [x if isinstance(x, type) else ((*map(extent, x[0]),), x[1]) for x in dense]
+        kinds: list[Any] = [
+            x if isinstance(x, type) else ((*map(extent, x[0]),), x[1]) for x in dense
+        ]
         i32 = np.dtype(np.int32)
         for at, number, _ in self.places:
             kinds[at] = (self.count(number),), kinds[at][1]
@@ -124,7 +126,7 @@ class Matrices:
         """The kinds and layouts to trace with, until one fits. The layouts have no bounds yet.
 
         An array that has a row for each entry, such as edge features, must vary with the pattern.
-        Another may have that length by chance. Where both are there, nothing varies with it.
+        Another may have that length by chance. Where both are there, no size varies at all.
         """
         layout, tied = self._layout(declared), list(declared)
         counts = {x.nnz: _Count(n) for n, x in reversed([*enumerate(self.patterns(layout))])}
@@ -135,8 +137,8 @@ class Matrices:
                 tied[at] = (*map(counts.get, kind[0], declared[at][0]),), kind[1]
         if all(x is y for x, y in zip(tied, declared)):
             return [(declared, layout)]
-        exact = layout._replace(is_exact=True)
-        return [(declared, layout), (tuple(tied), layout), (declared, exact)]
+        exact = self._layout(real)._replace(is_exact=True)
+        return [(declared, layout), (tuple(tied), layout), (tuple(real), exact)]
 
     def _layout(self, kinds: Sequence[Any]) -> Layout:
         numbers: dict[tuple[Pattern, Shape], int] = {}

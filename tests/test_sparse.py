@@ -204,6 +204,8 @@ NEVER_DENSE = {
     "distances of columns": lambda X, U, V: ((U @ V.T - X * X) ** 2).sum(axis=0),
     "inner product": lambda X, U, V: ((X - U @ V.T) * (U @ (V * V).T + X)).sum(axis=1),
     "normal equations": lambda X, U, V: (X.T @ X) @ V,
+    "halved": lambda X, U, V: (0.5 * (X - U @ V.T) ** 2 / 3).sum(),
+    "longer paths": lambda X, U, V: X @ X.T @ X @ V / 99,
     "paths": lambda X, U, V: (X @ X.T).sum(axis=0),
     "rows": lambda X, U, V: X[ROWS] @ V,
     "columns": lambda X, U, V: (X * (U @ V.T))[:, ROWS[1]].T @ U,
@@ -225,6 +227,25 @@ def test_sums_products_and_blocks_need_no_dense_matrix(name, target):
     assert_trees_close(dense([y, *gradients]), [x.numpy() for x in expected], 1e-11)
     if target == "numpy":  # a dense matrix of this size would be refused
         bl.jit(step, target=target).compile(sp.eye_array(50_000), *[normal(50_000, 3)] * 2)
+
+
+def test_a_distance_of_zero_is_not_negative_and_keeps_its_derivatives(target):
+    distance = lambda U, X, V: ((X - U @ V.T) ** 2).sum()
+    both = lambda U, X, V, t: (
+        distance(U, X, V),
+        bl.jvp(lambda U: bl.grad(distance)(U, X, V), (U,), (t,))[1],
+    )
+    step = bl.jit(both, target=target)
+    for rng in map(np.random.default_rng, range(8)):
+        U, V = (rng.normal(size=(n, 2)) * (np.arange(n) < 6)[:, None] for n in (40, 50))
+        value, curvature = step(U, sp.csr_array(U @ V.T), V, t := rng.normal(size=(40, 2)))
+        assert 0 <= float(value) < 1e-12
+        assert_trees_close(curvature, 2 * t @ V.T @ V, 1e-12)
+
+
+def test_elements_of_a_matrix_with_no_entries(target):
+    diagonal = bl.jit(lambda X: X.diagonal(), target=target)(sp.csr_array((40, 50)))
+    assert diagonal.tolist() == [0] * 40
 
 
 def test_a_row_out_of_range_is_an_error(target):
@@ -294,6 +315,9 @@ def test_as_many_entries_as_another_axis_is_long(target):
     assert_trees_close(bl.jit(lambda X, x: X @ x, target=target)(X, x), X @ x, 1e-13)
     both = bl.jit(lambda X, x, values: X.with_data(values) @ x, target=target)
     assert_trees_close(both(X, x, values), sp.csr_array((values, X.indices, X.indptr)) @ x, 1e-13)
+    scaled = lambda X, x, values: X.with_data(values / np.sqrt(values.shape[0])) @ x
+    declared = bl.jit(scaled, target=target, dynamic_axes={2: {0: bl.Dim("edges", max=99)}})
+    assert_trees_close(declared(X, x, values), both(X, x, values / np.sqrt(30)), 1e-13)
     with pytest.raises(bl.CompileError, match=r"30 entries needs as many values, not .*29"):
         both(X, x, values[1:])
 

@@ -170,25 +170,25 @@ class Jitted(Generic[P, R]):
         real = declared = matrices.as_arrays(_kinds(leaves))
         if self._dynamic is not None:
             self._dynamic.check(structure, declared := self._dynamic.declared(structure, real))
-        readings, options = matrices.readings(real, declared), list[tuple[Key, Key, Layout]]()
-        leaves += matrices.trailing(readings[0][1], open_device(target))
-        for kinds, layout in readings:
+        whole = lambda layout: leaves + matrices.trailing(layout, open_device(target))
+        options: list[tuple[Key, Key, Layout]] = []
+        for kinds, layout in matrices.readings(real, declared):
             family = statics, structure, kinds, (keys, layout)
             layout = layout._replace(bounds=matrices.bounds(layout, self._bounds.get(family)))
             key = statics, structure, kinds, (keys, layout)
             if executable := self._executables.get(key):
-                return executable, leaves
+                return executable, whole(layout)
             options.append((family, key, layout))
         while True:
             family, key, layout = options.pop(0)
             try:
-                executable = self._compile(key, target, leaves, layout)
-            except CompileError as failure:
+                executable = self._compile(key, target, whole(layout), layout)
+            except Exception as failure:
                 if isinstance(failure, BudgetError) or not options:
                     raise
             else:
                 self._bounds[family] = layout.bounds
-                return executable, leaves
+                return executable, whole(layout)
 
     def _convert(self, values: list[Any], structure: optree.PyTreeSpec, target: str) -> list[Leaf]:
         device, leaves = open_device(target), list[Leaf]()

@@ -60,7 +60,7 @@ class ExploitSparsity(ModulePass):
             return
         erase_dead(block)
         if has_matrices:
-            distribute_sums(block)
+            distribute_sums(block, may_be_differentiated=not isinstance(self, LowerSparse))
         carry_zeros(block, scatters)
         erase_dead(block)
         gathers = {op: x for op, x in gather_roots(block).items() if self.gathers or _looks_up(op)}

@@ -17,10 +17,11 @@ from collections.abc import Collection
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...dialects import sparse, ten
+from ...dialects import grad, sparse, ten
 from ...dialects.sizes import bound
+from ...dialects.ten.constants import Number
 from ...dialects.types import count_of, dtype_of, shape_of
-from ..editing import body_ops, replace, respecified
+from ..editing import body_ops, replace, respecified, splat_of
 from .zeros import is_pinned
 
 SMALLER = 4
@@ -29,7 +30,7 @@ MAX_DEPTH = 8
 """Of the additions that are looked through."""
 
 
-def distribute_sums(block: Block) -> None:
+def distribute_sums(block: Block, may_be_differentiated: bool) -> None:
     matrices = [op.result for op in block.ops if isinstance(op, sparse.MatrixOp) and not op.dense]
     matrices += [op.input for op in block.ops if isinstance(op, sparse.SampleOp)]
     sides = {frozenset(shape_of(x)[-2:]) for x in matrices}
@@ -45,27 +46,39 @@ def distribute_sums(block: Block) -> None:
         if not (is_sum or isinstance(op, ten.ContractOp)):
             continue
         if isinstance(op, ten.ReduceOp) and is_candidate(op.input):
-            op = _as_product(op)
+            op = _as_product(op, may_be_differentiated)
         for position, x in enumerate(op.operands):
             if is_candidate(x) and _is_structured(x, MAX_DEPTH):
                 replace(op, [_distributed(ten.Builder(op), op, position, x)])
                 break
 
 
-def _as_product(op: ten.ReduceOp) -> Operation:
-    """sum(x * y) as a contraction, if both are structured and neither is just sparse."""
-    product = op.input.owner
-    if not isinstance(product, ten.MulOp) or is_pinned(op.input):
+def _as_product(op: ten.ReduceOp, may_be_differentiated: bool) -> Operation:
+    """sum(c * x * y) as c times a contraction, if both are structured and not just sparse."""
+    value, scalings = op.input, list[tuple[str, Number]]()
+    while isinstance(step := value.owner, ten.MulOp | ten.DivOp) and not is_pinned(value):
+        x, y = step.operands
+        if isinstance(step, ten.MulOp) and splat_of(x) is not None:
+            x, y = y, x
+        if (number := splat_of(y)) is None or not dtype_of(x).is_float:
+            break
+        value = x
+        scalings.append((step.MNEMONIC, number))
+    product = value.owner
+    if not isinstance(product, ten.MulOp) or is_pinned(value):
         return op
     if not all(map(_can_distribute, product.operands)):
         return op
-    letters = string.ascii_letters[: len(shape_of(op.input))]
+    letters = string.ascii_letters[: len(shape_of(value))]
     kept = "".join(x for axis, x in enumerate(letters) if axis not in op.axes.data)
     b, (x, y) = ten.Builder(op), product.operands
     new = b.insert(ten.ContractOp(f"{letters},{letters}->{kept}", x, y))
     total = new.result
     if x is y and dtype_of(x).is_float:  # the terms may cancel to just below zero
-        total = b.select(b.apply("lt", total, 0), 0, total)
+        error = b.apply("min", total, 0)
+        total = b.sub(total, b.value(grad.StopOp(error)) if may_be_differentiated else error)
+    for mnemonic, number in reversed(scalings):
+        total = b.apply(mnemonic, total, number)
     replace(op, [total])
     return new
 
@@ -74,8 +87,12 @@ def _can_distribute(x: SSAValue) -> bool:
     return _is_structured(x, MAX_DEPTH) and not _is_sparse(x, MAX_DEPTH)
 
 
-def _is_product_of_sparse(op: object) -> bool:
-    return isinstance(op, ten.ContractOp) and all(_is_sparse(x, MAX_DEPTH) for x in op.operands)
+def _is_product_of_sparse(op: object, depth: int = MAX_DEPTH) -> bool:
+    if not (isinstance(op, ten.ContractOp) and depth):
+        return False
+    return all(
+        _is_sparse(x, MAX_DEPTH) or _is_product_of_sparse(x.owner, depth - 1) for x in op.operands
+    )
 
 
 def _is_structured(x: SSAValue, depth: int) -> bool:
@@ -172,7 +189,8 @@ def _reassociated(
     spec, w = f"{terms[side]},{other}->{kept(side)}", outer.operands[1 - position]
     small = _through_second(b, b.insert(respecified(outer, spec, inner.operands[side], w)))
     spec = f"{terms[1 - side]},{kept(side)}->{result}"
-    return b.value(respecified(outer, spec, inner.operands[1 - side], small))
+    new = b.insert(respecified(outer, spec, rest := inner.operands[1 - side], small))
+    return _distributed(b, new, 0, rest) if _is_product_of_sparse(rest.owner) else new.result
 
 
 def _without(term: str, letters: Collection[str]) -> str:

@@ -180,6 +180,8 @@ def _addresses(
 @rule(ten.GatherOp)
 def _gather(op: ten.GatherOp, x: Array, *indices: Array) -> Array:
     addresses, inside = _addresses(op, indices)
+    if x.size == 0:  # a size that varies is 0 in this call
+        return np.zeros(inside.shape + tuple(x.shape[axis] for axis in op.other_axes), x.dtype)
     values = x.transpose(op.batch_axes + op.axes.data + op.other_axes)[addresses]
     if inside.all():
         return values
@@ -190,7 +192,7 @@ def _gather(op: ten.GatherOp, x: Array, *indices: Array) -> Array:
 @rule(ten.ScatterOp)
 def _scatter(op: ten.ScatterOp, x: Array, updates: Array, *indices: Array) -> Array:
     addresses, inside = _addresses(op, indices)
-    if updates.size == 0:
+    if updates.size == 0 or x.size == 0:
         return x
     order, kind = op.batch_axes + op.axes.data + op.other_axes, op.kind.data
     convert: Any = np.asarray if kind == "set" else widened
