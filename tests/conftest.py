@@ -1,5 +1,6 @@
 """What all tests share: the targets that they run on, the `slow` marker and one compile cache."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -7,6 +8,8 @@ import tempfile
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # as an oracle; on a GPU its f32 products are rounded to tf32
+# With PyTorch and JAX loaded, the default of 700 spends an eighth of the time in the collector.
+gc.set_threshold(30_000)
 
 
 def pytest_addoption(parser):
