@@ -151,6 +151,23 @@ def test_any_mix_of_uses(seed):
     check(loss, normal(61, 67), indices, "cpu", (5, 61, 67))
 
 
+@pytest.mark.parametrize("use", [0, 7])
+def test_where_keeps_out_an_example_that_is_not_finite(use):
+    def step(w, indices, counts):
+        loss = lambda w, i, count: bl.sum(USES[use](w, i)) / count
+        each = bl.vmap(bl.grad(loss), (None, 0, 0))(w, indices, counts)
+        kept = bl.where(counts[:, None, None] > 0, 2 * each, 0)
+        large = bl.where(counts[:, None, None] < 2, 0, kept)
+        flat = kept.reshape(5, -1)
+        return kept.sum(0), (large + kept).sum(0), (kept * large).sum((1, 2)), bl.vecdot(flat, flat)
+
+    arguments = normal(61, 67), np.arange(20).reshape(5, 4), np.array([1.0, 2, 0, 3, 1])
+    executable = bl.jit(step, target="cpu").compile(*arguments)
+    wanted = bl.jit(step, target="numpy")(*arguments)
+    assert all(np.isfinite(x).all() for x in wanted) and "5x61x67" not in executable.ir("ten")
+    assert_trees_close(executable(*arguments), wanted, 1e-12)
+
+
 def test_an_index_out_of_range_is_still_an_error():
     norms = bl.jit(lambda *xs: clipped_sum(lambda w, i: bl.sum(w[i]))(*xs)[1], target="cpu")
     with pytest.raises(IndexError, match=r"test_clipping\.py"):

@@ -82,8 +82,13 @@ class Terms:
         summed = sum(math.prod(map(bound, each.summed.values())) for each in self.terms)
         return LARGER * batch * summed**2 <= count_of(self.total)
 
-    def weighted_sum(self, b: ten.Builder, axis: int, scale: SSAValue | None) -> SSAValue:
-        """sum(t) c[t] G[t]  =  sum(k) sum(t) X_k[t]' (c[t] D_k[t]), where t runs along `axis`."""
+    def weighted_sum(
+        self, b: ten.Builder, axis: int, scale: SSAValue | None, is_read: SSAValue | None
+    ) -> SSAValue:
+        """sum(t) c[t] G[t]  =  sum(k) sum(t) X_k[t]' (c[t] D_k[t]), where t runs along `axis`.
+
+        The factors of an example that is not read count as zeros.
+        """
         kept = tuple(n for n in range(len(self.shape)) if n != axis)
 
         def scaled(x: _Factor, dtype: DType) -> _Factor:
@@ -92,9 +97,15 @@ class Terms:
                 value = b.mul(value, b.broadcast(scale, shape_of(value), [x.labels.index(axis)]))
             return x._replace(value=b.cast(value, dtype))
 
+        def masked(x: _Factor) -> _Factor:
+            if is_read is None or x.row is not None:
+                return x
+            mask = b.broadcast(is_read, shape_of(x.value), [x.labels.index(axis)])
+            return x._replace(value=b.select(mask, x.value, 0))
+
         total: SSAValue | None = None
         for op, *factors in sorted(self.terms, key=lambda x: isinstance(x.op, ten.ScatterOp)):
-            left, right = factors
+            left, right = factors = [*map(masked, factors)]
             if isinstance(op, ten.ScatterOp):
                 assert left.row is not None
                 rest = (n for n in kept if n != left.row)

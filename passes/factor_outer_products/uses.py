@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple, cast
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import ten
-from ...dialects.types import dtype_of, shape_of, tensor
+from ...dialects.types import BOOL, dtype_of, shape_of, tensor
 from ..editing import splat_of, users
 from .terms import Terms
 
@@ -26,6 +27,8 @@ class _Scaled(NamedTuple):
     """Whether the product has lost its signs, which only a square can do without."""
     scale: Later | None = None
     is_squared: bool = False
+    is_read: Later | None = None
+    """Which examples a `select` has not replaced by zeros. A scale of 0 would let a NaN through."""
 
     def is_like(self, other: _Scaled) -> bool:
         return self[:3] == other[:3]
@@ -78,6 +81,9 @@ class Uses:
         marked = [each is not None for each in operands]
         squares = {each.is_squared for each in operands if each}
         scale = _once(lambda b: b.apply(op.MNEMONIC, *(part(b) for part in parts if part)))
+        x = x._replace(
+            is_read=self._is_read(operands, parts[0] if isinstance(op, ten.SelectOp) else None)
+        )
         if isinstance(op, ten.MulOp) and all(marked):
             return x._replace(scale=scale, is_squared=True) if squares == {False} else None
         if isinstance(op, ten.AbsOp):
@@ -90,6 +96,21 @@ class Uses:
             or (isinstance(op, ten.SelectOp) and all(is_zero[1:]))
         )
         return x._replace(scale=scale) if is_linear and len(squares) == 1 else None
+
+    def _is_read(self, operands: list[_Scaled | None], condition: Later | None) -> Later | None:
+        """Of an op's result. Only a select has a `condition`, and its branches follow that."""
+        if condition is None:
+            masks = [x.is_read for x in operands if x]
+            if None in masks:
+                return None
+            return _once(lambda b: reduce(partial(b.apply, "or"), (x(b) for x in masks if x)))
+        if all(x and x.is_read is None for x in operands[1:]):
+            return None
+
+        def of(b: ten.Builder, x: _Scaled | None) -> SSAValue:
+            return x.is_read(b) if x and x.is_read else b.full([self.size], x is not None, BOOL)
+
+        return _once(lambda b: b.select(condition(b), of(b, operands[1]), of(b, operands[2])))
 
     def _scale_of(self, x: _Scaled) -> Later:
         return x.scale or (lambda b: b.full([self.size], 1, self.wide))
@@ -115,7 +136,8 @@ class Uses:
                 return None
             first, second = self._scale_of(x), operands[1 - side]
             if second and second.is_like(x) and own == other and not second.is_squared:
-                factor, x = self._scale_of(second), x._replace(is_squared=True)
+                factor = self._scale_of(second)
+                x = x._replace(is_squared=True, is_read=self._is_read(operands, None))
             elif second is None and other == own[x.axis]:
                 factor: Later = lambda b: b.cast(op.operands[1 - side], self.wide)
             else:
@@ -133,14 +155,17 @@ class Uses:
             return None
 
         def norms(b: ten.Builder) -> SSAValue:
-            each = b.mul(self.terms.squared_norms(b, self.axis), self._scale_of(x)(b))
+            each = self.terms.squared_norms(b, self.axis)
+            each = b.mul(
+                b.select(x.is_read(b), each, 0) if x.is_read else each, self._scale_of(x)(b)
+            )
             return b.cast(b.reduce("add", each, [0] * (x.axis in summed)), dtype)
 
         return norms
 
     def _weighted_sum(self, b: ten.Builder, x: _Scaled, result: SSAValue) -> SSAValue:
         axis = self.axis
-        total = self.terms.weighted_sum(b, axis, x.scale and x.scale(b))
+        total = self.terms.weighted_sum(b, axis, x.scale and x.scale(b), x.is_read and x.is_read(b))
         total = b.reshape(total, _with_one(self.terms.shape, axis))
         for view in x.views:
             assert isinstance(view, ten.PermuteOp | ten.ReshapeOp)
