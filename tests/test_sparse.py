@@ -188,14 +188,19 @@ def test_broken_indices_are_errors(target, indices, pointers):
         )
 
 
-def test_a_sorted_scatter_checks_its_order(target):
-    text = """func.func @main(%u: tensor<5000xf32>, %i: tensor<5000xi32>) -> tensor<5000xf32> {
-      %y = ten.scatter max %u into %u[%i] axes [0] strict sorted : tensor<5000xf32>
-      func.return %y : tensor<5000xf32>
-    }"""
-    indices = np.roll(np.arange(5000, dtype=np.int32), 4096)  # they fall between two chunks
-    with pytest.raises(IndexError, match="do not ascend"):
-        np.asarray(bl.compile(text, target=target)(np.ones(5000, np.float32), indices))
+@pytest.mark.parametrize("shape", [(5000,), (5000, 3)])
+def test_a_sorted_scatter_checks_its_order(target, shape):
+    type = f"tensor<{'x'.join(map(str, shape))}xf32>"
+    text = f"""func.func @main(%u: {type}, %i: tensor<5000xi32>) -> {type} {{
+      %y = ten.scatter max %u into %u[%i] axes [0] strict sorted : {type}
+      func.return %y : {type}
+    }}"""
+    scatter, ones = bl.compile(text, target=target), np.ones(shape, np.float32)
+    indices = np.arange(5000, dtype=np.int32) // 3
+    assert (np.asarray(scatter(ones, indices)) == 1).all()
+    for place in (1, 16, 37, 64, 4096, 4999):  # in a vector, and between blocks and chunks
+        with pytest.raises(IndexError, match="do not ascend"):
+            np.asarray(scatter(ones, np.roll(indices, place)))
 
 
 ROWS = np.array([[3, -1], [3, 40]])

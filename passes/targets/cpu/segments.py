@@ -167,6 +167,7 @@ class _Passes:
                 self._entry_by_entry(begin, size, depth, reductions)
             self._across_entries(begin, size, depth, reductions)
         key = self.segments.key
+        self._check_first_key(begin)
         self.code.store(self.code.constant(-1, _held(key)), self.kept[key], size)  # ends the last
         (self._combine if self.segments.payload else self._scan)(begin, size, carry)
 
@@ -216,20 +217,22 @@ class _Passes:
                 value = code.index(point.indices[node.symbol], _held(node))
             code.store(value, self.kept[node], place)
         point.store([x for x in self.segments.entry_stores if self.depths[x] == depth])
-        if depth == self.depths[self.segments.key]:
-            self._check_order(point, begin + place)
         if depth == max(self.depths.values()):
             self._prefetch_streams(begin + first + SCALARS_AHEAD)
 
-    def _check_order(self, point: Point, entry: Index) -> None:
+    def _check_first_key(self, begin: Index) -> None:
+        """Against the block before. The others are checked where a segment ends."""
         code, key = self.code, self.segments.key
-        mask = code.both(point.mask, code.below(0, entry))
-        before = self.start.at({self.entry: entry - 1}, mask)
-        before.value(key)
-        pair = (code.index(each.indices[key.symbol], _held(key)) for each in (point, before))
-        falls = code.both(mask, code.compare("lt", *pair))
-        assert falls is not None
-        with code.when(code.any(falls)):
+        with code.when(code.below(0, begin)):
+            before = self.start.at({self.entry: begin - 1})
+            before.value(key)
+            last = code.index(before.indices[key.symbol], _held(key))
+            self._check_order(last, code.load(self.kept[key], ZERO))
+
+    def _check_order(self, key: SSAValue, following: SSAValue) -> None:
+        code = self.code
+        is_a_key = code.compare("ge", following, code.constant(0, _held(self.segments.key)))
+        with code.when(code.both(is_a_key, code.compare("lt", following, key))):
             code.fail(NOT_SORTED)
 
     def _entry_by_entry(
@@ -304,8 +307,9 @@ class _Passes:
                 code.combine(kind, dtype, total, point.value(store.value))
                 for total, point in zip(loop.values, points, strict=True)
             ]
-            key = code.load(keys, loop.index)
-            with code.when(code.compare("ne", key, code.load(keys, loop.index + 1)), totals) as end:
+            key, following = (code.load(keys, loop.index + n) for n in range(2))
+            with code.when(code.compare("ne", key, following), totals) as end:
+                self._check_order(key, following)
                 self._end_segment(key, carry, points, totals)
                 end.values = nothing
             loop.values = end.values
@@ -345,7 +349,9 @@ class _Passes:
         with code.loop(code.variable(loop.values[0], self.block + 1)) as loop:
             place = code.variable(code.load(ends, loop.index), self.block)
             point, total = self._at(begin, place, len(self.depths)), code.load(totals, place)
-            self._end_segment(code.load(keys, place), carry, [point], [total])
+            key, following = (code.load(keys, place + n) for n in range(2))
+            self._check_order(key, following)
+            self._end_segment(key, carry, [point], [total])
 
     def _prefixes(self, key: SSAValue, total: SSAValue) -> SSAValue:
         """Hillis and Steele's scan, among the lanes that have one key."""
