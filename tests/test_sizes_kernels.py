@@ -144,9 +144,10 @@ def elementwise_cases():
     yield "steps", Case("rows", "cells.lanes = 4", totals, [(b, t, 20)])
     yield "heads", Case("rows", "cells.lanes = 4", lambda x: x.swapaxes(1, 2), [(b, t, 3, 16)])
     yield "gathered", Case("rows", "cells", lambda x, i: x[i], [(u, 24), Indices(u, (b, t))])
+    m, k = upto(270, "m"), upto(145, "k")  # smaller ones share a kernel on some CPUs
     yield (
         "transposed",
-        Case("squares", "transpose", lambda x, y: (x.T * y, (x.T + y).T), [(t, u), (u, t)]),
+        Case("squares", "transpose", lambda x, y: (x.T * y, (x.T + y).T), [(m, k), (k, m)]),
     )
     yield "channels", Case("squares", "transpose", lambda x: x[:, 1:].mT, [(b, t, 40)])
 
@@ -284,7 +285,7 @@ def special_cases():
     yield "depthwise", Case("stencil", "rows", convolve(groups=16), [(b, 16, 9, 9), (16, 1, 3, 3)])
     yield (
         "winograd",
-        Case("tiles", "product", convolve(padding=1), [(b, 64, 16, 16), (64, 64, 3, 3)]),
+        Case("tiles", "product", convolve(padding=1), [(b, 64, 32, 32), (64, 64, 3, 3)]),
     )
 
 
