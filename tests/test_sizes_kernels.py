@@ -144,10 +144,9 @@ def elementwise_cases():
     yield "steps", Case("rows", "cells.lanes = 4", totals, [(b, t, 20)])
     yield "heads", Case("rows", "cells.lanes = 4", lambda x: x.swapaxes(1, 2), [(b, t, 3, 16)])
     yield "gathered", Case("rows", "cells", lambda x, i: x[i], [(u, 24), Indices(u, (b, t))])
-    m, k = upto(270, "m"), upto(145, "k")  # smaller ones share a kernel on some CPUs
     yield (
         "transposed",
-        Case("squares", "transpose", lambda x, y: (x.T * y, (x.T + y).T), [(m, k), (k, m)]),
+        Case("squares", "transpose", lambda x, y: (x.T * y, (x.T + y).T), [(t, u), (u, t)]),
     )
     yield "channels", Case("squares", "transpose", lambda x: x[:, 1:].mT, [(b, t, 40)])
 

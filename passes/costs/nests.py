@@ -73,6 +73,7 @@ def estimate(nest: Nest, form: Form, target: Target) -> Estimate:
     loops, points = _loops(nest, form, target), volume(nest.axes)
     inner_lanes, outer_lanes = loops.lanes_spent(points, target)
     late = _late_part(nest, form)
+    has_squares = form.kind == "cells" and (target.is_cuda or _stores_along(nest, loops.lane))
 
     def lanes_of(node: Node) -> int:
         if isinstance(node, Folding):
@@ -93,7 +94,7 @@ def estimate(nest: Nest, form: Form, target: Target) -> Estimate:
                 instructions += lanes_of(node)
                 continue
             cost = _access_cost(node, loops.lane)
-            if cost == GATHER_COST and form.kind == "cells" and _can_transpose(node, nest):
+            if cost == GATHER_COST and has_squares and _can_transpose(node, nest):
                 cost = TRANSPOSE_COST
             instructions += cost * lanes_of(node)
             visits, each = once if loops.hoists(node) else points, size
@@ -144,6 +145,11 @@ def _access_cost(node: Load | Store, axis: Var) -> int:
     if isinstance(node, Store):
         return STORE_COSTS.get(stride, SCATTER_COST)
     return LOAD_COSTS.get(stride, GATHER_COST)
+
+
+def _stores_along(nest: Nest, lane: Var | None) -> bool:
+    """A CPU transposes loads alone, and only beside stores that are all contiguous."""
+    return lane is not None and all(store.offset.stride(lane) == 1 for store in nest.stores)
 
 
 def _can_transpose(node: Load | Store, nest: Nest) -> bool:
